@@ -15,7 +15,8 @@ from .memory import TOTAL_BYTES, Clock, Stream
 FUNCTIONS = {}
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
 _MOST_DYNAMIC_SHARED, _LARGE_CLUSTERS = 8, 14  # In CUfunction_attribute.
-_CLUSTER_DIMENSION, _RELEASE_THRESHOLD = 4, 4
+_CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6  # In CUlaunchAttributeID.
+_RELEASE_THRESHOLD = 4
 
 
 def call(needs):
@@ -384,6 +385,8 @@ class Driver(Machine):
         grid, block, cluster, stream = tuple(sizes[:3]), tuple(sizes[3:]), None, self._stream(stream_handle)
         for n in range(count):
             attribute, *extents = self.client.unpack("I4x3I", attributes + 72 * n)
+            if attribute == _DEPENDENT_LAUNCH:  # It allows an overlap, and promises none.
+                continue
             require(attribute == _CLUSTER_DIMENSION, Code.NOT_SUPPORTED, f"attribute {attribute} is missing")
             cluster = tuple(extents)
         is_current = function.module.device == device == stream.device

@@ -14,6 +14,7 @@ from ..engines.instructions import sync_block, thread
 from ..ir import Code, Expr
 from ..tile.kernel import Assign, Loop, Node, resolve, walk
 from ..toolchain.archs import capability
+from . import dependent_launch
 from .arrays import Arrays
 from .copies import Copy, commit, wait
 from .memory import Memory
@@ -29,6 +30,8 @@ def lower(planned: Planned, arrays: Arrays, target: Any) -> Launch:
     block = ir.Var("block", "int32")
     skeleton = _Skeleton(memory, planned.engine, is_async=capability(str(target.arch)) >= 80)
     body = at_block(kernel, block, skeleton.code(kernel.body, repeated=False))
+    if dependent_launch.is_available(target):
+        body = dependent_launch.wait_for_earlier_kernels(), body
     code = cuda_kernel(memory, block, block_count(kernel), planned.arrangement.threads, body)
     return Launch(code, shared_bytes=memory.shared_bytes)
 

@@ -15,6 +15,7 @@ from .. import ir, thread_pool
 from ..ir import Stmt
 from ..process import undisturbed
 from ..toolchain.hooks import HAS_TILES
+from . import dependent_launch
 from .cpu import share_blocks
 from .expand import GRID, uses_tiles
 from .launcher import Launcher, make_launcher
@@ -67,6 +68,8 @@ def _build_tiles(mod: Any, functions: dict[Any, Any], stock: Any) -> Any:
             if name.name_hint == symbol:
                 hosts[MARK + symbol] = func
             elif target.kind.name == "cuda":
+                if dependent_launch.is_available(target):
+                    func = dependent_launch.without_read_only_loads(func)
                 mod[name] = func.with_attr(HAS_TILES, True)
             else:
                 mod[name] = func.with_body(ir.rewrite(func.body, tirx.AllocBuffer, _on_stack))
@@ -139,6 +142,8 @@ def _lower(symbol: str, launcher: Launcher, target: Any) -> Any:
     """A module with the launcher's host function and its device functions."""
     func = tirx.PrimFunc(launcher.params, launcher.body)
     func = func.with_attr({"global_symbol": symbol, "target": target, "s_tir": True})
+    if dependent_launch.is_available(target):
+        func = dependent_launch.request(func)
     passes = tirx.transform
     if target.kind.name == "cuda":
         # A fragment's shape is found from its uses, which the other passes may drop with a dead branch.

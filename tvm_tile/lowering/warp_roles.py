@@ -7,7 +7,7 @@ from ..engines.engine import CudaEngine
 from ..engines.instructions import ptx, sync_block, thread
 from ..ir import Code, Expr
 from ..tile.kernel import Assign, Branch, Loop, Node, resolve, walk
-from . import tma
+from . import dependent_launch, tma
 from .arrays import Arrays
 from .consumer import Consumer, Lifetime
 from .memory import Memory
@@ -81,6 +81,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     meet = [ptx("barrier.cluster.arrive"), ptx("barrier.cluster.wait")] if memory.clustered else None
     body = [
         [ir.when(thread() == 0, setup), meet or sync_block()],
+        dependent_launch.wait_for_earlier_kernels(),
         ir.when(memory.warp >= consumers // 32, [producer, meet], [consumer, meet]),
     ]
     code = cuda_kernel(memory, block, blocks, consumers + PRODUCERS, body)

@@ -1,0 +1,28 @@
+"""Programmatic dependent launch: from sm_90 on, a kernel starts while the one before it is still ending."""
+
+from typing import Any
+
+from ..engines.instructions import ptx
+from ..ir import Code
+from ..toolchain.archs import capability
+
+_FLAG = "tirx.use_programtic_dependent_launch"  # The spelling is TVM's.
+
+
+def is_available(target: Any) -> bool:
+    return target.kind.name == "cuda" and capability(str(target.arch)) >= 90
+
+
+def wait_for_earlier_kernels() -> Code:
+    """Every thread runs this before it touches global memory. The next kernel may then start its set-up."""
+    return ptx("griddepcontrol.wait"), ptx("griddepcontrol.launch_dependents")
+
+
+def request(launcher: Any) -> Any:
+    """A host function whose kernels are launched as dependents."""
+    return launcher.with_attr("tirx.kernel_launch_params", [_FLAG])
+
+
+def without_read_only_loads(kernel: Any) -> Any:
+    """`__restrict__` promises that no earlier kernel is still writing, so loads could pass the wait."""
+    return kernel.without_attr("tirx.noalias")
