@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Literal, Protocol
-
-from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
@@ -14,9 +13,6 @@ from tvm_tile.tile.primitives import accumulator_dtype
 from . import operands as op
 from .matmul_finish import Finish
 from .matmul_plan import MatmulPlan
-
-GROUP_ROWS = 1024
-"""Blocks sweep the columns of this many rows before moving on, which keeps those rows of A in L2."""
 
 Corner = tuple[Expr, Expr]
 Shape = tuple[int, ...]
@@ -54,51 +50,81 @@ class Left(Protocol):
     def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query: ...
 
 
-def product(
-    a: Left,
-    b: Matrices,
-    c: Matrices,
-    k: Expr,
-    plan: MatmulPlan,
-    finish: Finish,
-    precision: Literal["full", "tf32"],
-    parts: Expr | None = None,
-) -> None:
-    """`c = finish(a @ b)`. With `parts`, c has a leading axis, and each of its entries gets one part of K."""
-    (m, n), dtype = c.shape, ir.dtype_of(b.buffer)
-    bands, columns = op.ceildiv(m, plan.rows * plan.cluster), op.ceildiv(n, plan.columns)
-    steps = op.ceildiv(k, plan.depth)
-    share = steps if parts is None else tt.scalar(op.ceildiv(steps, parts), "share")
-    extents = (*b.batch, 1 if parts is None else parts, bands * columns, plan.cluster)
-    options: dict[str, Any] = {
-        "engine": plan.engine,
-        "warps": plan.warps,
-        "blocks": plan.blocks,
-        "cluster": plan.cluster,
-        "precision": precision,
-    }
+@dataclass(frozen=True)
+class Product:
+    """`a @ b` over a depth of `k`, cut into the plan's tiles. A cluster takes neighbouring tiles."""
 
-    with tt.grid(*extents, name="matmul", **options) as (*outer, part, index, rank):
-        band, place = op.in_groups(index, bands, columns, max(1, GROUP_ROWS // (plan.rows * plan.cluster)))
-        row, column = (band * plan.cluster + rank) * plan.rows, place * plan.columns
-        total = tt.Tile((plan.rows, plan.columns), dtype=accumulator_dtype(dtype), name="total")
-        first, stop = (0, steps) if parts is None else (part * share, tirx.min(part * share + share, steps))
+    a: Left
+    b: Matrices
+    m: Expr
+    n: Expr
+    k: Expr
+    plan: MatmulPlan
+    precision: Literal["full", "tf32"]
+
+    @property
+    def steps(self) -> Expr:
+        return op.ceildiv(self.k, self.plan.depth)
+
+    @property
+    def sum_dtype(self) -> str:
+        return accumulator_dtype(ir.dtype_of(self.b.buffer))
+
+    @property
+    def clusters(self) -> tuple[Expr, Expr]:
+        """How many clusters cover the rows of one matrix, and how many its columns."""
+        rows, columns = self.plan.cluster_shape
+        return op.ceildiv(self.m, rows), op.ceildiv(self.n, columns)
+
+    def grid(self, *extents: Expr) -> Any:
+        """A kernel with these axes, and a last one for the blocks of a cluster."""
+        plan = self.plan
+        return tt.grid(
+            *extents,
+            plan.cluster,
+            engine=plan.engine,
+            warps=plan.warps,
+            blocks=plan.blocks,
+            cluster=plan.cluster,
+            precision=self.precision,
+            name="matmul",
+        )
+
+    def corner(self, index: Expr, rank: Expr) -> Corner:
+        """Where a block's tile starts, in the `index`th cluster of a matrix."""
+        plan = self.plan
+        band, place = op.in_groups(index, *self.clusters, max(1, plan.group_rows // plan.cluster_shape[0]))
+        if plan.across:
+            return band * plan.rows, (place * plan.cluster + rank) * plan.columns
+        return (band * plan.cluster + rank) * plan.rows, place * plan.columns
+
+    def sums(self, outer: Sequence[Expr], corner: Corner, first: Expr, stop: Expr) -> tt.Tile:
+        """A tile of the product, over the steps from `first` to `stop`."""
+        plan, (row, column) = self.plan, corner
+        total = tt.Tile((plan.rows, plan.columns), dtype=self.sum_dtype, name="total")
         with tt.pipeline(first, stop, stages=plan.stages) as step:
-            left = a.query(outer, (row, step * plan.depth), (plan.rows, plan.depth))
-            right = tt.Value(
-                b.window(outer, (step * plan.depth, column), (plan.depth, plan.columns)), name="b"
-            )
-            if "float8" in dtype and plan.engine == "wgmma":
+            left = self.a.query(outer, (row, step * plan.depth), (plan.rows, plan.depth))
+            window = self.b.window(outer, (step * plan.depth, column), (plan.depth, plan.columns))
+            right = tt.Value(window, name="b")
+            if "float8" in window.dtype and plan.engine == "wgmma":
                 # wgmma keeps fewer bits of fp8 sums than a float32 has, so it only sums one step.
                 short = tt.Tile(total.shape, name="short")
                 short.add_product(left, right)
                 total.load(lambda i, j: total[i, j] + short[i, j])
             else:
                 total.add_product(left, right)
-        _store(total, c, [*[part] * (parts is not None), *outer], (row, column), finish)
+        return total
 
 
-def _store(total: tt.Tile, c: Matrices, outer: Sequence[Expr], corner: Corner, finish: Finish) -> None:
+def whole_tiles(product: Product, c: Matrices, finish: Finish) -> None:
+    """`c = finish(a @ b)`, in which each block sums over all of K."""
+    with product.grid(*c.batch, prod(product.clusters)) as (*outer, index, rank):
+        corner = product.corner(index, rank)
+        store(product.sums(outer, corner, 0, product.steps), c, outer, corner, finish)
+
+
+def store(total: tt.Tile, c: Matrices, outer: Sequence[Expr], corner: Corner, finish: Finish) -> None:
+    """Finish a tile of sums, and write it to `c`."""
     bias: Callable[[Expr, Expr], Expr] | None = None
     if finish.has_matrix_bias:
         window = replace(c, buffer=finish.bias).window(outer, corner, total.shape)

@@ -1,6 +1,5 @@
 """`T.tt.matmul`: its arguments, what it refuses, and the kernels that it becomes."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any, Literal
 
@@ -8,17 +7,15 @@ from tvm_tile import ir, ops
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
 from tvm_tile.ops import Arguments, OpDef
-from tvm_tile.tile.primitives import accumulator_dtype
 
 from . import operands as op
 from . import tuned
 from .devices import size_or
-from .matmul import Left, Matrices, product
+from .matmul import Left, Matrices, Product, whole_tiles
 from .matmul_finish import Finish, check_finish, finish_of, finish_rules, traced_epilogue
-from .matmul_plan import LEAST_STEPS, MatmulPlan, few_rows, plan_matmul
+from .matmul_plan import MatmulPlan, few_rows, plan_matmul
+from .matmul_split import split_k, stream_k
 from .plans import ENGINE, MANY, by_rows, given_plan
-from .reduce import reduce_axis
-from .reductions import REDUCTIONS
 from .repack import choose_repack, is_known_unaligned, needs_depth_last, repacked
 
 
@@ -33,22 +30,14 @@ def multiply(
     precision: Literal["full", "tf32"] = "full",
 ) -> None:
     """`c = finish(a @ b)`, in one kernel, or in two if the plan splits K."""
-    if not plan.fill:
-        product(a, b, c, k, plan, finish, precision)
-        return
     m, n = c.shape
-    tiles = prod(c.batch) * op.ceildiv(m, plan.rows) * op.ceildiv(n, plan.columns)
-    parts = op.parts_to_fill(plan.fill, tiles, op.ceildiv(k, plan.depth), LEAST_STEPS)
-    # Partial sums are added in a fixed order, so results are the same from run to run.
-    dtype = accumulator_dtype(ir.dtype_of(b.buffer))
-    partial = op.scratch("partial", (parts, *c.buffer.shape), dtype)
-    each_part = Matrices(partial, c.transposed, (parts, *c.batch))
-    product(a, b, each_part, k, plan, Finish(dtype), precision, parts)
-
-    def finished(total: Expr, index: Sequence[Expr]) -> Expr:
-        return finish.last(finish.affine(total, index))
-
-    reduce_axis(partial, c.buffer, REDUCTIONS["sum"], 0, target, length=16, finish=finished)
+    product = Product(a, b, m, n, k, plan, precision)
+    if not plan.fill:
+        whole_tiles(product, c, finish)
+    elif plan.stream:
+        stream_k(product, c, finish)
+    else:
+        split_k(product, c, finish, target)
 
 
 def _sizes(args: Arguments) -> tuple[list[Expr], Expr, Expr, Expr, list[op.Rule]]:

@@ -26,6 +26,20 @@ class MatmulPlan(NamedTuple):
     blocks: int | None = None
     """On wgmma, how many persistent blocks share the tiles."""
     cluster: int = 1
+    """On wgmma, 2 makes pairs of blocks, one above the other, that share their loads of B."""
+    across: bool = False
+    """Whether a pair's blocks lie side by side instead, and share their loads of A."""
+    stream: bool = False
+    """With `fill`, whether only the tiles after the last whole wave of that many are split (stream-K)."""
+    group_rows: int = 1024
+    """Blocks sweep the columns of this many rows before moving on, which keeps those rows of A in L2."""
+
+    @property
+    def cluster_shape(self) -> tuple[int, int]:
+        """The rows and columns of the result that a cluster computes."""
+        if self.across:
+            return self.rows, self.columns * self.cluster
+        return self.rows * self.cluster, self.columns
 
     def _repr_html_(self) -> str:
         return display.fields(self)

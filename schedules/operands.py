@@ -104,6 +104,21 @@ def ceildiv(a: Expr, b: Expr) -> Expr:
     return (a + b - 1) // b
 
 
+def quotient(a: Expr, b: Expr) -> Expr:
+    """`a // b` for numbers that are not negative. Unsigned division is the cheaper."""
+    return ir.i32(tirx.truncdiv(ir.u32(a), ir.u32(b)))
+
+
+def unravel(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """The coordinates of the `index`th element of an array of this shape."""
+    index, inner = tile.scalar(index, "index"), []
+    for extent in shape[:0:-1]:
+        outer = tile.scalar(quotient(index, extent), "outer")
+        inner.append(tile.scalar(index - outer * extent, "inner"))
+        index = outer
+    return [index, *inner[::-1]]
+
+
 def in_groups(index: Expr, outer: Expr, inner: Expr, group: Expr) -> tuple[Expr, Expr]:
     """The `index`th cell of an outer by inner grid, taken `group` outer lines at a time, across them first.
 
@@ -119,6 +134,11 @@ def in_groups(index: Expr, outer: Expr, inner: Expr, group: Expr) -> tuple[Expr,
 
 def parts_to_fill(wanted: int, blocks: Expr, steps: Expr, least: int) -> Expr:
     """How many parts to cut `steps` into, `least` or more in each, so that `blocks` become about `wanted`."""
-    parts = ir.simplify(tirx.max(1, tirx.min(wanted // tirx.max(ir.i32(blocks), 1), ir.i32(steps) // least)))
-    # A binding, since a buffer's shape cannot hold a scalar.
-    return parts if isinstance(parts, tirx.IntImm) else ir.builder.Bind(parts, var=ir.Var("parts", "int32"))
+    parts = tirx.max(1, tirx.min(wanted // tirx.max(ir.i32(blocks), 1), ir.i32(steps) // least))
+    return bound(parts, "parts")
+
+
+def bound(count: Expr, name: str) -> Expr:
+    """An int32 that the host computes once. Unlike a `tt.scalar`, it may be part of a buffer's shape."""
+    count = ir.simplify(count)
+    return count if isinstance(count, tirx.IntImm) else ir.builder.Bind(count, var=ir.Var(name, "int32"))
