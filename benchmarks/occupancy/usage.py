@@ -1,0 +1,37 @@
+"""What a plan makes of the card, and the goals for that."""
+
+from typing import Any, NamedTuple
+
+import tvm
+
+from tvm_tile.schedules.devices import EXACT_ARCH, multiprocessors
+
+H100 = tvm.target.Target({"kind": "cuda", "arch": "sm_90a", "keys": ["cuda", "gpu", EXACT_ARCH]})
+SMS = multiprocessors(H100)
+LEAST_BUSY, MOST_EXCESS = 0.85, 1.3
+
+_PEAK_FLOPS, _PEAK_BYTES = 989e12, 3.35e12  # From the H100 SXM's datasheet, for each second.
+_WORTH_SHARING = 5e-6
+"""Seconds at those rates. Shorter work takes no longer than the launch and the merge that would spread it."""
+
+
+class Usage(NamedTuple):
+    name: str
+    plan: Any
+    busy: float | None
+    """The share of the multiprocessors' time that is work, over whole waves. None if there is too little."""
+    work: float
+    """Tensor work, over what the engine's smallest tile forces."""
+    traffic: float
+    """Bytes of arrays and of workspace, over those of the arrays alone."""
+
+    @property
+    def misses(self) -> list[str]:
+        """The names of the fields that miss their goals."""
+        is_idle = self.busy is not None and self.busy < LEAST_BUSY
+        missed = {"busy": is_idle, "work": self.work > MOST_EXCESS, "traffic": self.traffic > MOST_EXCESS}
+        return [name for name, is_missed in missed.items() if is_missed]
+
+
+def is_worth_sharing(flops: float, moved: float) -> bool:
+    return max(flops / _PEAK_FLOPS, moved / _PEAK_BYTES) >= _WORTH_SHARING
