@@ -7,7 +7,7 @@ from tvm_tile import sim
 
 _SYNCHRONISATION = re.compile(
     r"\b(?:bar\.|barrier\.|fence\.proxy|wgmma\.(?:fence|commit|wait)|cp\.async\.(?:bulk\.)?(?:commit|wait)"
-    r"|mbarrier\.(?:arrive|try_wait))[^;]*;"
+    r"|mbarrier\.(?:arrive|try_wait)|griddepcontrol\.wait)[^;]*;"
 )
 _ADDRESS = re.compile(
     r"\b(?:ld|st|cp\.async|ldmatrix|stmatrix|wmma\.load|wmma\.store)\.[^\s;]*\s[^;\[]*\[[^\],]*(?=[\],])"

@@ -35,6 +35,7 @@ class Request:
     kernel: str
     arguments: list[int | float | bytes]
     sizes: dict[str, int]  # by launch tag
+    is_dependent: bool
 
 
 @dataclass
@@ -50,12 +51,9 @@ class _Call:
 _Locate = Callable[[str, Array], int]
 """Gives the address that host code sees for a named array."""
 _CALL: ContextVar[_Call] = ContextVar("tvm_tile.sim.host")
+_DEPENDENT = "tirx.use_programtic_dependent_launch"
 # Launch tags that take no value.
-_FLAGS = (
-    "tirx.use_programtic_dependent_launch",
-    "tirx.use_cooperative_launch",
-    "tirx.use_required_block_dimension",
-)
+_FLAGS = (_DEPENDENT, "tirx.use_cooperative_launch", "tirx.use_required_block_dimension")
 
 
 def _plain(value: Any) -> Any:
@@ -69,9 +67,8 @@ def _request(call: _Call, name: str, values: list[Any]) -> None:
         for i, value in enumerate(values[: signature.arguments])
     ]
     tags = [tag for tag in signature.launch_tags if tag not in _FLAGS]
-    call.requests.append(
-        Request(name, arguments, dict(zip(tags, values[signature.arguments :], strict=False)))
-    )
+    sizes = dict(zip(tags, values[signature.arguments :], strict=False))
+    call.requests.append(Request(name, arguments, sizes, _DEPENDENT in signature.launch_tags))
 
 
 _TFLOAT32 = 11  # in CUtensorMapDataType

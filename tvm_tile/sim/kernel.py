@@ -63,12 +63,13 @@ class Kernel:
         shape: tuple[Dim3, Dim3, Dim3 | None],
         dynamic_shared: int,
         blocks: Blocks | None,
+        is_dependent: bool = False,
     ) -> Launch:
         """Run with the given grid, block and cluster. The arguments are the parameters' bytes."""
         entry, (grid, block, cluster) = self.entry, shape
         cluster = cluster or dim3("cluster", entry.directives.get("reqnctapercluster", 1))
         static = sum(v.size for v in entry.variables.values() if v.space == "shared")
-        launch = Launch(entry.name, grid, block, cluster, static + dynamic_shared)
+        launch = Launch(entry.name, grid, block, cluster, static + dynamic_shared, is_dependent=is_dependent)
         check_launch(launch, self.arch, entry.directives, static)
         clusters = _chosen_clusters(launch, blocks)
         launch.blocks_run = len(clusters) * prod(cluster)

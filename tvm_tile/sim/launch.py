@@ -29,6 +29,8 @@ class Launch:
     """The same, by the PTX line of the instruction."""
     barriers: int = 0
     """Completed block, named and cluster barriers, summed over blocks."""
+    is_dependent: bool = field(default=False, repr=False)
+    """Whether it may start before the launch ahead of it has ended."""
 
     @property
     def global_read_bytes(self) -> int:

@@ -56,6 +56,7 @@ class Machine:
         self.local = LocalMemory(batch.size, setup.local_size)
         self.global_memory = setup.global_memory
         self.global_memory.races.begin(self.clocks)
+        self.global_memory.early = np.full(batch.size, True) if batch.launch.is_dependent else None
         self.warp_barrier = WarpBarrier(batch, self.clocks)
         self.operand_cache: dict[tuple[int, ...], tuple[Sequence[object], Array]] = {}
         self.printed: dict[int, str] = {}  # by thread: its last `printf`, which explains a trap after it

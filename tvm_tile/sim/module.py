@@ -58,7 +58,7 @@ class LoadedModule:
             cluster = _extents(request, "clusterCtaIdx") if has_cluster else None
             shape = _extents(request, "blockIdx"), _extents(request, "threadIdx"), cluster
             shared = request.sizes.get("tirx.use_dyn_shared_memory", 0)
-            self.launches.append(kernel.launch(arrays, packed, shape, shared, blocks))
+            self.launches.append(kernel.launch(arrays, packed, shape, shared, blocks, request.is_dependent))
 
 
 def _extents(request: Request, tag: str) -> Dim3:

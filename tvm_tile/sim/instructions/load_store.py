@@ -73,11 +73,25 @@ def store(d: Decoder) -> Run:
     return run
 
 
-@handles("prefetch", "prefetchu", "cp.async.bulk.prefetch", "applypriority", "griddepcontrol", "pmevent")
+@handles("prefetch", "prefetchu", "cp.async.bulk.prefetch", "applypriority", "pmevent")
 def hint(d: Decoder) -> Run:
-    """Launches run one after another and there are no caches, so these change nothing."""
+    """There are no caches, so these change nothing."""
     d.modifiers.clear()
     return lambda m: None
+
+
+@handles("griddepcontrol")
+def grid_dependency(d: Decoder) -> Run:
+    """Launches run one after another, so a wait only allows what would be too early on a GPU."""
+    waits = d.choice("wait", "launch_dependents") == "wait"
+
+    def run(m: Machine) -> None:
+        memory, block = m.global_memory, m.batch.block
+        if waits and memory.early is not None:
+            early = memory.early & ~np.isin(block, block[m.group.threads])
+            memory.early = early if early.any() else None
+
+    return run
 
 
 @handles("createpolicy")

@@ -22,6 +22,8 @@ class GlobalMemory:
         self._arrays = arrays
         self._launch = launch
         self.races = races
+        self.early: Array | None = None
+        """In a dependent launch, the batch's threads whose block has not yet waited for earlier kernels."""
 
     def load(
         self, addresses: Array, size: int, threads: Array, actor: Actor, lengths: Array | None = None
@@ -139,6 +141,9 @@ class GlobalMemory:
         region = self._arrays.regions.get(low >> WINDOW_SHIFT)
         if region is None:
             raise Fault("out of bounds", f"global address {int(addresses[0]):#x} is in no array", threads[0])
+        if region.counted and self.early is not None and (early := self.early[threads]).any():
+            detail = f"{region.name} is used before `griddepcontrol.wait`, while an earlier kernel may run"
+            raise Fault("missing wait", detail, threads[early.argmax()])
         last = region.base + len(region.data) - size
         if low < region.base or high > last:
             i = int(np.argmax((addresses < region.base) | (addresses > last)))
