@@ -48,6 +48,11 @@ def lane() -> Expr:
     return thread() % 32
 
 
+def elect() -> Expr:
+    """True in one lane of a warp, always the same. Unlike a test of the lane, ptxas knows that it is one."""
+    return ir.cast("bool", ir.builder.cuda.elect_sync())
+
+
 def word(element: Expr) -> Expr:
     return call(WORD, element)
 

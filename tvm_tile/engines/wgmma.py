@@ -45,11 +45,17 @@ class Wgmma(CudaEngine):
         return WARPGROUP
 
     def default_warps(self, kernel: Kernel, rows: int, columns: int) -> tuple[int, int]:
+        if kernel.options.pingpong:
+            return 4, 1
         return 4 * next(groups for groups in (2, 3, 1) if rows % groups == 0), 1
 
     def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:
         if warps not in ((4, 1), (8, 1), (12, 1)):
             raise Unsupported(f"warps must be (4, 1), (8, 1) or (12, 1), not {warps}")
+        if kernel.options.pingpong and warps != (4, 1):
+            raise Unsupported(
+                f"with pingpong one warpgroup holds a tile, so warps must be (4, 1), not {warps}"
+            )
         rows, columns = self.repeats(shape, (16 * warps[0], 16), warps)
         return WARPGROUP.repeat(1, columns).repeat(0, rows).spread(0, warps[0] // 4, 128)
 

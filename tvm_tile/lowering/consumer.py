@@ -9,9 +9,10 @@ from ..engines.engine import CudaEngine
 from ..engines.instructions import ptx, sync_warp
 from ..engines.storage import Registers
 from ..ir import Code, Expr
-from ..tile.kernel import Loop, Node
+from ..tile.kernel import Assign, Loop, Node
 from ..tile.primitives import FILLED
 from .memory import Memory
+from .pingpong import PingPong
 from .rings import Ring
 from .skeleton import control, iterate
 from .threads import compute
@@ -20,6 +21,7 @@ from .work import Work, is_kind, touched, works
 
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
+NEED = '__forceinline__ __device__ void tt_need(int r) { asm volatile("" :: "r"(r) : "memory"); }\n'
 
 
 @dataclass
@@ -27,8 +29,8 @@ class Group:
     """A product that has been started."""
 
     work: Work
-    rings: list[Ring] = field(default_factory=list)
-    """The slots to release when it is done."""
+    releases: list[Code] = field(default_factory=list)
+    """What frees its operands' slots when it is done."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,40 @@ class Consumer:
             ir.when(group == 0, self.turn("sync")),
         )
 
+    def tile(self, pingpong: PingPong | None) -> Code:
+        """The code for one iteration of the grid."""
+        nodes = self.prune(self.memory.kernel.body)
+        loaded = {work.writes[0] for each in self.lifetimes for work in each.ring.loads}
+        busy = [n for n, node in enumerate(nodes) if _has_products(node) or touched(node) & loaded]
+        start, stop = (busy[0], busy[-1] + 1) if busy else (0, 0)
+        running: list[Group] = []
+        before, main = self.sequence(nodes[:start], running), self.sequence(nodes[start:stop], running)
+        # The compiler would work out where the tile lies, with its divisions, only after the last product.
+        needed = self.need_scalars(nodes[:stop], nodes[stop:])
+        if pingpong:
+            main = [
+                self.need_scalars(nodes[:start], nodes[start:]),
+                pingpong.take_turn(),
+                main,
+                pingpong.pass_turn(),
+            ]
+        after = self.sequence(nodes[stop:], running, overlapped=bool(running))
+        return before, main, needed, after, self.finish(running, len(running))
+
+    def need_scalars(self, earlier: list[Node], later: list[Node]) -> Code:
+        """Have the grid's indices, and the scalars of `earlier`, ready if the steps of `later` use them."""
+        assigned = dict.fromkeys(node.stmt.buffer for node in earlier if isinstance(node, Assign))
+        used = [work.stmt for work in works(later) if work.kind != "copy"]
+        values = [axis for axis in self.memory.kernel.axes if ir.mentions(used, axis)]
+        values += [
+            each[0] for each in assigned if each in self.memory.definitions and ir.mentions(used, each)
+        ]
+        return [
+            ir.builder.cuda.func_call("tt_need", value, source_code=NEED)
+            for value in values
+            if ir.dtype_of(value) == "int32"
+        ]
+
     def code(self, nodes: list[Node]) -> Code:
         running: list[Group] = []
         return self.sequence(self.prune(nodes), running), self.finish(running, len(running))
@@ -82,10 +118,9 @@ class Consumer:
             kept.append(node)
         return [node for node in kept if not is_kind(node, "copy")]
 
-    def sequence(self, nodes: list[Node], running: list[Group]) -> Code:
+    def sequence(self, nodes: list[Node], running: list[Group], overlapped: bool = False) -> Code:
         """The code for `nodes`. `running` lists the unfinished products, oldest first, and is kept true."""
         code: list[Code] = []
-        overlapped = False
         for node in nodes:
             is_product = is_kind(node, "product")
             needed = [n + 1 for n, group in enumerate(running) if self.must_wait(node, group)]
@@ -99,24 +134,32 @@ class Consumer:
             code.append([ring.acquire() for ring in acquired])
             if isinstance(node, Work) and is_product:
                 code.append(self.start(node))
-                running.append(Group(node, done))
+                running.append(Group(node))
             elif isinstance(node, Work):
                 code.append(compute(self.memory, self.engine, node, self.maps))
             elif isinstance(node, Loop):
-                code.append(self.loop(node))
+                code.append(self.loop(node, running, done))
             else:
                 code.append(control(node, self.code))
             if any(self.is_read_by_threads(ring) for ring in done):
                 # Only a proxy fence keeps TMA's refill behind plain loads. Then one lane frees the slot.
                 code += [fence(), sync_warp()]
-            code += [[ring.advance(), None if is_product else ring.release()] for ring in done]
+            code += [[ring.advance(), self.release(ring, running)] for ring in done]
         return code
+
+    def release(self, ring: Ring, running: list[Group]) -> Code:
+        """Free a ring's slot now, or leave that to the last running product that reads it."""
+        readers = [group for group in running if ring.holds(group.work.reads)]
+        if not readers:
+            return ring.release()
+        readers[-1].releases.append(ring.release())
+        return None
 
     def is_read_by_threads(self, ring: Ring) -> bool:
         read = {
             name for work in works(self.memory.kernel.body) if work.kind != "product" for name in work.reads
         }
-        return any(work.writes[0] in read for work in ring.loads)
+        return ring.holds(read)
 
     def hold_back(self) -> Code:
         """Keep ptxas from hoisting the next wait above the work that should overlap the product.
@@ -131,8 +174,7 @@ class Consumer:
     def must_wait(self, node: Node, group: Group) -> bool:
         if isinstance(node, Work) and node.kind == "product":
             return False  # Products are ordered among themselves, and write nothing but accumulators.
-        has_products = any(work.kind == "product" for work in works([node]))
-        return has_products or not touched(node).isdisjoint(self.in_registers(group.work))
+        return _has_products(node) or not touched(node).isdisjoint(self.in_registers(group.work))
 
     def in_registers(self, work: Work) -> list[str]:
         return [name for name in work.reads if isinstance(self.memory.arrangement.storage[name], Registers)]
@@ -170,14 +212,18 @@ class Consumer:
             return None
         busy = {name for group in running for name in group.work.writes}
         pins = [self.pin(group.work) for group in done if group.work.writes[0] not in busy]
-        return _wait(len(running)), pins, [ring.release() for group in done for ring in group.rings]
+        return _wait(len(running)), pins, [group.releases for group in done]
 
-    def loop(self, loop: Loop) -> Code:
+    def loop(self, loop: Loop, running: list[Group], done: list[Ring]) -> Code:
+        """A loop's code. Products that it leaves unfinished join `running`.
+
+        `done` has the rings that nothing reads after the loop. Those that it frees itself are taken out.
+        """
         nodes = self.prune(loop.body)
         own = [node for node in nodes if isinstance(node, Work)]
         products = [work for work in own if work.kind == "product"]
         if loop.stages > 1 and products and len(works(nodes)) == len(products):
-            return self.chain(loop, nodes)
+            return self.chain(loop, nodes, running)
         if loop.stages > 1 and len(products) > 1 and nodes[-1] is products[-1]:
             split = next(n for n, node in enumerate(nodes) if node is products[0]) + 1
             others = set(products[-1].reads) & touched(*nodes[:split])
@@ -185,25 +231,37 @@ class Consumer:
             inner = works([node for node in nodes[:split] if not isinstance(node, Work)])
             may_wait = any(work.kind in ("copy", "product") for work in inner)
             if not (others or may_wait or any(work.kind == "store" for work in works(nodes[:split]))):
-                return self.rotate(loop, nodes[:split], nodes[split:-1], nodes[-1])
+                early = [
+                    ring
+                    for ring in done
+                    if not (ring.holds(products[-1].reads) or self.is_read_by_threads(ring))
+                ]
+                done[:] = [ring for ring in done if ring not in early]
+                freed = [[ring.advance(), ring.release()] for ring in early]
+                return self.rotate(loop, nodes[:split], nodes[split:-1], nodes[-1], freed)
         return control(loop, self.code)
 
-    def chain(self, loop: Loop, nodes: list[Node]) -> Code:
-        """A loop of products alone. Each iteration's run on while the next iteration's start."""
+    def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
+        """A loop of products alone. Each iteration's run on while the next iteration's start.
+
+        The last iteration's are `left` running.
+        """
         running: list[Group] = []
         body = self.sequence(nodes, running)
-        earlier = [ring.release() for group in running for ring in group.rings]
+        earlier = [group.releases for group in running]
         step = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
-        pins = [self.pin(group.work) for group in running]
-        last = [ring.release() for group in running for ring in group.rings]
         # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
-        return pins, iterate(loop, [], 0, lambda *_: step), _wait(0), pins, ir.when(loop.count > 0, last)
+        pins = [self.pin(group.work) for group in running]
+        set_ran, ran = ir.variable("ran", loop.count > 0)
+        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in running]
+        return pins, set_ran, iterate(loop, [], 0, lambda *_: step)
 
-    def rotate(self, loop: Loop, head: list[Node], middle: list[Node], tail: Node) -> Code:
+    def rotate(self, loop: Loop, head: list[Node], middle: list[Node], tail: Node, freed: Code) -> Code:
         """Put off each iteration's last product until the next iteration's first has started.
 
         In attention, the tensor cores then multiply by V while the threads work on the next softmax.
         Warpgroups start their products in turn, so that one's softmax also overlaps another's products.
+        `freed` runs before the last product of all, so that the next tile's Q loads during the epilogue.
         """
 
         def run(*nodes: Node) -> Code:
@@ -219,7 +277,11 @@ class Consumer:
 
         first = ir.substitute(ir.seq(run(*head, *middle)), {loop.var: loop.start})
         rest = iterate(loop, middle, 1, step)
-        return ir.when(loop.count > 0, [first, rest, run(tail)])
+        return ir.when(loop.count > 0, [first, rest, freed, run(tail)], freed)
+
+
+def _has_products(node: Node) -> bool:
+    return any(work.kind == "product" for work in works([node]))
 
 
 def _wait(running: int) -> Expr:

@@ -42,6 +42,11 @@ class Chunks:
         return Chunks(storage, thread % step, thread // step * storage.chunk, step)
 
     @property
+    def across(self) -> int:
+        """How many neighbouring lanes share each row."""
+        return self.storage.panel // self.storage.chunk
+
+    @property
     def panels(self) -> int:
         return self.storage.shape[1] // self.storage.panel
 
@@ -75,6 +80,8 @@ class Vectors:
     def __init__(self, memory: Memory, work: Work, window: Window, chunks: Chunks) -> None:
         self.memory, self.work, self.window, self.chunks = memory, work, window, chunks
         self.cursor: Expr | None = None
+        self.row_starts: ir.Buffer | None = None
+        """The addresses of the gathered rows that this thread has looked up."""
 
     def _moved(self, address: Expr, axis: int, count: Expr) -> Code:
         """Move an address `count` steps along an axis of the array."""
@@ -108,6 +115,29 @@ class Vectors:
                 return True
         return False
 
+    def look_up(self) -> Code:
+        """Find where gathered rows start. The lanes that share rows each look up some, for all of them."""
+        chunks, window = self.chunks, self.window
+        if window.axis_of(0) is not None or chunks.across == 1:
+            return None
+        count = -(-chunks.count // chunks.panels // chunks.across)
+        self.row_starts = starts = self.memory.spare_words("row_starts", count, "uint64")
+
+        def one(n: Expr) -> Code:
+            turn = n * chunks.across + chunks.column // chunks.storage.chunk
+            row = tirx.min(chunks.row + turn * chunks.step, chunks.storage.shape[0] - 1)
+            start = tirx.address_of(self.work.at(window.element, row, 0))
+            return ir.assign(starts[n], tirx.reinterpret("uint64", start))
+
+        return ir.unrolled(count, one)
+
+    def _row_start(self, down: Expr) -> Expr:
+        assert self.row_starts is not None
+        turn, across = down // self.chunks.step, self.chunks.across
+        return tirx.op.tvm_warp_shuffle(
+            ir.u32(0xFFFFFFFF), self.row_starts[turn // across], turn % across, across, 32
+        )
+
     def each(self, body: Callable[..., Code], row: Expr = 0, column: Expr = 0, unroll: bool = True) -> Code:
         """`body(down, right, element, inside)` for each chunk of the part that starts at (row, column)."""
         chunks, window, rows_axis = self.chunks, self.window, self.window.axis_of(0)
@@ -119,18 +149,33 @@ class Vectors:
             inside = tirx.all(i + down < rows, j + right < columns)
             if window.is_guarded:
                 inside = self.work.at(window.inside, i + down, j + right)
+            if self.row_starts is not None:
+                line, declaration = _line(window, starts[down // chunks.step])
+                return declaration, body(down, right, line[j + right], inside)
             if self.cursor is None:
                 return body(down, right, self.work.at(window.element, i + down, j + right), inside)
             assert rows_axis is not None
             set_address, address = ir.variable("address", self.cursor)
-            line = ir.buffer("line", (UNBOUNDED,), ir.dtype_of(window.array), "global")
+            line, declaration = _line(window, address)
             return (
                 [set_address, ir.when(down > 0, self._moved(address, rows_axis, down))],
-                view(line, tirx.reinterpret("handle", ir.cast("uint64", address))),
+                declaration,
                 body(down, right, line[right], inside),
             )
 
-        return set_rows, set_columns, chunks.each(one, unroll)
+        if self.row_starts is None:
+            return set_rows, set_columns, chunks.each(one, unroll)
+        starts = ir.buffer("starts", (chunks.count // chunks.panels,), "uint64")
+        shared = ir.unrolled(
+            int(starts.shape[0]), lambda n: ir.assign(starts[n], self._row_start(n * chunks.step))
+        )
+        return set_rows, set_columns, tirx.AllocBuffer(starts), shared, chunks.each(one)
+
+
+def _line(window: Window, address: Expr) -> tuple[ir.Buffer, Code]:
+    """The window's array from an address on, and its declaration."""
+    line = ir.buffer("line", (UNBOUNDED,), ir.dtype_of(window.array), "global")
+    return line, view(line, tirx.reinterpret("handle", ir.cast("uint64", address)))
 
 
 class Copy:
@@ -146,6 +191,10 @@ class Copy:
             self.vectors = Vectors(memory, work, window, self.chunks)
         elif window and window.axis_of(0) == len(window.array.shape) - 1:
             self.chunks = Chunks.down(self.region.storage, thread, threads)
+
+    def look_up(self) -> Code:
+        """What `into` may do ahead of time, before its slot is free. Call it first or not at all."""
+        return self.vectors.look_up() if self.vectors else None
 
     def into(self, slot: Expr, unroll: bool = True) -> Code:
         """Unrolled, it keeps each chunk's address in registers, which a producer warp is short of."""

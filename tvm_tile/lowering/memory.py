@@ -53,10 +53,27 @@ class Memory:
         self.slots: dict[str, Expr] = {}
         """For each operand in a ring, the slot that products read."""
         self.warp: Expr = ops.thread() // 32
+        self.teams = 1
+        """How many sets of `arrangement.threads` threads compute, each on tiles of its own."""
+        self.spare_bytes = 0
+        """Shared memory that nothing else needs, in which results may wait for TMA."""
         self._base = ir.buffer("tile_memory", (0,), "uint8", "shared.dyn", data_alignment=SHARED_ALIGNMENT)
         self._views: dict[str, Buffer] = {}
         self._made: dict[Any, Any] = {}
         self._declarations: list[Code] = []
+
+    @property
+    def team(self) -> Expr:
+        return self.warp // (self.arrangement.threads // 32) if self.teams > 1 else ir.i32(0)
+
+    @property
+    def warps(self) -> int:
+        """How many warps compute."""
+        return self.teams * self.arrangement.threads // 32
+
+    def uniform(self, position: Expr) -> Expr:
+        """A value that is the same across a warp, in a form that ptxas can keep in uniform registers."""
+        return ir.replace_calls(ir.i32(position), ops.THREAD, lambda _: self.warp * 32)
 
     def declarations(self) -> Code:
         """What goes at the top of the kernel, once all its code has been made."""
@@ -69,9 +86,9 @@ class Memory:
         self._declarations.append(declaration)
         return scalar
 
-    def spare_words(self, name: str, count: int) -> Buffer:
-        """`count` 32-bit registers of each thread, which last as long as the kernel."""
-        registers = ir.buffer(name, (count,), "uint32", data_alignment=16)
+    def spare_words(self, name: str, count: int, dtype: str = "uint32") -> Buffer:
+        """`count` registers of each thread, which last as long as the kernel."""
+        registers = ir.buffer(name, (count,), dtype, data_alignment=16)
         self._declarations.append(tirx.AllocBuffer(registers))
         return registers
 
@@ -125,8 +142,7 @@ class Memory:
 
     def per_warp(self, nbytes: int, alignment: int = 32, purpose: str = "scratch") -> Expr:
         """The offset of `nbytes` that belong to the running warp."""
-        warps = self.arrangement.threads // 32
-        return self.reserve((purpose, alignment), nbytes * warps, alignment) + self.warp * nbytes
+        return self.reserve((purpose, alignment), nbytes * self.warps, alignment) + self.warp * nbytes
 
     def region(self, name: str, slots: int = 1) -> Region:
         """An operand's shared memory. The first call for it sets its number of slots."""
@@ -219,8 +235,7 @@ class Memory:
         if "base" not in self._made:
             address = ir.builder.cuda.cvta_generic_to_shared(tirx.address_of(self.shared("uint8")[0]))
             self._made["base"] = self.variable("descriptor_base", (address & ir.u32(0x3FFFF)) >> ir.u32(4))
-        # In terms of the warp's index, the compiler can keep a descriptor in uniform registers.
-        position = [ir.replace_calls(index, ops.THREAD, lambda _: self.warp * 32) for index in first.indices]
+        position = [self.uniform(index) for index in first.indices]
         start = ir.u32(
             region.corner(self.slots.get(name, 0), *position) // storage.chunk + (between_panels << 16)
         )

@@ -1,9 +1,11 @@
 """Rings of operand slots that a producer fills and consumers empty, ordered by mbarriers."""
 
+from collections.abc import Collection
+
 from tvm import tirx
 
 from .. import ir
-from ..engines.instructions import lane, ptx, thread
+from ..engines.instructions import elect, lane, ptx, thread
 from ..ir import Code, Expr
 from ..tile.kernel import resolve
 from ..tile.primitives import OPERANDS
@@ -12,6 +14,7 @@ from .memory import Memory
 from .work import Work
 
 PRODUCERS = 128
+"""The threads that fill a slot when TMA cannot."""
 
 
 class Ring:
@@ -33,7 +36,25 @@ class Ring:
             box = maps.box(window, work.shape, storage, rows, self._is_tf32(work)) if window else None
             self.boxes.append((box, shared and box is not None))
         self.multicast = any(shared for _, shared in self.boxes)
-        self.needs_threads = not all(box and ir.proves(box.clips) for box, _ in self.boxes)
+        producer = thread() % PRODUCERS
+        self.copies = [
+            (
+                tirx.Not(box.clips) if box else True,
+                copies.Copy(memory, work, producer, PRODUCERS, self._is_tf32(work)),
+            )
+            for work, (box, _) in zip(loads, self.boxes, strict=True)
+            if not (box and ir.proves(box.clips))
+        ]
+        """What threads copy, and when."""
+        self.needs_threads = bool(self.copies)
+        self.runs_ahead = self.needs_threads and all(
+            needed is True and copy.vectors for needed, copy in self.copies
+        )
+        """Whether cp.async signals the slot's barrier itself, so that the producer need not wait for it."""
+
+    def holds(self, tiles: Collection[str]) -> bool:
+        """Whether any of these tiles is in the ring."""
+        return any(work.writes[0] in tiles for work in self.loads)
 
     def _is_tf32(self, work: Work) -> bool:
         """Whether a load must round. wgmma would drop a float32's last 13 bits, which biases the sums."""
@@ -66,32 +87,59 @@ class Ring:
     def advance(self) -> Code:
         return self._next(self.slot), ir.assign(self.phase, self.phase ^ ir.i32(self.slot == 0))
 
-    def fill(self, rank: Expr) -> Code:
-        """The producer's part: wait for a free slot, and load it."""
-        producer = thread() - self.memory.arrangement.threads
-        full = self.full(self.slot)
-        # Waiting for the phase before the first returns at once, so every slot starts free.
-        free = ir.builder.cuda.mbarrier_wait(self.empty(self.slot), self.phase ^ 1)
-        if not self.needs_threads:
-            return ir.when(producer == 0, [free, self._start_tma(rank, "arrive.expect_tx")]), self.advance()
-        by_threads = [
-            ir.when(
-                tirx.Not(box.clips) if box else True,
-                copies.Copy(self.memory, work, producer, PRODUCERS, self._is_tf32(work)).into(
-                    self.slot, unroll=False
-                ),
-            )
-            for work, (box, _) in zip(self.loads, self.boxes, strict=True)
-            if not (box and ir.proves(box.clips))
+    @property
+    def place(self) -> Expr:
+        """The next slot and its phase, in one word."""
+        return self.slot * 2 + self.phase
+
+    def resume(self, place: Expr) -> Code:
+        """Go on from the `place` that other consumers have reached. They release the slots before it."""
+        return [
+            ir.assign(self.slot, place >> 1),
+            ir.assign(self.freed, place >> 1),
+            ir.assign(self.phase, place & 1),
         ]
-        done = copies.commit(), copies.wait(0), tma.fence(), ptx("mbarrier.arrive.shared.b64", full)
-        return (
-            free,
-            ir.when(producer == 0, self._start_tma(rank, "expect_tx")),
-            by_threads,
-            done,
-            self.advance(),
-        )
+
+    def _wait_until_free(self) -> Code:
+        # Waiting for the phase before the first returns at once, so every slot starts free.
+        return ir.builder.cuda.mbarrier_wait(self.empty(self.slot), self.phase ^ 1)
+
+    def drain(self) -> Code:
+        """The producer's last part. A block must outlive the other block's arrivals on its barriers."""
+        if not self.multicast:
+            return None
+        return ir.rolled(self.stages, lambda _: [self._wait_until_free(), self.advance()])
+
+    def fill(self, rank: Expr, alone: bool) -> Code:
+        """The producer's part: wait for a free slot, and load it. With `alone`, one thread runs this."""
+        first = self.memory.warp == self.memory.warps
+
+        def by_one(code: Code) -> Code:
+            return code if alone else ir.when(first, ir.when(elect(), code))
+
+        free = self._wait_until_free()
+        if not self.needs_threads:
+            return by_one([self._prefetch(), free, self._start_tma(rank, "arrive.expect_tx")]), self.advance()
+        look_ups = [ir.when(needed, copy.look_up()) for needed, copy in self.copies]
+        started = [ir.when(needed, copy.into(self.slot, unroll=False)) for needed, copy in self.copies]
+        full = self.full(self.slot)
+        if self.runs_ahead:
+            done = [ptx("cp.async.mbarrier.arrive.noinc.shared.b64", full)]
+        else:
+            done = [copies.commit(), copies.wait(0), tma.fence(), ptx("mbarrier.arrive.shared.b64", full)]
+        by_tma = self._start_tma(rank, "expect_tx")
+        return look_ups, free, by_one(by_tma) if by_tma else None, started, done, self.advance()
+
+    def _prefetch(self) -> Code:
+        """A lone slot is free only when the block's last tile is nearly done. Its data can be on the way."""
+        if self.stages > 1 or self.multicast or not self.memory.kernel.options.blocks:
+            return None
+        code = []
+        for work, (box, _) in zip(self.loads, self.boxes, strict=True):
+            assert box is not None
+            storage = self.memory.region(work.writes[0]).storage
+            code += [box.prefetch(0, j) for j in range(0, storage.shape[1], storage.panel)]
+        return code
 
     def _start_tma(self, rank: Expr, expect: str) -> Code:
         code, nbytes = [], ir.i32(0)
@@ -116,7 +164,9 @@ class Ring:
         )
 
     def acquire(self) -> Code:
-        return ir.builder.cuda.mbarrier_wait(self.full(self.slot), self.phase)
+        wait = ir.builder.cuda.mbarrier_wait(self.full(self.slot), self.phase)
+        # wgmma sees what cp.async wrote only after a proxy fence, for which the producer has not stayed.
+        return wait, tma.fence() if self.runs_ahead else None
 
     def release(self) -> Code:
         """Hand back the oldest slot that this warp holds."""

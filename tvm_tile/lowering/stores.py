@@ -1,10 +1,13 @@
 """Write tiles from registers to global memory in whole, coalesced vectors."""
 
+from collections.abc import Callable
 from math import gcd
 
+from tvm import tirx
+
 from .. import ir
-from ..engines.instructions import lane, move, ptx, sync_warp
-from ..engines.layout import Layout, moved
+from ..engines.instructions import elect, lane, move, ptx, sync_warp, view
+from ..engines.layout import MMA, Layout, moved
 from ..engines.storage import Shared
 from ..ir import Code, Expr
 from . import tma
@@ -50,58 +53,75 @@ def _store_staged(
     storage = Shared((BAND, width), size, swizzled=True)
     box = maps.box(window, work.shape, storage, BAND) if maps and not window.is_guarded else None
     box = box if box and ir.proves(box.clips) else None
-    # TMA reads one slot while the warp fills the other.
-    slots = 2 if box else 1
+    pieces, within = layout.cut(storage.shape)
+    # TMA reads one slot while the warp fills another. With a slot for each piece, the warp never waits.
+    slots = max(2, min(pieces.registers, memory.spare_bytes // (memory.warps * storage.nbytes))) if box else 1
     start = memory.per_warp(storage.nbytes * slots, storage.alignment, "tma" if box else "staging")
     region = Region(storage, memory.shared(dtype), start // size)
-    pieces, within = layout.cut(storage.shape)
-    run = within.run(1)
+    vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
+    # The value may read arrays, which end where the window does.
+    guarded = bool(ir.array_reads(work.stmt.then_case.value))
+    run = 1 if guarded and not vectors else within.run(1)
+
+    def fill(slot: Expr, row: Expr, column: Expr) -> Code:
+        def write(i: Expr, j: Expr) -> Code:
+            at = (row + i, column + j)
+            code = _write_run(work, region.element(slot, i, j), at, 1, run)
+            return ir.when(not guarded or work.at(window.inside, *at), code)
+
+        def value(i: Expr, j: Expr) -> Expr:
+            own = work.stmt.then_case.value
+            own = tirx.if_then_else(window.inside, own, ir.cast(dtype, 0)) if guarded else own
+            return work.at(own, row + i, column + j)
+
+        has_stmatrix = maps is not None and size == 2
+        return _store_matrices(region, slot, value) if has_stmatrix else within.each_run(1, run, write)
 
     def piece(band: Expr, panel: Expr) -> Code:
         row, column = band * BAND, panel * width
         number = pieces.compact().register(band, panel)
         slot = number % slots
-
-        def fill(i: Expr, j: Expr) -> Code:
-            at = (row + i, column + j)
-            # The value may read arrays, which end where the window does.
-            code = _write_run(work, region.element(slot, i, j), at, 1, 1 if guarded and not vectors else run)
-            return ir.when(not guarded or work.at(window.inside, *at), code)
-
-        filled = within.each_run(1, 1 if guarded and not vectors else run, fill)
+        filled = fill(slot, row, column)
         if box is None:
-            return (
-                filled,
-                sync_warp(),
-                _copy_out(memory, work, window, region, row, column, vectors),
-                sync_warp(),
-            )
-        reusable = ir.when(number == 0, _wait_for_reads(0), _wait_for_reads(1))
-        send = (
-            box.store(region.memory[region.corner(slot, 0, 0)], row, column),
-            ptx("cp.async.bulk.commit_group"),
-        )
+            copied = _copy_out(memory, work, window, region, row, column, vectors)
+            return filled, sync_warp(), copied, sync_warp()
+        source = region.memory[region.corner(slot, 0, 0)]
+        send = box.store(source, memory.uniform(row), column), ptx("cp.async.bulk.commit_group")
         return (
-            ir.when(lane() == 0, reusable),
-            sync_warp(),
-            filled,
-            tma.fence(),
-            sync_warp(),
-            ir.when(lane() == 0, send),
+            ir.when(number == 0, [_wait_for_reads(0), sync_warp()]),
+            ir.when(number >= slots, [_wait_for_reads(slots - 1), sync_warp()]),
+            [filled, tma.fence(), sync_warp(), ir.when(elect(), send)],
         )
 
-    vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
-    guarded = any(load.source.scope() == "global" for load in ir.collect(work.stmt.then_case.value, ir.Load))
     return pieces.compact().each(piece)
 
 
+def _store_matrices(region: Region, slot: Expr, value: Callable[[Expr, Expr], Expr]) -> Code:
+    """Fill a slot with 16-bit values, 16x16 of them with each stmatrix."""
+
+    def square(n: Expr) -> Code:
+        values = ir.buffer("values", (MMA.registers,), ir.dtype_of(region.memory), data_alignment=16)
+        words = ir.buffer("words", (4,), "uint32")
+        # Lanes 8q to 8q+7 name the rows of quarter q.
+        rows = tirx.address_of(region.element(slot, lane() % 16, n * 16 + lane() // 16 * 8))
+        return (
+            tirx.AllocBuffer(values),
+            MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], value(i, n * 16 + j))),
+            view(words, tirx.address_of(values[0])),
+            ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", rows, *(words[q] for q in range(4))),
+        )
+
+    return ir.unrolled(region.storage.shape[1] // 16, square)
+
+
 def _wait_for_reads(pending: int) -> Expr:
+    """Every lane may run this: those that started no store do not wait."""
     return ptx("cp.async.bulk.wait_group.read", pending)
 
 
 def finish_tma_stores() -> Code:
     """A block's shared memory must outlive the stores that read it."""
-    return ir.when(lane() == 0, _wait_for_reads(0))
+    return _wait_for_reads(0)
 
 
 def _copy_out(

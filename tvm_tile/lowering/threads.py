@@ -17,7 +17,7 @@ from .tma import TensorMaps
 from .work import Work, works
 
 STORE_BARRIER = 15
-"""A named barrier of the threads that compute. Producers take no part in it."""
+"""A named barrier of the threads that compute a tile. A second team has the one before."""
 
 
 def compute(memory: Memory, engine: CudaEngine, work: Work, maps: TensorMaps | None = None) -> Stmt:
@@ -36,7 +36,7 @@ def compute(memory: Memory, engine: CudaEngine, work: Work, maps: TensorMaps | N
         is_read = any(load.source.same_as(array) for load in ir.array_reads(uses))
         # Another thread may read what this one writes, before or after, or may have written it.
         is_ordered = is_read or (not memory.kernel.options.trusted and _is_stored_again(body, array))
-        sync = ptx("bar.sync", ir.u32(STORE_BARRIER), ir.u32(arrangement.threads))
+        sync = ptx("bar.sync", ir.u32(STORE_BARRIER - memory.team), ir.u32(arrangement.threads))
         code = store(memory, work, layout, engine.tensor_cores, None if is_ordered else maps)
         return memory.place([sync if is_ordered else None, code, sync if is_read else None])
     if isinstance(arrangement.storage[work.writes[0]], Shared):

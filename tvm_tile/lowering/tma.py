@@ -13,6 +13,7 @@ from ..tile.reduce_range import strides_of
 from .arrays import ALIGNMENT, Arrays, Window
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global.tile"
 STORE = "cp.async.bulk.tensor.{}d.global.shared::cta.tile.bulk_group"
 SWIZZLES = {32: 1, 64: 2, 128: 3}
 """The driver's CUtensorMapSwizzle for a panel's width in bytes."""
@@ -46,6 +47,11 @@ class Box:
         both = [ir.cast("uint16", 3)] * multicast
         source = tirx.address_of(self.tensor_map), *self._coordinates(i, j)
         return ptx(instruction, tirx.address_of(target), *source, barrier, *both)
+
+    def prefetch(self, i: Expr, j: Expr) -> Expr:
+        """Bring a panel into the L2 cache."""
+        instruction = PREFETCH.format(len(self.window.array.shape))
+        return ptx(instruction, tirx.address_of(self.tensor_map), *self._coordinates(i, j))
 
     def store(self, source: Expr, i: Expr, j: Expr) -> Expr:
         instruction = STORE.format(len(self.window.array.shape))

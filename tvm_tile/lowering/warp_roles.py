@@ -4,28 +4,36 @@ from tvm import tirx
 
 from .. import ir
 from ..engines.engine import CudaEngine
-from ..engines.instructions import ptx, sync_block, thread
+from ..engines.instructions import elect, ptx, sync_block, thread
+from ..engines.storage import Registers
 from ..ir import Code, Expr
 from ..tile.kernel import Assign, Branch, Loop, Node, resolve, walk
+from ..toolchain.archs import limits
 from . import dependent_launch, tma
 from .arrays import Arrays
 from .consumer import Consumer, Lifetime
 from .memory import Memory
+from .pingpong import TEAMS, PingPong
 from .rings import PRODUCERS, Ring
 from .schedule import Planned
 from .skeleton import Launch, at_block, block_count, control, cuda_kernel
 from .stores import finish_tma_stores
-from .work import Work, touched, works
+from .work import Work, is_kind, touched, works
 
 REGISTERS = {256: (40, 232), 384: (32, 160)}
 """For a number of consumer threads, how the register file is shared: (each producer, each consumer)."""
 COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
+FEW_REGISTERS = {256: 96, 384: 56}
+"""Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
+BARRIER_BYTES = 2048
+"""Room for the mbarriers, and for the alignment of what follows them."""
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:
     assert isinstance(planned.engine, CudaEngine)
-    kernel, consumers = planned.kernel, planned.arrangement.threads
+    kernel = planned.kernel
     memory, maps = Memory(kernel, planned.arrangement, arrays), tma.TensorMaps(arrays)
+    memory.teams = TEAMS if kernel.options.pingpong else 1
     # The shuffle tells the compiler that the value is the same across a warp.
     memory.warp = memory.variable(
         "warp", tirx.op.tvm_warp_shuffle(ir.u32(0xFFFFFFFF), thread() // 32, 0, 32, 32)
@@ -35,6 +43,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     )
     rings = [each.ring for each in lifetimes]
     memory.clustered = any(ring.multicast for ring in rings)
+    memory.spare_bytes = _spare_bytes(memory)
 
     block, total = ir.Var("block", "int32"), block_count(kernel)
     most = (
@@ -42,26 +51,38 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     )
     blocks = tirx.min(total, most) if most else total
 
-    def each_block(body: Code) -> Code:
+    def each_tile(body: Code, pingpong: PingPong | None = None) -> Code:
         if not most:
             return at_block(kernel, block, body)
-        return ir.rolled(
-            tirx.ceildiv(total - block, most), lambda n: at_block(kernel, block + n * most, body), "turn"
-        )
+
+        def tile(n: Expr) -> Code:
+            return at_block(kernel, block + n * most, body)
+
+        count = tirx.ceildiv(total - block, most)
+        return pingpong.each_tile(count, tile) if pingpong else ir.rolled(count, tile, "turn")
+
+    copying = any(ring.needs_threads for ring in rings)
 
     def produce(nodes: list[Node]) -> Code:
         starts = {id(ring.loads[-1]): ring for ring in rings}
         return [
-            control(node, produce) if not isinstance(node, Work) else starts[id(node)].fill(block % 2)
+            starts[id(node)].fill(block % 2, not copying)
+            if isinstance(node, Work)
+            else control(node, produce)
             for node in nodes
             if not isinstance(node, Work) or id(node) in starts
         ]
 
-    copying = any(ring.needs_threads for ring in rings)
-    producer = [ir.when(copying or thread() == consumers, each_block(produce(kernel.body)))]
+    producer = [each_tile(produce(kernel.body)), [ring.drain() for ring in rings]]
+    if copying:
+        producer.append(ptx("cp.async.wait_all") if any(ring.runs_ahead for ring in rings) else None)
+    else:
+        producer = [ir.when(memory.warp == memory.warps, ir.when(elect(), producer))]
+    pingpong = PingPong(memory, rings) if kernel.options.pingpong else None
     reader = Consumer(memory, planned.engine, maps, lifetimes)
-    consumer = [reader.around(each_block(reader.code(kernel.body))), finish_tma_stores()]
-    if shares := (COPYING_REGISTERS if copying else REGISTERS).get(consumers):
+    consumer = [reader.around(each_tile(reader.tile(pingpong), pingpong)), finish_tma_stores()]
+    shares = _register_shares(memory, copying)
+    if shares:
         producer.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares[0]))
         consumer.insert(0, ptx("setmaxnreg.inc.sync.aligned.u32", shares[1]))
 
@@ -77,15 +98,39 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
         [ring.initialise() for ring in rings],
         ptx("fence.mbarrier_init.release.cluster"),
     ]
-    # No block of a cluster may start before the other's barriers exist, or leave while they are in use.
-    meet = [ptx("barrier.cluster.arrive"), ptx("barrier.cluster.wait")] if memory.clustered else None
+    # No block of a cluster may start before the other's barriers exist. The fence has released them.
+    meet = [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")] if memory.clustered else None
     body = [
         [ir.when(thread() == 0, setup), meet or sync_block()],
         dependent_launch.wait_for_earlier_kernels(),
-        ir.when(memory.warp >= consumers // 32, [producer, meet], [consumer, meet]),
+        ir.when(memory.warp >= memory.warps, producer, consumer),
     ]
-    code = cuda_kernel(memory, block, blocks, consumers + PRODUCERS, body)
+    # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
+    producers = PRODUCERS if copying or shares else 32
+    code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
     return Launch(code, maps.host, memory.shared_bytes)
+
+
+def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
+    """The registers of each producer and each consumer, if the consumers need more than an even share."""
+    held = sum(
+        storage.layout.registers * ir.itemsize(memory.kernel.tiles[name].dtype) // 4
+        for name, storage in memory.arrangement.storage.items()
+        if isinstance(storage, Registers)
+    )
+    consumers = 32 * memory.warps
+    if consumers not in REGISTERS or held <= FEW_REGISTERS[consumers]:
+        return None
+    return (COPYING_REGISTERS if copying else REGISTERS)[consumers]
+
+
+def _spare_bytes(memory: Memory) -> int:
+    """What the rings leave to a kernel's one matrix store, if a block goes on to more tiles and is alone."""
+    stores = [work for work in works(memory.kernel.body) if work.kind == "store" and len(work.shape) == 2]
+    most = limits("sm_90a").shared_per_block
+    if len(stores) != 1 or not memory.kernel.options.blocks or memory.shared_bytes <= most // 2:
+        return 0
+    return most - memory.shared_bytes - BARRIER_BYTES
 
 
 def _in_lockstep(memory: Memory) -> bool:
@@ -96,6 +141,22 @@ def _in_lockstep(memory: Memory) -> bool:
         if isinstance(node, Loop | Branch) and any(work.kind == "copy" for work in works([node])):
             choices += [node.start, node.count] if isinstance(node, Loop) else [node.condition]
     return not ir.mentions(resolve(choices, memory.definitions), kernel.axes[-1], *kernel.scalars)
+
+
+def _join_staged(spans: dict[tuple[int, int, int], list[Work]], nodes: list[Node]) -> None:
+    """Put what a Query is computed from in one ring with the operand that it then meets."""
+    for first, last, updates in list(spans):
+        later = (n for n in range(last + 1, len(nodes)) if isinstance(nodes[n], Work | Loop | Branch))
+        after = next((n for n in later if not is_kind(nodes[n], "copy")), None)
+        if (
+            first < last
+            or after is None
+            or not (is_kind(nodes[last], "map") and is_kind(nodes[after], "product"))
+        ):
+            continue
+        if operands := spans.pop((after, after, updates), None):
+            loads = spans.pop((first, last, updates)) + operands
+            spans[first, after, updates] = [node for node in nodes if any(node is each for each in loads)]
 
 
 def _find_rings(
@@ -110,6 +171,7 @@ def _find_rings(
             readers = [m for m in range(n + 1, len(nodes)) if node.writes[0] in touched(nodes[m])]
             if readers:
                 spans.setdefault((readers[0], readers[-1], updates), []).append(node)
+    _join_staged(spans, nodes)
     found = [
         Lifetime(Ring(memory, maps, loads, stages, may_share), nodes[first], nodes[last])
         for (first, last, _), loads in spans.items()

@@ -30,8 +30,15 @@ class Barrier:
         self.voters = np.zeros(batch.size, np.int64)
 
     def arrive(
-        self, threads: Array, expected: Array | int, *, listens: bool, votes: Array | None = None
+        self,
+        threads: Array,
+        expected: Array | int,
+        *,
+        listens: bool,
+        votes: Array | None = None,
+        relaxed: bool = False,
     ) -> None:
+        """A `relaxed` arrival orders only what an earlier `fence` has released."""
         again = self._arrived[threads]
         if again.any():
             raise Fault(
@@ -50,7 +57,14 @@ class Barrier:
         if votes is not None:
             self._votes[threads] = votes
             self._voting = True
-        self._clocks.release(threads, self._gathered, keys)
+        if not relaxed:
+            self._clocks.release(threads, self._gathered, keys)
+
+    def fence(self, threads: Array) -> None:
+        """Let the threads' next arrival order all that they have done so far, even if it is relaxed."""
+        threads = threads[~self._arrived[threads]]
+        if len(threads):
+            self._clocks.release(threads, self._gathered, threads // self._span)
 
     def complete(self, alive: Array) -> None:
         """Open the barrier wherever enough warps have arrived. Threads that have exited are not awaited."""

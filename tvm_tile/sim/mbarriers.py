@@ -133,6 +133,14 @@ class MBarriers:
         """Whoever sees a copy complete knows how far the warp that issued it had come."""
         self.gathered[keys, self._clocks.warp.agent[threads]] = self._clocks.now
 
+    def note_progress(self, keys: Array, threads: Array) -> None:
+        """The same for every warp that the threads have heard from. It orders none of their stores."""
+        barriers, positions = np.unique(keys, return_inverse=True)
+        known = self._clocks.vectors(len(barriers))
+        self._clocks.release(threads, known, positions)
+        warps = slice(self._clocks.warp.first, int(self._clocks.warp.agent.max()) + 1)
+        self.gathered[barriers, warps] = np.maximum(self.gathered[barriers, warps], known[:, warps])
+
     def pass_parity_wait(self, keys: Array, threads: Array) -> None:
         """A parity names every other phase, so a thread must know that the one in between has ended."""
         self._waited[keys, self._batch.tid[threads] // WARPGROUP] = self._clocks.now

@@ -25,12 +25,14 @@ def grid(
     precision: Literal["full", "tf32"] = "full",
     name: str = "tiles",
     trusted: bool = False,
+    pingpong: bool = False,
 ) -> Any:
     """The loops of a kernel. Their iterations are independent blocks; the last axis varies fastest.
 
     `warps` is how many warps share a tile's rows and its columns, and `lanes` is the register layout of
     a BounceTile on WMMA. On wgmma, at most `blocks` blocks are launched, each taking several iterations,
     and with `cluster=2` the two blocks of the last axis share the loads that they have in common.
+    With `pingpong`, two warpgroups take those iterations in turn, and each holds whole tiles.
 
     `trusted` is a promise that saves tests and barriers: no window leaves its array but at the far ends of
     its rows and columns, no element is read outside its array, no arithmetic on coordinates passes 32 bits,
@@ -40,8 +42,10 @@ def grid(
         raise ValueError("grid needs at least one extent")
     if cluster != 1 and ir.constant(extents[-1]) != cluster:
         raise ValueError(f"grid: with cluster={cluster}, the last extent must be {cluster}")
+    if pingpong and blocks is None:
+        raise ValueError("grid: pingpong needs `blocks`, so that a block has several iterations to share")
     guard_python()
-    emit(LAUNCH, len(extents), name, engine, warps, lanes, blocks, cluster, precision, trusted)
+    emit(LAUNCH, len(extents), name, engine, warps, lanes, blocks, cluster, precision, trusted, pingpong)
     return ir.builder.grid(*map(ir.i32, extents))
 
 

@@ -276,6 +276,7 @@ LAUNCH = (
     .option("cluster", Literal[1, 2])
     .option("precision", Literal["full", "tf32"])
     .option("trusted", bool)
+    .option("pingpong", bool, default=False)
     .validate(_check_counts)
     .op()
 )

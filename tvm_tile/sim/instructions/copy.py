@@ -82,7 +82,7 @@ def arrive_when_done(d: Decoder) -> Run:
     def run(m: Machine) -> None:
         threads, keys = m.group.threads, target.keys(m)
         m.mbarriers.gathered[keys, m.clocks.tracks[name].agent[threads]] = m.clocks.now
-        m.mbarriers.note_issue(keys, threads)
+        m.mbarriers.note_progress(keys, threads)
         if counts:
             m.mbarriers.arrive(keys, 1, threads)
             m.mbarriers.advance(keys)

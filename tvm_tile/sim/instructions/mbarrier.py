@@ -24,10 +24,10 @@ class Target:
     def places(self, m: Machine) -> Array:
         return self._space.places(m, self._address(m), 8, m.group.threads)
 
-    def keys(self, m: Machine, *, checked: bool = True) -> Array:
+    def keys(self, m: Machine, *, checked: bool = True, signals: bool = False) -> Array:
         places = self.places(m)
         if checked and m.batch.cluster_size > 1:
-            m.shared.note_remote(places, m.group.threads)
+            m.shared.note_remote(places, m.group.threads, signals=signals)
         return m.mbarriers.find(places, m.group.threads, checked=checked)
 
 
@@ -66,7 +66,7 @@ def arrive(d: Decoder) -> Run:
     amount = d.picker(operands[2], "s32") if len(operands) > 2 else None
 
     def run(m: Machine) -> None:
-        threads, keys = m.group.threads, target.keys(m)
+        threads, keys = m.group.threads, target.keys(m, signals=True)
         write(m, m.spread(m.mbarriers.phase[keys]))
         if amount and expects:
             m.mbarriers.expect(keys, amount(m), threads)

@@ -87,13 +87,13 @@ def warp_barrier(d: Decoder) -> Run:
 
 @handles("barrier.cluster.arrive")
 def cluster_arrive(d: Decoder) -> Run:
-    d.option("release", "relaxed")
+    relaxed = d.option("release", "relaxed") == "relaxed"
     d.timed = True
     if d.flag("aligned"):
         converge(d, WARP)
 
     def run(m: Machine) -> None:
-        m.barrier("cluster").arrive(m.group.threads, 0, listens=False)
+        m.barrier("cluster").arrive(m.group.threads, 0, listens=False, relaxed=relaxed)
         m.barrier("cluster").complete(m.alive)
         m.events += 1
 
@@ -118,10 +118,15 @@ def proxy_fence(d: Decoder) -> Run:
 @handles("fence", "membar")
 def memory_fence(d: Decoder) -> Run:
     """Accesses take effect at once, and only barriers order those to shared memory."""
-    d.option("sc", "acq_rel", "acquire", "release")
+    releases = d.option("sc", "acq_rel", "acquire", "release") != "acquire"
     d.ignore("mbarrier_init", "sync_restrict", "proxy", "tensormap::generic")
-    d.choice(*SCOPES, "gl")
-    return lambda m: None
+    spans_cluster, d.timed = d.choice(*SCOPES, "gl") != "cta", True
+
+    def run(m: Machine) -> None:
+        if releases and spans_cluster:
+            m.barrier("cluster").fence(m.group.threads)
+
+    return run
 
 
 @handles("nanosleep")

@@ -117,10 +117,14 @@ class SharedMemory:
     def note_visit(self, places: Array, agents: Array) -> None:
         self.visits[places // self.stride, agents] = self._clocks.now
 
-    def note_remote(self, places: Array, threads: Array) -> None:
-        """Note those of the threads' own accesses that go to another block."""
+    def note_remote(self, places: Array, threads: Array, *, signals: bool = False) -> None:
+        """Note those of the threads' own accesses that go to another block.
+
+        One that `signals`, as an arrival does, is over for whoever has seen it.
+        """
         remote = np.flatnonzero(places // self.stride != self._batch.block[threads])
-        self.note_visit(places[remote], self._clocks.thread.agent[threads[remote]])
+        agents = self._clocks.thread.agent[threads[remote]]
+        self.visits[places[remote] // self.stride, agents] = self._clocks.now - signals
 
     def _written(self, places: Array, size: int, threads: Array) -> tuple[Array, int]:
         stamps, count = self._writes.lookup(places, size)
