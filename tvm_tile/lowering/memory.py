@@ -55,8 +55,8 @@ class Memory:
         self.warp: Expr = ops.thread() // 32
         self.teams = 1
         """How many sets of `arrangement.threads` threads compute, each on tiles of its own."""
-        self.spare_bytes = 0
-        """Shared memory that nothing else needs, in which results may wait for TMA."""
+        self.staging_bytes: int | None = None
+        """On wgmma, the size of the one area that all of a warp's stores pass through."""
         self._base = ir.buffer("tile_memory", (0,), "uint8", "shared.dyn", data_alignment=SHARED_ALIGNMENT)
         self._views: dict[str, Buffer] = {}
         self._made: dict[Any, Any] = {}

@@ -1,7 +1,7 @@
 """Write tiles from registers to global memory in whole, coalesced vectors."""
 
 from collections.abc import Callable
-from math import gcd
+from math import gcd, prod
 
 from tvm import tirx
 
@@ -10,14 +10,35 @@ from ..engines.instructions import elect, lane, move, ptx, sync_warp, view
 from ..engines.layout import MMA, Layout, moved
 from ..engines.storage import Shared
 from ..ir import Code, Expr
+from ..toolchain.archs import limits
 from . import tma
 from .arrays import Window
 from .copies import Chunks, Vectors, write_run
 from .memory import Memory, Region
-from .work import Work
+from .work import Work, works
 
 BAND = 16
 """Rows that a warp passes through shared memory at once."""
+PIECE_BYTES = BAND * 128
+BARRIER_BYTES = 1024
+
+
+def staging_bytes(memory: Memory) -> int:
+    """How much of what the rings leave each warp takes for its stores. With none, they are not staged."""
+    most, kernel = limits("sm_90a").shared_per_block, memory.kernel
+    room = (most - BARRIER_BYTES - -(-memory.shared_bytes // 1024) * 1024) // memory.warps
+    # TMA reads one piece while the warp fills another.
+    wanted = 2 * PIECE_BYTES
+    if kernel.options.blocks and memory.shared_bytes > most // 2:
+        # No other block would fit. With room for its whole part of a tile, a warp never waits for TMA.
+        for work in works(kernel.body):
+            if work.kind == "store":
+                size = ir.itemsize(ir.dtype_of(work.stmt.then_case.buffer))
+                wanted = max(wanted, prod(work.shape) * size // memory.arrangement.warps[0])
+    fitting = min(wanted, room)
+    if fitting >= PIECE_BYTES:
+        return fitting // PIECE_BYTES * PIECE_BYTES
+    return next((size for size in (PIECE_BYTES // 2, PIECE_BYTES // 4) if size <= fitting), 0)
 
 
 def store(memory: Memory, work: Work, layout: Layout, staged: bool, maps: tma.TensorMaps | None) -> Code:
@@ -28,7 +49,7 @@ def store(memory: Memory, work: Work, layout: Layout, staged: bool, maps: tma.Te
     last = len(window.array.shape) - 1
     axis = next((n for n in range(len(work.shape)) if window.axis_of(n) == last), 0)
     run = min(layout.run(axis), 16 // size)
-    if staged and axis == 1 and run * size < 16 and size > 1:
+    if staged and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
         return _store_staged(memory, work, layout, window, maps)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
 
@@ -49,14 +70,17 @@ def _store_staged(
 ) -> Code:
     dtype = ir.dtype_of(window.array)
     size = ir.itemsize(dtype)
-    width = gcd(work.shape[1] // memory.arrangement.warps[1], 128 // size)
+    on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
+    width = gcd(work.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
     storage = Shared((BAND, width), size, swizzled=True)
     box = maps.box(window, work.shape, storage, BAND) if maps and not window.is_guarded else None
     box = box if box and ir.proves(box.clips) else None
     pieces, within = layout.cut(storage.shape)
-    # TMA reads one slot while the warp fills another. With a slot for each piece, the warp never waits.
-    slots = max(2, min(pieces.registers, memory.spare_bytes // (memory.warps * storage.nbytes))) if box else 1
-    start = memory.per_warp(storage.nbytes * slots, storage.alignment, "tma" if box else "staging")
+    slots = area // storage.nbytes if box else 1
+    if on_hopper:
+        start = memory.per_warp(area, min(area, 1024), "staging")
+    else:
+        start = memory.per_warp(storage.nbytes, storage.alignment, "staging")
     region = Region(storage, memory.shared(dtype), start // size)
     vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
     # The value may read arrays, which end where the window does.
@@ -74,7 +98,7 @@ def _store_staged(
             own = tirx.if_then_else(window.inside, own, ir.cast(dtype, 0)) if guarded else own
             return work.at(own, row + i, column + j)
 
-        has_stmatrix = maps is not None and size == 2
+        has_stmatrix = on_hopper and size == 2
         return _store_matrices(region, slot, value) if has_stmatrix else within.each_run(1, run, write)
 
     def piece(band: Expr, panel: Expr) -> Code:
@@ -88,12 +112,12 @@ def _store_staged(
         source = region.memory[region.corner(slot, 0, 0)]
         send = box.store(source, memory.uniform(row), column), ptx("cp.async.bulk.commit_group")
         return (
-            ir.when(number == 0, [_wait_for_reads(0), sync_warp()]),
             ir.when(number >= slots, [_wait_for_reads(slots - 1), sync_warp()]),
             [filled, tma.fence(), sync_warp(), ir.when(elect(), send)],
         )
 
-    return pieces.compact().each(piece)
+    # TMA may still be reading what an earlier store left in the area.
+    return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
 
 
 def _store_matrices(region: Region, slot: Expr, value: Callable[[Expr, Expr], Expr]) -> Code:

@@ -8,7 +8,6 @@ from ..engines.instructions import elect, ptx, sync_block, thread
 from ..engines.storage import Registers
 from ..ir import Code, Expr
 from ..tile.kernel import Assign, Branch, Loop, Node, resolve, walk
-from ..toolchain.archs import limits
 from . import dependent_launch, tma
 from .arrays import Arrays
 from .consumer import Consumer, Lifetime
@@ -17,7 +16,7 @@ from .pingpong import TEAMS, PingPong
 from .rings import PRODUCERS, Ring
 from .schedule import Planned
 from .skeleton import Launch, at_block, block_count, control, cuda_kernel
-from .stores import finish_tma_stores
+from .stores import finish_tma_stores, staging_bytes
 from .work import Work, is_kind, touched, works
 
 REGISTERS = {256: (40, 232), 384: (32, 160)}
@@ -25,8 +24,6 @@ REGISTERS = {256: (40, 232), 384: (32, 160)}
 COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
-BARRIER_BYTES = 2048
-"""Room for the mbarriers, and for the alignment of what follows them."""
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:
@@ -43,7 +40,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     )
     rings = [each.ring for each in lifetimes]
     memory.clustered = any(ring.multicast for ring in rings)
-    memory.spare_bytes = _spare_bytes(memory)
+    memory.staging_bytes = staging_bytes(memory)
 
     block, total = ir.Var("block", "int32"), block_count(kernel)
     most = (
@@ -122,15 +119,6 @@ def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
     if consumers not in REGISTERS or held <= FEW_REGISTERS[consumers]:
         return None
     return (COPYING_REGISTERS if copying else REGISTERS)[consumers]
-
-
-def _spare_bytes(memory: Memory) -> int:
-    """What the rings leave to a kernel's one matrix store, if a block goes on to more tiles and is alone."""
-    stores = [work for work in works(memory.kernel.body) if work.kind == "store" and len(work.shape) == 2]
-    most = limits("sm_90a").shared_per_block
-    if len(stores) != 1 or not memory.kernel.options.blocks or memory.shared_bytes <= most // 2:
-        return 0
-    return most - memory.shared_bytes - BARRIER_BYTES
 
 
 def _in_lockstep(memory: Memory) -> bool:
