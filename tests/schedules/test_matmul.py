@@ -125,6 +125,30 @@ def test_persistent_blocks_take_several_tiles(cluster):
     assert launch.global_read_bytes == 2 * a.nbytes + 6 // cluster * b.nbytes
 
 
+def test_a_cluster_across_the_columns_shares_a():
+    run = Runner("wgmma", simulate=True)
+    a, b = normal(0, 50, 200), normal(1, 200, 328)
+    plan = MatmulPlan("wgmma", 64, 96, 64, (4, 1), 3, blocks=2, cluster=2, across=True)
+    check_matmul(run(tt.matmul, a, b, plan=plan), a, b)
+    assert run.launches[0].global_read_bytes == 2 * a.nbytes + b.nbytes
+
+
+@pytest.mark.parametrize(
+    "engine, plan",
+    [
+        ("mma", MatmulPlan("mma", 32, 32, 32, (2, 1), 3, fill=5, stream=True)),
+        ("wgmma", MatmulPlan("wgmma", 64, 32, 32, (4, 1), 3, fill=10, blocks=10, cluster=2, stream=True)),
+        ("cpu", MatmulPlan("cpu", 32, 32, 32, fill=5, stream=True)),
+    ],
+)
+def test_stream_k(run, plan):
+    """With whole waves alone, with runs that cross from one tile to the next, and with no depth at all."""
+    rows = plan.cluster_shape[0]
+    for batch, n, k in [(1, 160, 64), (2, 136, 424), (3, 96, 424), (1, 8, 1000), (2, 40, 0)]:
+        a, b, bias = normal(0, batch, rows - 8, k), normal(1, batch, k, n), normal(2, n)
+        check_matmul(run(tt.matmul, a, b, bias, "relu", plan=plan), a, b, bias, "relu")
+
+
 @pytest.mark.slow
 @on_tensor_cores
 @pytest.mark.parametrize("columns", [48, 80])
