@@ -86,8 +86,9 @@ def test_the_expanded_blocks_mean_the_kernel(run):
 def test_bounces_happen_only_when_a_copy_is_stale():
     trace = tt.schedule(flash("wmma"), {"kind": "cuda", "arch": "sm_80"}).trace
     names = [step.attrs[0] for step in trace.insts if step.kind.name == "Tensorize"]
-    # Before the loop, out. In it, the scores out once for five steps, and the result in and out.
-    assert [name.split("_")[2] for name in names if "bounce" in name] == ["out", "out", "in", "out"]
+    # The scores go out once for five steps. The result is scaled in its fragments, and goes out at the end.
+    moves = [name for name in names if "bounce" in name or "scale" in name]
+    assert [name.split("_")[1] for name in moves] == ["bounce", "scale", "bounce"]
 
 
 def test_two_products_share_an_operand(run):

@@ -7,11 +7,11 @@ from typing import Any
 from tvm import tirx
 
 from .. import ir
-from ..ir import Buffer
+from ..ir import Buffer, Stmt
 from ..ops import OpDef, arguments, call
 from ..tile import primitives
 from ..tile.blocks import load_block
-from ..tile.kernel import Assign, Branch, Kernel, Node, Step, steps
+from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, is_call_of, steps
 from ..tile.keys import EXPAND
 
 BOUNCE = (
@@ -21,7 +21,18 @@ BOUNCE = (
     .set_attr(EXPAND, lambda args: load_block(args.target, lambda i, j: args.source[i, j]))
     .op()
 )
+SCALE_ROWS = (
+    OpDef("tt.scale_rows", "Multiply each row of an accumulator by its own factor, in fragments.")
+    .arg("c", "buffer")
+    .arg("factors", "buffer")
+    .set_attr(EXPAND, lambda args: scale_block(args.c, args.factors))
+    .op()
+)
 LOADS = (primitives.LOAD, primitives.DECLARE["Tile"], primitives.DECLARE["BounceTile"])
+
+
+def scale_block(c: Buffer, factors: Buffer) -> Stmt:
+    return load_block(c, lambda i, j: c[i, j] * factors[i])
 
 
 def is_constant_fill(value: Any) -> bool:
@@ -36,8 +47,45 @@ def insert_bounces(kernel: Kernel) -> dict[str, str]:
         if args.c not in fragments:
             tile = kernel.tiles[args.c.name]
             fragments[args.c] = kernel.add_tile(f"{args.c.name}_fragments", tile.shape, tile.dtype, tile.role)
-    kernel.body = _Tracker(fragments).follow(kernel.body, {})
+    kernel.body = _Tracker(fragments).follow(_scale_in_fragments(kernel, kernel.body), {})
     return {copy.name: tile.name for tile, copy in fragments.items()}
+
+
+def _scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
+    """`nodes`, with no bounce for an accumulator that they only multiply into and scale by rows."""
+
+    def rewritten(node: Node) -> Node:
+        if isinstance(node, Loop):
+            return replace(node, body=_scale_in_fragments(kernel, node.body))
+        if isinstance(node, Branch):
+            return replace(
+                node, body=[*map(rewritten, node.body)], otherwise=[*map(rewritten, node.otherwise)]
+            )
+        scaling = _as_scaling(kernel, node) if isinstance(node, Step) else None
+        if scaling is None:
+            return node
+        others = [
+            each
+            for each in steps(nodes)
+            if ir.mentions(each.stmt, scaling[0]) and not _as_scaling(kernel, each)
+        ]
+        if others and all(is_call_of(each.stmt, primitives.PRODUCT) for each in others):
+            return Step(tirx.Evaluate(call(SCALE_ROWS, *scaling)))
+        return node
+
+    return [rewritten(node) for node in nodes]
+
+
+def _as_scaling(kernel: Kernel, step: Step) -> tuple[Buffer, Buffer] | None:
+    """The tile and the RowWise, if the step is `tile[i, j] *= factors[i]` in float32."""
+    if not is_call_of(step.stmt, primitives.LOAD):
+        return None
+    args = arguments(step.stmt.value)
+    if not isinstance(args.value, tirx.Mul) or ir.dtype_of(args.value) != "float32":
+        return None
+    sources = [each.source for each in (args.value.a, args.value.b) if isinstance(each, ir.Load)]
+    factors = [each for each in sources if len(each.shape) == 1 and each.name in kernel.tiles_in(args.value)]
+    return (args.tile, factors[0]) if factors and any(map(args.tile.same_as, sources)) else None
 
 
 class _Tracker:
@@ -48,7 +96,7 @@ class _Tracker:
         """The accumulators that a step reads and that it writes, each with the copy that it uses."""
         value = step.stmt.value
         args = arguments(value)
-        if ir.is_call(value, primitives.PRODUCT):
+        if ir.is_call(value, primitives.PRODUCT) or ir.is_call(value, SCALE_ROWS):
             both = {args.c: self.fragments[args.c]}
             return both, both
         expand = EXPAND.get(value.op)

@@ -1,5 +1,7 @@
 """The portable tensor-core engine: `nvcuda::wmma` on 16x16x16 fragments."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -8,7 +10,7 @@ from .. import ir
 from ..ir import Buffer, Code, Expr
 from ..ops import Arguments, call
 from ..tile import primitives
-from ..tile.blocks import load_block
+from ..tile.blocks import load_block, shape_of
 from ..tile.kernel import Kernel
 from ..toolchain.archs import capability
 from . import bounce, layout
@@ -27,6 +29,14 @@ SLICE_PITCH = 24
 LOAD_SUMS = (
     "template <class F, class E> __forceinline__ __device__ void tt_load_sums(F* f, int n, E* p, int pitch) "
     "{ nvcuda::wmma::load_matrix_sync(f[n], p, pitch, nvcuda::wmma::mem_row_major); }\n"
+)
+# Fragments of one type hold their elements in one order, whatever that order is.
+SCALE_SUMS = (
+    "template <class F> __forceinline__ __device__ void "
+    "tt_scale_sums(F* f, int n, int count, float* p, int pitch) "
+    "{ F by; nvcuda::wmma::load_matrix_sync(by, p, pitch, nvcuda::wmma::mem_row_major); "
+    "for (int k = n; k < n + count; ++k) for (int e = 0; e < by.num_elements; ++e) "
+    'asm("mul.f32 %0, %0, %1;" : "+f"(f[k].x[e]) : "f"(by.x[e])); }\n'
 )
 
 
@@ -103,38 +113,95 @@ def _schedule_fill(sch: Any, block: Any, args: Arguments, arrangement: Arrangeme
     return True
 
 
+def _through_slice(dtype: str, write: Callable[[Buffer], Code], read: Callable[[Buffer], Code]) -> Code:
+    """Pass a 16x16 piece through shared memory. The slice belongs to one warp, so no other need wait."""
+    slice_ = ir.buffer("slice", (16 * SLICE_PITCH,), dtype, "shared.dyn")
+    return (
+        view(slice_, call(SCRATCH, 64 * SLICE_PITCH)),
+        write(slice_),
+        sync_warp(),
+        read(slice_),
+        sync_warp(),
+    )
+
+
+def _matrix(slice_: Buffer) -> tuple[Expr, int]:
+    return tirx.address_of(slice_[0]), SLICE_PITCH
+
+
+def _style(lanes: Layout) -> str:
+    return next(name for name, atom in layout.BOUNCE.items() if atom == lanes)
+
+
+def _schedule_scale(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
+    """The factors, repeated along each row, become a fragment that serves all the pieces of those rows."""
+    count = shape_of(args.c)[1] // 16 // arrangement.warps[1]
+    bands, _ = _pieces(arrangement, args.c).cut((1, count))
+    _, rows = arrangement.layout(args.factors.name).cut(PIECE[:1])
+    lanes = next(atom for atom in layout.BOUNCE.values() if atom.rows() == rows)
+
+    def code(c: Buffer, factors: Buffer) -> Code:
+        def repeat(slice_: Buffer, i: Expr, j: Expr) -> Code:
+            run = ir.buffer("factors", (4,), "float32", data_alignment=16)
+            fill = ir.unrolled(4, lambda e: ir.assign(run[e], factors[i]))
+            return tirx.AllocBuffer(run), fill, move(slice_[i * SLICE_PITCH + j], run[0], 4)
+
+        return _through_slice(
+            "float32",
+            lambda slice_: lanes.each_run(1, 4, partial(repeat, slice_)),
+            lambda slice_: ir.builder.cuda.func_call(
+                "tt_scale_sums", *_fragment(c)[::4], count, *_matrix(slice_), source_code=SCALE_SUMS
+            ),
+        )
+
+    band = (16, 16 * count)
+    pieces = {"c": (band, "float32", ACCUMULATOR), "factors": (PIECE[:1], "float32", "local")}
+    name = intrinsic(f"wmma_scale_{count}_{_style(lanes)}", pieces, bounce.scale_block, code)
+    tensorize_pieces(sch, block, bands, band, name)
+    return True
+
+
 def _schedule_bounce(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     inward = isinstance(arrangement.storage[args.target.name], Fragments)
     fragments, registers = (args.target, args.source) if inward else (args.source, args.target)
     dtype = ir.dtype_of(fragments)
     _, lanes = arrangement.layout(registers.name).cut(PIECE)
 
-    def code(target: Buffer, source: Buffer) -> Code:
-        # The slice belongs to one warp, so no other warp need wait.
-        slice_ = ir.buffer("slice", (16 * SLICE_PITCH,), dtype, "shared.dyn")
-        memory = (tirx.address_of(slice_[0]), SLICE_PITCH, "row_major")
-        if inward:
-            write = lanes.each_run(1, 4, lambda i, j: move(slice_[i * SLICE_PITCH + j], source[i, j], 4))
-            # TVM learns the fragment's shape from the fill, which NVRTC then drops.
-            read = [
+    def bounce_in(target: Buffer, source: Buffer) -> Code:
+        return _through_slice(
+            dtype,
+            lambda slice_: lanes.each_run(
+                1, 4, lambda i, j: move(slice_[i * SLICE_PITCH + j], source[i, j], 4)
+            ),
+            lambda slice_: [
+                # TVM learns the fragment's shape from the fill, which NVRTC then drops.
                 tirx.tvm_fill_fragment(*_fragment(target), ir.cast(dtype, 0)),
                 ir.builder.cuda.func_call(
-                    "tt_load_sums", *_fragment(target)[::4], *memory[:2], source_code=LOAD_SUMS
+                    "tt_load_sums", *_fragment(target)[::4], *_matrix(slice_), source_code=LOAD_SUMS
                 ),
-            ]
-        else:
-            write = tirx.tvm_store_matrix_sync(*_fragment(source), *memory)
-            read = lanes.each_run(1, 4, lambda i, j: move(target[i, j], slice_[i * SLICE_PITCH + j], 4))
-        return view(slice_, call(SCRATCH, 64 * SLICE_PITCH)), write, sync_warp(), read, sync_warp()
+            ],
+        )
 
-    ends = [(PIECE, dtype, ACCUMULATOR), (PIECE, dtype, "local")][:: 1 if inward else -1]
-    style = next(name for name, atom in layout.BOUNCE.items() if atom == lanes)
-    name = copy_intrinsic(f"wmma_bounce_{'in' if inward else 'out'}_{dtype}_{style}", ends[0], ends[1], code)
+    def bounce_out(target: Buffer, source: Buffer) -> Code:
+        return _through_slice(
+            dtype,
+            lambda slice_: tirx.tvm_store_matrix_sync(*_fragment(source), *_matrix(slice_), "row_major"),
+            lambda slice_: lanes.each_run(
+                1, 4, lambda i, j: move(target[i, j], slice_[i * SLICE_PITCH + j], 4)
+            ),
+        )
+
+    held, own = (PIECE, dtype, ACCUMULATOR), (PIECE, dtype, "local")
+    if inward:
+        name = copy_intrinsic(f"wmma_bounce_in_{dtype}_{_style(lanes)}", held, own, bounce_in)
+    else:
+        name = copy_intrinsic(f"wmma_bounce_out_{dtype}_{_style(lanes)}", own, held, bounce_out)
     tensorize_pieces(sch, block, _pieces(arrangement, fragments), PIECE, name)
     return True
 
 
 SCHEDULE("wmma").set(primitives.PRODUCT, _schedule_product)
 SCHEDULE("wmma").set(bounce.BOUNCE, _schedule_bounce)
+SCHEDULE("wmma").set(bounce.SCALE_ROWS, _schedule_scale)
 for _op in bounce.LOADS:
     SCHEDULE("wmma").set(_op, _schedule_fill)
