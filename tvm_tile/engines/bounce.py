@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from tvm import tirx
 
 from .. import ir
-from ..ir import Buffer, Stmt
+from ..ir import Buffer, Expr, Stmt
 from ..ops import OpDef, arguments, call
 from ..tile import primitives
-from ..tile.blocks import load_block
+from ..tile.blocks import load_block, shape_of
 from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, is_call_of, steps
 from ..tile.keys import EXPAND
 
@@ -47,45 +48,50 @@ def insert_bounces(kernel: Kernel) -> dict[str, str]:
         if args.c not in fragments:
             tile = kernel.tiles[args.c.name]
             fragments[args.c] = kernel.add_tile(f"{args.c.name}_fragments", tile.shape, tile.dtype, tile.role)
-    kernel.body = _Tracker(fragments).follow(_scale_in_fragments(kernel, kernel.body), {})
+    kernel.body = _Tracker(fragments).follow(kernel.body, {})
     return {copy.name: tile.name for tile, copy in fragments.items()}
 
 
-def _scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
+def scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
     """`nodes`, with no bounce for an accumulator that they only multiply into and scale by rows."""
 
-    def rewritten(node: Node) -> Node:
+    def is_only_multiplied(tile: Buffer) -> bool:
+        uses = [step for step in steps(nodes) if ir.mentions(step.stmt, tile)]
+        others = [step for step in uses if _row_factor(kernel, step) is None]
+        return bool(others) and all(is_call_of(step.stmt, primitives.PRODUCT) for step in others)
+
+    def rewritten(part: list[Node]) -> list[Node]:
+        return [new for node in part for new in replacements(node)]
+
+    def replacements(node: Node) -> list[Node]:
         if isinstance(node, Loop):
-            return replace(node, body=_scale_in_fragments(kernel, node.body))
+            return [replace(node, body=scale_in_fragments(kernel, node.body))]
         if isinstance(node, Branch):
-            return replace(
-                node, body=[*map(rewritten, node.body)], otherwise=[*map(rewritten, node.otherwise)]
-            )
-        scaling = _as_scaling(kernel, node) if isinstance(node, Step) else None
-        if scaling is None:
-            return node
-        others = [
-            each
-            for each in steps(nodes)
-            if ir.mentions(each.stmt, scaling[0]) and not _as_scaling(kernel, each)
-        ]
-        if others and all(is_call_of(each.stmt, primitives.PRODUCT) for each in others):
-            return Step(tirx.Evaluate(call(SCALE_ROWS, *scaling)))
-        return node
+            return [replace(node, body=rewritten(node.body), otherwise=rewritten(node.otherwise))]
+        factor = _row_factor(kernel, node) if isinstance(node, Step) else None
+        if factor is None or not is_only_multiplied(tile := arguments(node.stmt.value).tile):
+            return [node]
+        factors = kernel.add_tile("factors", shape_of(tile)[:1], "float32", "RowWise")
+        load = ir.Call(primitives.LOAD, [factors, factor], ret_ty="void")
+        return [Step(tirx.Evaluate(each)) for each in (load, call(SCALE_ROWS, tile, factors))]
 
-    return [rewritten(node) for node in nodes]
+    return rewritten(nodes)
 
 
-def _as_scaling(kernel: Kernel, step: Step) -> tuple[Buffer, Buffer] | None:
-    """The tile and the RowWise, if the step is `tile[i, j] *= factors[i]` in float32."""
+def _row_factor(kernel: Kernel, step: Step) -> Expr | None:
+    """The factor, if the step is `tile[i, j] *= factor` in float32, and that comes from RowWise values."""
     if not is_call_of(step.stmt, primitives.LOAD):
         return None
     args = arguments(step.stmt.value)
     if not isinstance(args.value, tirx.Mul) or ir.dtype_of(args.value) != "float32":
         return None
-    sources = [each.source for each in (args.value.a, args.value.b) if isinstance(each, ir.Load)]
-    factors = [each for each in sources if len(each.shape) == 1 and each.name in kernel.tiles_in(args.value)]
-    return (args.tile, factors[0]) if factors and any(map(args.tile.same_as, sources)) else None
+    for element, factor in permutations((args.value.a, args.value.b)):
+        roles = {kernel.tiles[name].role for name in kernel.tiles_in(factor)}
+        by_column = any(ir.is_call(each, primitives.COLUMN) for each in ir.collect(factor, ir.Call))
+        is_own = isinstance(element, ir.Load) and element.source.same_as(args.tile)
+        if is_own and roles == {"RowWise"} and not by_column:
+            return factor
+    return None
 
 
 class _Tracker:

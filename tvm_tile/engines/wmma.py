@@ -54,6 +54,7 @@ class Wmma(CudaEngine):
         return layout.BOUNCE[kernel.options.lanes]
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
+        kernel.body = bounce.scale_in_fragments(kernel, kernel.body)
         arrangement = super().arrange(kernel, target)
         for copy, tile in bounce.insert_bounces(kernel).items():
             pieces, _ = arrangement.layout(tile).cut(PIECE)
