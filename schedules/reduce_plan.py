@@ -40,6 +40,8 @@ class RowPlan(NamedTuple):
     steps: int
     split: bool = False
     """Whether a row may be longer than a block holds. It then takes several blocks, and is read twice."""
+    cluster: int = 1
+    """How many blocks a row's threads are dealt out to. More than one needs sm_90 or later."""
 
     def _repr_html_(self) -> str:
         return display.fields(self)

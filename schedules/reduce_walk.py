@@ -36,7 +36,10 @@ class Block:
         origin = [*self.first[: self.axis], start, *self.first[self.axis :]]
         across = len(origin) - 1 - (self.axis == len(origin) - 1)
         sizes = {name: getattr(self.plan, name) for name in ("outputs", "threads", "vector")}
-        return tt.ReduceRange(buffer, origin, axis=self.axis, across=across, end=end, **sizes)
+        cluster = self.plan.cluster if isinstance(self.plan, RowPlan) else 1
+        return tt.ReduceRange(
+            buffer, origin, axis=self.axis, across=across, end=end, cluster=cluster, **sizes
+        )
 
     def results(self, buffer: Buffer, *leading: Expr) -> tt.Strided:
         """The block's results in an array that lacks `axis`."""

@@ -114,7 +114,7 @@ def walk(walk: ReduceRange) -> Figure:
     first, start, end = map(
         _in_first_block, (walk.origin[walk.axes[0]], walk.coordinate_start, walk.coordinate_end)
     )
-    step = walk_layout(walk.shape[0], walk.threads, walk.vector, walk.perpendicular)
+    step = walk_layout(walk.shape[0], walk.threads, walk.vector, walk.perpendicular, walk.cluster)
     threads, steps = np.full((2, *shape), -1)
     i, j = np.mgrid[: min(walk.shape[0], shape[0] - first), : end - start]
     steps[first + i, start + j] = j // walk.coordinate_step

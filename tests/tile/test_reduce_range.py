@@ -8,6 +8,7 @@ import tvm_tile as tt
 from tests.references import normal
 from tvm_tile import ir
 from tvm_tile.engines.simt import walk_layout
+from tvm_tile.runtime import Runner
 
 
 def five_values(walk):
@@ -61,3 +62,38 @@ def test_impossible_walks_are_refused():
         tt.ReduceRange(
             ir.buffer("x", (4, 4), "float32", "global"), (0, 0), axis=1, across=0, outputs=1, threads=3
         )
+
+
+def running_totals(dtype, cluster):
+    """Each step adds the row's total so far to its elements, in place."""
+
+    @T.prim_func(s_tir=True)
+    def f(X: T.Buffer((3, 600), dtype)):
+        for group in tt.grid(2):
+            walk = tt.ReduceRange(
+                X, (group * 2, 0), axis=1, across=0, outputs=2, threads=64, vector=4, cluster=cluster
+            )
+            total = tt.RowWise(2, dtype=dtype)
+            for n in walk.steps():
+                part = tt.BounceTile(walk.window(n))
+                part.row_sum(into=total)
+                part.store(walk.window(n), lambda i, j: part[i, j] + total[i])
+
+    return f
+
+
+@pytest.mark.parametrize(("engine", "dtype"), [("simt", "float16"), ("simt", "int64"), ("cpu", "int64")])
+def test_a_cluster_holds_a_tile_between_its_blocks(engine, dtype):
+    x = np.random.default_rng(0).integers(-3, 4, (3, 600)).astype(dtype)
+    totals = np.add.reduceat(x, [0, 256, 512], axis=1).cumsum(1)
+    expected = x + totals.repeat(256, axis=1)[:, :600]
+    Runner(engine, "sm_90" if engine == "simt" else None).build(running_totals(dtype, 4))(x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_impossible_clusters_are_refused():
+    with pytest.raises(ValueError, match="a cluster needs sm_90"):
+        tt.schedule(running_totals("float32", 4), {"kind": "cuda", "arch": "sm_80"})
+    x = ir.buffer("x", (4, 4), "float32", "global")
+    with pytest.raises(ValueError, match="cluster must be at most threads and 8"):
+        tt.ReduceRange(x, (0, 0), axis=1, across=0, outputs=1, threads=512, cluster=16)

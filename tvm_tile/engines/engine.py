@@ -33,6 +33,8 @@ class Arrangement:
     warps: tuple[int, int] = (1, 1)
     """How many warps share a tile's rows, and how many its columns."""
     storage: dict[str, Storage] = field(default_factory=dict)
+    cluster: int = 1
+    """How many blocks, each with those warps, hold a tile between them."""
 
     @property
     def threads(self) -> int:

@@ -1,5 +1,6 @@
 """The engine for plain GPU threads: full-precision products, and kernels with no product at all."""
 
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -10,6 +11,7 @@ from ..ops import Arguments
 from ..tile import primitives
 from ..tile.blocks import product_step
 from ..tile.kernel import Kernel
+from ..toolchain.archs import has_clusters
 from .engine import FLOAT8, HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from .fragments import check_depth
 from .instructions import move
@@ -17,8 +19,11 @@ from .intrinsics import split_product
 from .layout import SIMT, Layout
 
 
-def walk_layout(outputs: int, threads: int, vector: int, perpendicular: bool) -> Layout:
+def walk_layout(outputs: int, threads: int, vector: int, perpendicular: bool, cluster: int = 1) -> Layout:
     """The layout of one step of a ReduceRange. Neighbouring threads read neighbouring vectors."""
+    if cluster > 1:
+        block = walk_layout(outputs, threads // cluster, vector, perpendicular)
+        return block.spread(1, cluster, prod(block.shape) // block.registers)
     if perpendicular:
         return (
             Layout().repeat(0, vector).spread(0, outputs // vector, 1).spread(1, threads, outputs // vector)
@@ -41,10 +46,17 @@ class Simt(CudaEngine):
                 "a ReduceRange lays out its kernel's threads, so warps and products cannot join it"
             )
         step = walk_layout(**vars(kernel.walk))
-        total = step.shape[0] * step.shape[1] // step.registers
+        total = prod(step.shape) // step.registers // kernel.walk.cluster
         if not 32 <= total <= 1024:
             raise Unsupported(f"outputs and threads give a block of {total} threads; it must have 32 to 1024")
         return total // 32, 1
+
+    def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
+        arrangement = super().arrange(kernel, target)
+        arrangement.cluster = kernel.walk.cluster if kernel.walk else 1
+        if arrangement.cluster > 1 and not has_clusters(str(target.arch)):
+            raise Unsupported(f"a cluster needs sm_90 or later, and the target's arch is {target.arch}")
+        return arrangement
 
     def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:
         if kernel.walk is None:

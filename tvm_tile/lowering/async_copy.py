@@ -16,6 +16,7 @@ from ..tile.kernel import Assign, Loop, Node, resolve, walk
 from ..toolchain.archs import capability
 from . import dependent_launch
 from .arrays import Arrays
+from .cluster import Cluster
 from .copies import Copy, commit, wait
 from .memory import Memory
 from .schedule import Planned
@@ -29,22 +30,28 @@ def lower(planned: Planned, arrays: Arrays, target: Any) -> Launch:
     kernel, memory = planned.kernel, Memory(planned.kernel, planned.arrangement, arrays)
     block = ir.Var("block", "int32")
     skeleton = _Skeleton(memory, planned.engine, is_async=capability(str(target.arch)) >= 80)
-    body = at_block(kernel, block, skeleton.code(kernel.body, repeated=False))
+    blocks = planned.arrangement.cluster
+    body = at_block(kernel, block // blocks, skeleton.code(kernel.body, repeated=False))
     if dependent_launch.is_available(target):
         body = dependent_launch.wait_for_earlier_kernels(), body
-    code = cuda_kernel(memory, block, block_count(kernel), planned.arrangement.threads, body)
+    if skeleton.cluster:
+        body = skeleton.cluster.start(), body, skeleton.cluster.join()
+    code = cuda_kernel(memory, block, block_count(kernel) * blocks, planned.arrangement.threads, body)
     return Launch(code, shared_bytes=memory.shared_bytes)
 
 
 class _Skeleton:
     def __init__(self, memory: Memory, engine: CudaEngine, is_async: bool) -> None:
         self.memory, self.engine, self.is_async = memory, engine, is_async
+        self.cluster = Cluster(memory) if memory.arrangement.cluster > 1 else None
 
     def wait(self, pending: int) -> Code:
         return wait(pending) if self.is_async else None
 
     def copy(self, work: Work) -> Copy:
-        return Copy(self.memory, work, thread(), self.memory.arrangement.threads)
+        threads = self.memory.arrangement.threads
+        # Each block of a cluster loads a copy of its own.
+        return Copy(self.memory, work, thread() % threads if self.cluster else thread(), threads)
 
     def code(self, nodes: list[Node], repeated: bool) -> Code:
         """With `repeated` the nodes are in a loop, so warps may still read what a copy overwrites."""
@@ -69,7 +76,7 @@ class _Skeleton:
                     code += [self.wait(0), sync_block()]
                     pending.clear()
                 if isinstance(node, Work):
-                    code.append(compute(self.memory, self.engine, node))
+                    code.append(compute(self.memory, self.engine, node, cluster=self.cluster))
                 else:
                     code.append(
                         control(node, partial(self.code, repeated=repeated or isinstance(node, Loop)))

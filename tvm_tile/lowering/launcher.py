@@ -89,7 +89,7 @@ def make_launcher(planned: Planned, nest: Stmt, func: Any, target: Any) -> Launc
     elif not ir.proves(holds):
         code = ir.when(holds, code, variant(aligned=False)[0])
 
-    blocks = prod(map(ir.i64, kernel.extents))
+    blocks = prod(map(ir.i64, kernel.extents)) * planned.arrangement.cluster
     sizes = [blocks, *(ir.i64(extent) for array in arrays for extent in array.shape)]
     fits = ir.all_of(size <= MAX_EXTENT for size in sizes)
     has_blocks = ir.all_of(extent > 0 for extent in kernel.extents)

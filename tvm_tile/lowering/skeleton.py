@@ -101,8 +101,10 @@ def at_block(kernel: Kernel, index: Expr, body: Code) -> Code:
 def cuda_kernel(memory: Memory, block: Expr, blocks: Expr, threads: int, body: Code) -> Stmt:
     """Wrap a kernel's body in its launch sizes. `block` is the variable for blockIdx.x."""
     thread, body = ir.Var("thread", "int32"), memory.in_bytes(with_assertions(in_threads(ir.seq(body))))
+    cluster = memory.arrangement.cluster
+    in_cluster = thread + block % cluster * threads if cluster > 1 else thread
     code = memory.arrays.flatten(
-        ir.replace_calls(ir.seq(memory.declarations(), body), THREAD, lambda _: thread)
+        ir.replace_calls(ir.seq(memory.declarations(), body), THREAD, lambda _: in_cluster)
     )
     stmt = spell_out(ir.seq(mark(), code))
     # Without this bound, ptxas spills a little to fit more blocks on an SM, and ignores setmaxnreg.
@@ -110,8 +112,8 @@ def cuda_kernel(memory: Memory, block: Expr, blocks: Expr, threads: int, body: C
     if memory.shared_bytes:
         stmt = tirx.AttrStmt(0, "tirx.dyn_smem_bytes", ir.i32(memory.shared_bytes), stmt)
     extents = [(thread, "threadIdx.x", threads), (block, "blockIdx.x", blocks)]
-    if memory.clustered:
-        extents.append((ir.Var("rank", "int32"), "clusterCtaIdx.x", 2))
+    if memory.clustered or cluster > 1:
+        extents.append((ir.Var("rank", "int32"), "clusterCtaIdx.x", max(2, cluster)))
     for var, tag, extent in extents:
         stmt = tirx.AttrStmt(
             tirx.IterVar(None, var, tirx.IterVar.ThreadIndex, tag), "thread_extent", ir.i32(extent), stmt

@@ -9,6 +9,7 @@ from ..engines.layout import Layout, moved
 from ..engines.storage import Shared
 from ..ir import Code, Expr, Stmt
 from ..tile.kernel import Loop, Node, scalar_code, walk
+from .cluster import Cluster
 from .copies import write_run
 from .memory import Memory
 from .rows import reduce_rows
@@ -20,13 +21,19 @@ STORE_BARRIER = 15
 """A named barrier of the threads that compute a tile. A second team has the one before."""
 
 
-def compute(memory: Memory, engine: CudaEngine, work: Work, maps: TensorMaps | None = None) -> Stmt:
+def compute(
+    memory: Memory,
+    engine: CudaEngine,
+    work: Work,
+    maps: TensorMaps | None = None,
+    cluster: Cluster | None = None,
+) -> Stmt:
     """The code for any step but a copy."""
     arrangement = memory.arrangement
     if work.kind in ("product", "tensorized"):
         return memory.place(work.stmt)
     if work.kind == "reduce":
-        return memory.place(reduce_rows(memory, work))
+        return memory.place(reduce_rows(memory, work, cluster))
     layout = engine.layout(memory.kernel, arrangement.warps, work.shape)
     layout = layout.rows() if len(work.shape) == 1 else layout
     if work.kind == "store":
@@ -37,6 +44,7 @@ def compute(memory: Memory, engine: CudaEngine, work: Work, maps: TensorMaps | N
         # Another thread may read what this one writes, before or after, or may have written it.
         is_ordered = is_read or (not memory.kernel.options.trusted and _is_stored_again(body, array))
         sync = ptx("bar.sync", ir.u32(STORE_BARRIER - memory.team), ir.u32(arrangement.threads))
+        sync = cluster.sync() if cluster else sync
         code = store(memory, work, layout, engine.tensor_cores, None if is_ordered else maps)
         return memory.place([sync if is_ordered else None, code, sync if is_read else None])
     if isinstance(arrangement.storage[work.writes[0]], Shared):

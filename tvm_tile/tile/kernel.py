@@ -215,7 +215,9 @@ def read_body(kernel: Kernel, code: ir.Code) -> list[Node]:
             stages = arguments(stmt.value).stages
         elif is_call_of(stmt, primitives.REDUCE_RANGE):
             if kernel.walk not in (None, arguments(stmt.value)):
-                raise ValueError("the ReduceRanges of one kernel must agree in outputs, threads and vector")
+                raise ValueError(
+                    "the ReduceRanges of one kernel must agree in outputs, threads, vector and cluster"
+                )
             kernel.walk = arguments(stmt.value)
         elif isinstance(stmt, tirx.For):
             nodes.append(_read_loop(kernel, stmt, stages))

@@ -21,6 +21,8 @@ OPERANDS = ("Query", "Key", "Value")
 MATRICES = ("Tile", "BounceTile")
 READ_ONLY = (*OPERANDS, "Staged")
 ROLES = (*READ_ONLY, *MATRICES, "RowWise")
+LARGEST_CLUSTER = 8
+"""The most blocks in a cluster that every GPU with clusters can run."""
 
 
 def scope_for(role: str) -> str:
@@ -305,11 +307,13 @@ EDGE = (
 
 def _check_walk(args: Arguments) -> None:
     _check_counts(args)
-    for name in ("threads", "vector", "outputs"):
+    for name in ("threads", "vector", "outputs", "cluster"):
         if args[name] & (args[name] - 1):
             raise ValueError(f"{name} must be a power of two, not {args[name]}")
     if args.perpendicular and args.outputs < args.vector:
         raise ValueError(f"a vector spans {args.vector} outputs, but outputs is {args.outputs}")
+    if args.cluster > min(LARGEST_CLUSTER, args.threads):
+        raise ValueError(f"cluster must be at most threads and {LARGEST_CLUSTER}, not {args.cluster}")
 
 
 REDUCE_RANGE = (
@@ -318,6 +322,7 @@ REDUCE_RANGE = (
     .option("threads", int)
     .option("vector", int)
     .option("perpendicular", bool)
+    .option("cluster", int, default=1)
     .validate(_check_walk)
     .op()
 )

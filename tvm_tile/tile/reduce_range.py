@@ -30,6 +30,8 @@ class ReduceRange(ScriptValue):
     contiguous axis the walk is perpendicular: a vector spans results, not coordinates. Indices count
     vectors in memory, and coordinates count elements along `axis`. In step n, thread t of the first
     result reads the vector `index_start + (n * threads + t) * index_step`.
+
+    With `cluster`, those threads are dealt out to that many blocks, which hold each tile between them.
     """
 
     def __init__(
@@ -43,15 +45,16 @@ class ReduceRange(ScriptValue):
         threads: int = 32,
         vector: int = 1,
         end: Expr | None = None,
+        cluster: int = 1,
     ) -> None:
         *origin, end = as_now([*origin, end])
         first = Strided(buffer, origin, (outputs, 1), axes=(across, axis))
         self.buffer, self.origin, self.axes = buffer, [*map(coordinate, origin)], first.axes
-        self.threads, self.vector = threads, vector
+        self.threads, self.vector, self.cluster = threads, vector, cluster
         self.perpendicular = first.order == "column"
         # Outside a kernel the range is only its five values, and the call only checks them.
         declare = emit if ir.IRBuilder.is_in_scope() else call
-        declare(REDUCE_RANGE, outputs, threads, vector, self.perpendicular)
+        declare(REDUCE_RANGE, outputs, threads, vector, self.perpendicular, cluster)
         length = ir.i32(buffer.shape[self.axes[1]])
         self.coordinate_start = self.origin[self.axes[1]]
         self.coordinate_end = length if end is None else tirx.min(ir.i32(end), length)

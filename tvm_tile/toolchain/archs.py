@@ -65,6 +65,11 @@ def capability(arch: str) -> int:
     return int(match[1])
 
 
+def has_clusters(arch: str) -> bool:
+    """Whether blocks can run in clusters, and reach each other's shared memory."""
+    return capability(arch) >= 90
+
+
 def limits(arch: str) -> Limits:
     """The limits of `arch`. A suffix, as in "sm_90a", adds instructions and changes no limit."""
     name = f"sm_{capability(arch)}"
