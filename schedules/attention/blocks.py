@@ -19,7 +19,7 @@ from .keys import Keys
 from .plan import AttentionPlan
 from .problem import Problem
 from .rows import find_rows
-from .scalars import assign, clamp, variable
+from .scalars import Divisor, assign, clamp, variable
 from .sizes import HEADER
 
 KEEPS, DROPS = 1, 2
@@ -33,9 +33,9 @@ def each_tile(
     problem: Problem, plan: AttentionPlan, cells: Sequence[Expr], name: str, parts: Expr, warps: int
 ) -> Iterator[tuple[list[Expr], Expr, Keys]]:
     """A kernel with `parts` blocks for each tile of rows. It gives the cell, the part and the tile's keys."""
-    pack = tt.scalar(ir.i32(problem.sizes.group), "group") if plan.packed else None
+    pack = Divisor(problem.sizes.group) if plan.packed else None
     with tt.grid(*cells, parts, warps=(1, warps), name=name) as (entry, line, tile, part):
-        rows = find_rows(problem, entry, line, tile, plan.rows, pack)
+        rows = find_rows(problem, entry, line, tile, plan.tile_rows, pack)
         yield [entry, line, tile], part, Keys(problem, rows, plan.keys)
 
 
@@ -57,7 +57,7 @@ def find_blocks(problem: Problem, lists: Buffer, plan: AttentionPlan) -> None:
         # A row of this tile is a block of keys, so what depends on the key alone stays out of the loop.
         seen = tt.BounceTile((TOGETHER, plan.keys), dtype="int32", name="seen")
         with ir.builder.If(first < keys.blocks[1]), ir.builder.Then():
-            with ir.builder.serial(tirx.min(keys.rows.left, plan.rows)) as row:
+            with ir.builder.serial(tirx.min(keys.rows.left, plan.tile_rows)) as row:
                 seen.load(
                     lambda n, j: (
                         seen[n, j]
@@ -107,10 +107,10 @@ class Steps:
         place = tirx.Select(step < whole, HEADER + step, self._length - 1 - (step - whole))
         return tt.scalar(clamp(self._lists[(*self._cell, place)], 0, self._most - 1), "block")
 
-    def part(self, part: Expr, parts: Expr | None) -> tuple[Expr, Expr]:
+    def part(self, part: Expr, parts: Divisor) -> tuple[Expr, Expr]:
         """One of `parts` equal shares of the steps."""
         start, stop = self.range
-        if parts is None:
+        if ir.constant(parts.value) == 1:
             return start, stop
-        share = tt.scalar(op.ceildiv(tirx.max(stop - start, 0), parts), "share")
+        share = tt.scalar(parts.quotient(tirx.max(stop - start, 0) + parts.value - 1), "share")
         return start + part * share, tirx.min(start + part * share + share, stop)

@@ -117,6 +117,6 @@ def check_places(problem: Problem, plan: AttentionPlan, is_mask_checked: bool) -
                 value = mask_mod.check(value, keys.keeps(row, start, j, mask=True, mask_mod=False), *place)
             return value
 
-        rows = tirx.Select(first < keys.blocks[1], tirx.min(keys.rows.left, plan.rows), 0)
+        rows = tirx.Select(first < keys.blocks[1], tirx.min(keys.rows.left, plan.tile_rows), 0)
         with ir.builder.serial(rows) as row:
             tt.Tile((TOGETHER, plan.keys), check, name="checked")

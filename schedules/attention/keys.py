@@ -16,19 +16,30 @@ from .scalars import clamp
 class Keys:
     """The keys of one tile's sequence, in blocks of `size`."""
 
-    def __init__(self, problem: Problem, rows: Rows, size: Expr) -> None:
-        self.problem, self.rows, self.size = problem, rows, size
+    def __init__(
+        self, problem: Problem, tile: Rows, size: Expr, rows: Rows | None = None, is_aligned: bool = True
+    ) -> None:
+        """`rows` are this block's, if a cluster shares the tile.
+
+        Unless they must be aligned, the blocks start where the tile's window does, which can save one.
+        """
+        self.problem, self.rows, self.size = problem, rows or tile, size
         self.offset, self.count = self._extent()
         self._left, self._right = problem.sizes.reach
-        first, last = rows.query(0), tirx.min(rows.query(rows.count - 1), rows.queries - 1)
+        first, last = tile.ends
         low, high = self._start(first), self._stop(last)
-        if self._left is not None or rows.offset is not None:
-            high = tirx.Select(tirx.all(low < high, rows.left > 0), high, 0)
-        self.blocks = tt.scalar(low // size, "start"), tt.scalar(op.ceildiv(high, size), "stop")
+        self.base = 0 if is_aligned or self._left is None else tt.scalar(low, "base")
+        """The first key of block 0."""
+        length = high - self.base
+        if self._left is not None or tile.offset is not None:
+            length = tirx.Select(tirx.all(low < high, tile.left > 0), length, 0)
+        start = tt.scalar(low // size, "start") if is_aligned else 0
+        self.blocks = start, tt.scalar(op.ceildiv(length, size), "stop")
         """The range of blocks in which some row keeps a key by its position."""
+        first, last = self.rows.ends
         self.whole = (
-            tt.scalar(op.ceildiv(self._start(last), size), "whole_start"),
-            tt.scalar(self._stop(first) // size, "whole_stop"),
+            tt.scalar(op.ceildiv(self._start(last) - self.base, size), "whole_start"),
+            tt.scalar((self._stop(first) - self.base) // size, "whole_stop"),
         )
         """The range of blocks in which every row keeps every key by its position."""
 
@@ -77,7 +88,7 @@ class Keys:
         if mask_mod and self.problem.mask_mod is not None:
             conditions.append(self.problem.mask_mod.unchecked(*place))
         if mask and self.problem.mask is not None:
-            conditions.append(self.problem.mask_keeps(*place))
+            conditions.append(self.problem.mask_keeps(self.problem.mask_entry(*place)))
         return tirx.all(*(ir.cast("bool", each) for each in conditions))
 
     def modified(self, score: Expr, row: Expr, first: Expr, column: Expr) -> Expr:

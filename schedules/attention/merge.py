@@ -1,7 +1,8 @@
 """`T.tt.merge_attention`: merge attention over parts of the keys, by each part's log-sum-exp."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tvm import tirx
@@ -19,11 +20,69 @@ from ..devices import size_or
 from ..plans import ENGINE
 from .plan import MAX_DIM
 from .rows import Rows
+from .scalars import Divisor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ROWS, COLUMNS = 8, 64
+"""A block that takes every part of its rows has this many, and a multiple of this many columns."""
+OUTPUTS, THREADS = 32, 16
+"""A block that shares out the parts has this many columns of one row, and this many threads for each."""
+TOGETHER = 4
+"""How many parts a thread loads at once."""
+FEW_PARTS = 2 * TOGETHER
+_ROLLED = {"pragma_unroll": 1}
 Parts: TypeAlias = Any
 """One array with a leading axis of parts, or a list with an array for each part."""
+
+
+class _Mean:
+    """A running mean of outputs, weighted by the exponentials of their LSEs.
+
+    `weights` is the shape of the LSEs: that of the outputs, or only their rows.
+    """
+
+    def __init__(self, shape: tuple[int, ...], weights: tuple[int, ...], dtype: str) -> None:
+        self._rank, self._dtype = len(weights), dtype
+        self.zero, self.no_key = ir.cast(dtype, 0), ir.cast(dtype, -math.inf)
+        self.make = partial(tt.RowWise if self._rank == 1 else tt.BounceTile, weights, dtype=dtype)
+        self.top, self.total = self.make(tt.Filled(self.no_key)), self.make(tt.Filled(0))
+        self.sums = tt.BounceTile(shape, dtype=dtype)
+
+    def _weight(self, lse: Expr, top: Expr) -> Expr:
+        return fast.exp(lse - tirx.Select(top == self.no_key, self.zero, top))
+
+    def lse_if(self, exists: Expr, lse: Expr) -> Expr:
+        """An LSE, or -inf. Under a choice, the compiler would make its load anew for each element."""
+        return ir.cast(self._dtype, lse) + tirx.Select(exists, self.zero, self.no_key)
+
+    def raise_top(self, top: Callable[..., Expr]) -> None:
+        """Make the sums relative to a new maximum."""
+        fade = self.make(lambda *at: self._weight(self.top[at], top(*at)))
+        self.top.load(top)
+        self.total.load(lambda *at: self.total[at] * fade[at])
+        self.sums.load(lambda *at: self.sums[at] * fade[at[: self._rank]])
+
+    def add(self, parts: Sequence[tuple[tt.Strided, Callable[..., Expr]]]) -> None:
+        """Add some parts' outputs and LSEs. All are loaded before any is used."""
+        outputs = [tt.Tile(window) for window, _ in parts]
+        lses = [self.make(lse) for _, lse in parts]
+        self.raise_top(lambda *at: reduce(fast.maximum, (each[at] for each in lses), self.top[at]))
+        for output, lse in zip(outputs, lses, strict=True):
+            self._add(output, lse)
+
+    def _add(self, output: tt.Tile, lse: Any) -> None:
+        weights = self.make(lambda *at: self._weight(lse[at], self.top[at]))
+        self.total.load(lambda *at: self.total[at] + weights[at])
+
+        def more(*at: Expr) -> Expr:
+            weight, value = weights[at[: self._rank]], ir.cast(self._dtype, output[at])
+            # Other libraries leave NaN in a row that has no key.
+            return self.sums[at] + weight * tirx.Select(weight == self.zero, self.zero, value)
+
+        self.sums.load(more)
+
+    def divided(self, value: Expr, total: Expr) -> Expr:
+        return tirx.Select(total == self.zero, self.zero, fast.divide(value, total))
 
 
 def merge_parts(
@@ -31,48 +90,69 @@ def merge_parts(
 ) -> None:
     """A part of `outputs` is [batch, heads, queries, dim], and one of `lses` the same without dim."""
     batch, heads, queries, dim = map(ir.i32, out.shape)
-    dtype = accumulator_dtype(ir.dtype_of(out))
-    zero, no_key = ir.cast(dtype, 0), ir.cast(dtype, -math.inf)
     width = max(1, op.ceildiv(size_or(dim, MAX_DIM), COLUMNS)) * COLUMNS
+    count = op.ceildiv(heads * queries, ROWS)
+    pack, blocks = Divisor(heads), Divisor(count)
 
-    with tt.grid(batch, op.ceildiv(heads * queries, ROWS), engine=engine, warps=(1, 4), name="merge") as (
-        b,
-        block,
-    ):
-        rows = Rows(b, 0, block * ROWS, ROWS, heads, queries)
+    with tt.grid(batch * count, engine=engine, warps=(1, 4), name="merge") as index:
+        b, block = blocks.split(index)
+        rows = Rows(b, 0, block * ROWS, ROWS, pack, queries)
+        mean = _Mean((ROWS, width), (ROWS,), accumulator_dtype(ir.dtype_of(out)))
 
-        def each_part(body: Callable[[tt.Strided, tt.Strided], None]) -> None:
-            if isinstance(outputs, list):
-                for values, own in zip(outputs, lses, strict=True):
-                    body(rows.window(values, width), rows.window(own, None))
-                return
-            with ir.builder.serial(ir.i32(outputs.shape[0]), annotations={"pragma_unroll": 4}) as part:
-                body(rows.window(outputs, width, part), rows.window(lses, None, part))
-
-        def raise_top(_: tt.Strided, lses: tt.Strided) -> None:
-            own = tt.RowWise(lses, dtype=dtype)
-            top.load(lambda i: fast.maximum(top[i], own[i]))
-
-        def add(outputs: tt.Strided, lses: tt.Strided) -> None:
-            weight, values = tt.RowWise(lses, dtype=dtype), tt.Tile(outputs, dtype=dtype)
-            weight.load(lambda i: fast.exp(weight[i] - shift[i]))
-            total.load(lambda i: total[i] + weight[i])
-            # Other libraries leave NaN in a row that has no key.
-            result.load(
-                lambda i, j: result[i, j] + weight[i] * tirx.Select(weight[i] == zero, zero, values[i, j])
+        def stacked(part: Expr) -> tuple[tt.Strided, Callable[..., Expr]]:
+            last = ir.i32(outputs.shape[0]) - 1
+            own, values = (
+                rows.window(lses, None, tirx.min(part, last)),
+                rows.window(outputs, width, tirx.min(part, last)),
             )
+            return values, lambda i: mean.lse_if(part <= last, own.element(i))
 
-        def mean(i: Expr, j: Expr) -> Expr:
-            return tirx.Select(total[i] == zero, zero, fast.divide(result[i, j], total[i]))
-
-        top = tt.RowWise(ROWS, tt.Filled(no_key), dtype=dtype)
-        each_part(raise_top)
-        shift = tt.RowWise(ROWS, lambda i: tirx.Select(top[i] == no_key, zero, top[i]))
-        total, result = tt.RowWise(ROWS, dtype=dtype), tt.Tile((ROWS, width), dtype=dtype)
-        each_part(add)
-        result.store(rows.window(out, width), mean)
+        if isinstance(outputs, list):
+            listed = [
+                (rows.window(values, width), rows.window(own, None).element)
+                for values, own in zip(outputs, lses, strict=True)
+            ]
+            for first in range(0, len(listed), TOGETHER):
+                mean.add(listed[first : first + TOGETHER])
+        else:
+            with ir.builder.serial(op.ceildiv(ir.i32(outputs.shape[0]), TOGETHER), annotations=_ROLLED) as n:
+                mean.add([stacked(n * TOGETHER + each) for each in range(TOGETHER)])
+        mean.sums.store(rows.window(out, width), lambda i, j: mean.divided(mean.sums[i, j], mean.total[i]))
         if lse is not None:
-            total.store(rows.window(lse, None), lambda i: top[i] + tirx.log(total[i]))
+            mean.total.store(rows.window(lse, None), lambda i: mean.top[i] + tirx.log(mean.total[i]))
+
+
+def merge_many_parts(outputs: Buffer, lses: Buffer, out: Buffer, lse: Buffer | None) -> None:
+    """`merge_parts` for a GPU, and for few rows. Threads share out the parts, and blocks the columns."""
+    batch, heads, queries, dim = map(ir.i32, out.shape)
+    dtype, parts = ir.dtype_of(outputs), ir.i32(outputs.shape[0])
+    per_row, per_head, per_entry = Divisor(op.ceildiv(dim, OUTPUTS)), Divisor(queries), Divisor(heads)
+
+    with tt.grid(batch * heads * queries * per_row.value, name="merge_many") as index:
+        index, piece = per_row.split(index)
+        index, query = per_head.split(index)
+        row = (*per_entry.split(index), query)
+        corner = (*row, piece * OUTPUTS)
+        walk = tt.ReduceRange(
+            outputs, (0, *corner), axis=0, across=4, outputs=OUTPUTS, threads=THREADS, vector=4
+        )
+        mean = _Mean(walk.shape, walk.shape, dtype)
+
+        def lse_at(step: Expr, _: Expr, column: Expr) -> Expr:
+            part = walk.coordinate(step, column)
+            return mean.lse_if(part < parts, lses[(tirx.min(part, parts - 1), *row)])
+
+        with walk.steps(TOGETHER) as n:
+            steps = [n * TOGETHER + each for each in range(TOGETHER)]
+            mean.add([(walk.window(step), partial(lse_at, step)) for step in steps])
+        top = mean.top.row_max()
+        mean.raise_top(lambda i, _: top[i])
+        sums, total = (tt.RowWise(OUTPUTS, dtype=dtype) for _ in range(2))
+        tt.reduce_rows([sums, total], [mean.sums, mean.total], lambda a, b: [a[0] + b[0], a[1] + b[1]])
+        sums.store(tt.Strided(out, corner, OUTPUTS), lambda i: mean.divided(sums[i], total[i]))
+        if lse is not None:
+            window = tt.Strided(lse, row, OUTPUTS, valid=[ir.i32(piece == 0)])
+            total.store(window, lambda i: top[i] + tirx.log(total[i]))
 
 
 def _regions(args: Arguments, name: str) -> list[Any]:

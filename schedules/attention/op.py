@@ -15,12 +15,12 @@ from tvm_tile.tile.primitives import accumulator_dtype
 
 from .. import hooks, tuned
 from .. import operands as op
-from ..plans import ENGINE, by_rows, given_plan
+from ..plans import ENGINE, MOST, by_length, by_rows, given_plan
 from .blocks import find_blocks
 from .checks import check_entries, check_places
 from .kernel import flash_attention
-from .merge import FLOATS, merge_parts
-from .plan import LEAST_STEPS, AttentionPlan, plan_attention
+from .merge import FEW_PARTS, FLOATS, merge_many_parts, merge_parts
+from .plan import AttentionPlan, best_parts, plan_attention
 from .problem import Problem
 from .sizes import Sizes
 
@@ -144,11 +144,25 @@ def _launch(args: Arguments, sizes: Sizes, plan: AttentionPlan) -> None:
         flash_attention(problem, out, lse, plan, block_map, None)
         return
     steps = sizes.steps(plan, sizes.mean(sizes.keys, "kv_offsets"))
-    parts = op.parts_to_fill(plan.fill, math.prod(sizes.grid(plan)), steps, LEAST_STEPS)
+    parts = _parts(plan, math.prod(sizes.grid(plan)) * plan.cluster, steps)
     outputs = op.scratch("outputs", (parts, *sizes.shapes["O"]), accumulator_dtype(dtype))
     lses = op.scratch("lses", (parts, *sizes.shapes["O"][:3]), accumulator_dtype(dtype))
     flash_attention(problem, outputs, lses, plan, block_map, parts)
-    merge_parts(outputs, lses, out, lse)
+    few, many = (partial(merge, outputs, lses, out, lse) for merge in (merge_parts, merge_many_parts))
+    if plan.engine == "cpu" or ir.proves(parts <= FEW_PARTS):
+        few()
+    else:
+        by_length(parts, [(FEW_PARTS, few), (MOST, many)])
+
+
+def _parts(plan: AttentionPlan, blocks: Expr, steps: Expr) -> Expr:
+    parts = ir.simplify(best_parts(plan.fill, ir.i64(blocks), ir.i64(steps), tirx.min, tirx.max))
+    # A binding, since a buffer's shape cannot hold a scalar.
+    return (
+        ir.i32(parts)
+        if isinstance(parts, tirx.IntImm)
+        else ir.builder.Bind(ir.i32(parts), var=ir.Var("parts", "int32"))
+    )
 
 
 ATTENTION = (

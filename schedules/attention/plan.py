@@ -1,5 +1,6 @@
 """Tile sizes for attention."""
 
+from functools import reduce
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ from tvm_tile.toolchain.archs import capability
 
 from .. import cpu_plans
 from ..devices import multiprocessors, shared_bytes, shared_room
+from ..operands import ceildiv
 
 MAX_DIM = 256
-LEAST_STEPS = 4
-"""A part of a split key range takes at least this many steps."""
+OVERHEAD = 3
+"""A block's start and end take about as long as this many steps."""
+MOST_WAVES = 4
 NARROW = 384
 """Under a window of up to this many keys, a large tile's corners outside it cost more than the tile saves."""
 
@@ -31,6 +34,17 @@ class AttentionPlan(NamedTuple):
     """If not 0, the keys are split at run time so that about this many blocks work."""
     blocks: int | None = None
     """On wgmma, how many persistent blocks share the tiles."""
+    cluster: int = 1
+    """On wgmma, 2 gives neighbouring rows to a pair of blocks, which load K and V once for both."""
+    held: bool = False
+    """Whether Q waits in registers, and not in shared memory."""
+    staged: bool = False
+    """Whether blocks of a mask array are loaded ahead, as K and V are. Packed rows read it directly."""
+
+    @property
+    def tile_rows(self) -> int:
+        """How many rows visit the same keys."""
+        return self.rows * self.cluster
 
     def _repr_html_(self) -> str:
         return display.fields(self)
@@ -111,6 +125,22 @@ def attention_plans(
     return [plan for plan in plans if attention_fits(target, dtype, dims, plan)] or plans[-1:]
 
 
+def best_parts(fill: int, blocks: Any, steps: Any, least: Any = min, most: Any = max) -> Any:
+    """Into how many parts to cut each block's steps, if `fill` blocks run at once. Whole waves are quickest.
+
+    The sizes may be int64 expressions, given the `least` and the `most` of two of those.
+    """
+    limit = MOST_WAVES * fill + 1
+
+    def rank(parts: Any) -> Any:
+        """The time, and in the lowest digit the parts."""
+        waves = ceildiv(blocks * parts, fill)
+        return waves * (ceildiv(steps, parts) + OVERHEAD) * limit + parts
+
+    counts = (most(least(waves * fill // most(blocks, 1), steps), 1) for waves in range(1, MOST_WAVES + 1))
+    return reduce(least, map(rank, counts)) % limit
+
+
 def _smaller(plans: list[AttentionPlan], rows: int, keys: int) -> AttentionPlan:
     """The best plan with at most these rows and keys, or else the best."""
     return next((plan for plan in plans if plan.rows <= rows and plan.keys <= keys), plans[0])
@@ -155,7 +185,7 @@ def plan_attention(
     sms = multiprocessors(target)
     wanted = sms if plan.engine == "wgmma" else 2 * sms
     blocks = kv_heads * (1 if plan.packed else group * ceil(queries / plan.rows))
-    if blocks <= wanted // 2 and keys >= 4 * LEAST_STEPS * plan.keys:
+    if blocks <= wanted // 2 and keys >= 16 * plan.keys:
         plan = plan._replace(fill=wanted)
     # The hardware deals out blocks of different lengths better than a fixed order does.
     is_even = not ragged and (not causal if span is None else span <= NARROW)

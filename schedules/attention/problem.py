@@ -41,8 +41,7 @@ class Problem:
         axes = zip(place[::-1], list(self.mask.shape)[::-1], strict=False)
         return self.mask[tuple(tirx.min(index, ir.i32(extent) - 1) for index, extent in axes)[::-1]]
 
-    def mask_keeps(self, *place: Expr) -> Expr:
-        entry = self.mask_entry(*place)
+    def mask_keeps(self, entry: Expr) -> Expr:
         if not self.is_additive:
             return entry
         dtype = "float64" if ir.dtype_of(entry) == "float64" else "float32"

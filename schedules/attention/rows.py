@@ -1,6 +1,6 @@
 """Which sequence, heads and queries a tile's rows are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -9,7 +9,7 @@ from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 
 from .problem import Problem
-from .scalars import assign, clamp, variable
+from .scalars import Divisor, assign, clamp, variable
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Rows:
     first_head: Expr
     first_row: Expr
     count: Expr
-    pack: Expr | None
+    pack: Divisor | None
     queries: Expr
     """How many the sequence has."""
     offset: Expr | None = None
@@ -31,15 +31,26 @@ class Rows:
     def head(self, row: Expr) -> Expr:
         if self.pack is None:
             return self.first_head
-        return self.first_head + tirx.truncmod(self.first_row + row, self.pack)
+        return self.first_head + self.pack.remainder(self.first_row + row)
 
     def query(self, row: Expr) -> Expr:
-        return self.first_row + row if self.pack is None else tirx.truncdiv(self.first_row + row, self.pack)
+        return self.first_row + row if self.pack is None else self.pack.quotient(self.first_row + row)
 
     @property
     def left(self) -> Expr:
         """How many rows the sequence has from the tile's first on."""
-        return self.queries * (1 if self.pack is None else self.pack) - self.first_row
+        return self.queries * (1 if self.pack is None else self.pack.value) - self.first_row
+
+    @property
+    def ends(self) -> tuple[Expr, Expr]:
+        """The first query and the last."""
+        return self.query(0), tirx.min(self.query(self.count - 1), self.queries - 1)
+
+    def share(self, index: Expr, count: int) -> "Rows":
+        """The `index`th run of `count` among these rows."""
+        if count == self.count:
+            return self
+        return replace(self, first_row=tt.scalar(self.first_row + index * count, "first_row"), count=count)
 
     def window(self, array: Buffer, width: int | None, *leading: Expr, clip: bool = True) -> tt.Strided:
         """These rows of an array [*leading, batch, heads, queries], or with a `width`, [..., dim].
@@ -58,10 +69,12 @@ class Rows:
         return tt.Strided(array, origin(0), shape, valid=valid if clip and self.offset is not None else None)
 
 
-def find_rows(problem: Problem, entry: Expr, line: Expr, tile: Expr, count: int, pack: Expr | None) -> Rows:
+def find_rows(
+    problem: Problem, entry: Expr, line: Expr, tile: Expr, count: int, pack: Divisor | None
+) -> Rows:
     """The rows of one cell of `Sizes.grid`."""
     sizes, offsets = problem.sizes, problem.q_offsets
-    total, each = ir.i32(sizes.queries), 1 if pack is None else pack
+    total, each = ir.i32(sizes.queries), 1 if pack is None else pack.value
     if offsets is None:
         return Rows(entry, line * each, tile * count, count, pack, total)
 

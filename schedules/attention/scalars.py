@@ -3,7 +3,10 @@
 from tvm import tirx
 
 from tvm_tile import ir
+from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
+
+from .. import operands as op
 
 
 def variable(name: str) -> Expr:
@@ -22,3 +25,38 @@ def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
     """An entry of a caller's array as an int32 from `low` to `high`. An unused one may be anything."""
     dtype = ir.dtype_of(value)
     return ir.i32(tirx.max(tirx.min(value, ir.cast(dtype, high)), ir.cast(dtype, low)))
+
+
+class Divisor:
+    """A count that divides by a multiplication and a shift, where a GPU would take some 25 instructions.
+
+    Make it outside `tt.grid`, so that the host works those out. A count of 0 is taken as 1.
+    """
+
+    def __init__(self, value: Expr) -> None:
+        known = ir.constant(value)
+        self.value = tt.scalar(tirx.max(ir.i32(value), 1), "divisor") if known is None else max(known, 1)
+        self._factor: Expr = None
+        if known is None:
+            # Rounded up to 32 bits, the reciprocal is exact for every dividend under 2^31.
+            bits = 63 - ir.i32(tirx.clz(ir.cast("uint64", ir.i64(self.value) * 2 - 1)))  # log2, rounded up.
+            self._shift = tt.scalar(31 + bits, "shift")
+            reciprocal = op.ceildiv(ir.i64(1) << ir.i64(self._shift), ir.i64(self.value))
+            self._factor = tt.scalar(ir.u32(reciprocal), "factor")
+
+    def quotient(self, dividend: Expr) -> Expr:
+        """For a dividend that is not negative."""
+        if self._factor is None:
+            return tirx.truncdiv(ir.i32(dividend), self.value)
+        product = ir.cast("uint64", ir.u32(dividend)) * ir.cast("uint64", self._factor)
+        return ir.i32(product >> ir.cast("uint64", self._shift))
+
+    def remainder(self, dividend: Expr) -> Expr:
+        return dividend - self.quotient(dividend) * self.value
+
+    def split(self, dividend: Expr) -> tuple[Expr, Expr]:
+        """The quotient and the remainder, as scalars."""
+        if ir.constant(self.value) == 1:
+            return dividend, ir.i32(0)
+        quotient = tt.scalar(self.quotient(dividend), "quotient")
+        return quotient, tt.scalar(dividend - quotient * self.value, "remainder")

@@ -1,16 +1,20 @@
 """What happens to a block's scores between the product and the softmax."""
 
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
-from tvm_tile.ir import Expr
+from tvm_tile.ir import Buffer, Expr
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
+from tvm_tile.tile.reduce_range import strides_of
 
+from .. import operands as op
 from .keys import Keys
+from .plan import AttentionPlan
 from .problem import Problem
 from .softmax import LOG2_E, can_fold
 
@@ -18,13 +22,26 @@ QUICK_CAP = 256
 """Up to this softcap, a tanh that errs by 2^-22 moves a weight by far less than rounding it to 16 bits."""
 
 
+Entries = Callable[[Expr, Expr], Expr]
+
+
+def _with_every_key(mask: Buffer, keys: Expr) -> Buffer:
+    """A mask as four axes, of which the last has an entry for each key even if the array has one for all."""
+    shape, strides = [1, 1, 1, 1, *mask.shape][-4:], [0, 0, 0, 0, *strides_of(mask)][-4:]
+    stride = tirx.Select(ir.i32(shape[3]) < keys, ir.i64(0), ir.i64(strides[3]))
+    return op.view(mask, [*shape[:3], keys], [*strides[:3], stride])
+
+
 class Scores:
-    def __init__(self, problem: Problem, is_mapped: bool) -> None:
-        """With `is_mapped`, a block map knows the blocks in which the mask drops nothing."""
+    def __init__(self, problem: Problem, plan: AttentionPlan, is_mapped: bool) -> None:
+        """Make it outside `tt.grid`. With `is_mapped`, a block map knows where the mask drops nothing."""
         self.problem, self.dtype = problem, accumulator_dtype(ir.dtype_of(problem.Q))
         is_short = self.dtype != ir.dtype_of(problem.Q)
         self._is_quick = is_short and problem.softcap is not None and problem.softcap <= QUICK_CAP
         self._masks_edges = is_mapped and not problem.is_additive
+        self._staged = None
+        if problem.mask is not None and plan.staged and not (plan.packed or self._masks_edges):
+            self._staged = _with_every_key(problem.mask, problem.sizes.keys)
         self.folded: float | None = None
         """A factor that is left for the softmax to apply."""
         if is_short and not problem.is_additive and problem.score_mod is None:
@@ -45,15 +62,27 @@ class Scores:
         growth = fast.exp2(product * self._number(scale * (2 * LOG2_E / cap)))
         return self._number(cap) - self._number(2 * cap) * fast.reciprocal(growth + self._number(1))
 
-    def adjust(self, scores: tt.BounceTile, keys: Keys, first: Expr, is_edge: Expr) -> None:
+    def mask_block(self, keys: Keys, first: Expr) -> Entries:
+        """The mask's entries for the keys from `first` on."""
+        if self._staged is None:
+            return lambda i, j: self.problem.mask_entry(*keys.place(i, first + j))
+        *place, _ = keys.place(0, first)
+        *extents, _ = map(ir.i32, self._staged.shape)
+        origin = [tirx.min(index, extent - 1) for index, extent in zip(place, extents, strict=True)]
+        block = tt.Staged(
+            tt.Strided(self._staged, [*origin, first], (keys.rows.count, keys.size)), name="mask"
+        )
+        return lambda i, j: block[tirx.min(ir.u32(i), ir.u32(extents[2] - 1)), j]
+
+    def adjust(self, scores: tt.BounceTile, keys: Keys, first: Expr, mask: Entries, is_edge: Expr) -> None:
         """Turn the products for the keys from `first` on into scores, with -inf for a dropped key."""
         problem, dropped = self.problem, self._number(-math.inf)
 
         def masked(i: Expr, j: Expr) -> Expr:
-            place, score = keys.place(i, first + j), scores[i, j]
+            entry, score = mask(i, j), scores[i, j]
             if problem.is_additive:
-                score += self._number(problem.mask_entry(*place))
-            return tirx.Select(ir.cast("bool", problem.mask_keeps(*place)), score, dropped)
+                score += self._number(entry)
+            return tirx.Select(ir.cast("bool", problem.mask_keeps(entry)), score, dropped)
 
         if self.folded is None or problem.softcap is not None:
             scores.load(lambda i, j: self._scaled(scores[i, j]))

@@ -137,7 +137,8 @@ class Sizes:
         """Q's entries, the heads or groups of heads of each, and the tiles of each of those."""
         rows = self.queries * (self.group if plan.packed else 1)
         # Each sequence may end in a part of a tile, and so may the rows before the first and after the last.
-        tiles = rows // plan.rows + self.batch + 2 if "q_offsets" in self else op.ceildiv(rows, plan.rows)
+        each = plan.tile_rows
+        tiles = rows // each + self.batch + 2 if "q_offsets" in self else op.ceildiv(rows, each)
         return self.shapes["Q"][0], _least(self.kv_heads, self.heads) if plan.packed else self.heads, tiles
 
     def steps(self, plan: AttentionPlan, keys: Expr) -> Expr:
@@ -145,7 +146,7 @@ class Sizes:
         steps = op.ceildiv(keys, plan.keys)
         if self.span is None:
             return steps
-        return _least(steps, op.ceildiv(self.span + plan.rows, plan.keys) + 1)
+        return _least(steps, op.ceildiv(self.span + plan.tile_rows, plan.keys) + 1)
 
     def map_shape(self, plan: AttentionPlan, mask_mod: Expr) -> list[Expr]:
         """The block map's. It is shared by the batch and by the heads, unless their masks can differ."""
