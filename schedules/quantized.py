@@ -84,20 +84,28 @@ def _ternary(instruction: str, *operands: Expr, more: str = "") -> Expr:
     return ir.builder.cuda.func_call(name, *operands, source_code=source, return_type="uint32")
 
 
+def _twice(bits: Expr) -> Expr:
+    return ir.u32(bits * 0x10001) if isinstance(bits, int) else ir.u32(bits) * ir.u32(0x10001)
+
+
+def _masked(word: Expr, mask: int, bits: int) -> Expr:
+    """`word & mask ^ bits` in both halves, which takes one instruction."""
+    return _ternary("lop3.b32", word, _twice(mask), _twice(bits), more=", 0x6A")
+
+
 def _unpack_in_pairs(value: Expr) -> Expr:
     args, dtype = arguments(value), ir.dtype_of(value)
-    if dtype not in _HALVES or args.bits > _HALVES[dtype][1]:
+    if dtype not in _HALVES:
         return _unpack(value)
-    name, _, one, large = _HALVES[dtype]
-
-    def twice(bits: Expr) -> Expr:
-        return ir.u32(bits * 0x10001) if isinstance(bits, int) else ir.u32(bits) * ir.u32(0x10001)
-
-    biased = _ternary(
-        "lop3.b32", args.word, twice(2**args.bits - 1), twice(large), more=", 0xEA"
-    )  # a & b | c
-    weights = _fma(name, biased, twice(one), twice(_NEGATIVE | large | 2 ** (args.bits - 1)))
-    scaled = _fma(name, weights, twice(tirx.reinterpret("uint16", args.scale)), twice(_NEGATIVE))
+    (name, mantissa, one, large), middle = _HALVES[dtype], 2 ** (args.bits - 1)
+    if args.bits <= mantissa:
+        biased, bias = _masked(args.word, 2 * middle - 1, large), _twice(_NEGATIVE | large | middle)
+    else:
+        # The top bit of 8 does not fit a bfloat16's mantissa. It chooses between a bias of -128 and of -256.
+        biased = _masked(args.word, middle - 1, large)
+        bias = _masked(args.word, middle, _NEGATIVE | large | middle)
+    weights = _fma(name, biased, _twice(one), bias)
+    scaled = _fma(name, weights, _twice(tirx.reinterpret("uint16", args.scale)), _twice(_NEGATIVE))
     # ptxas sees that halves which were split this way are joined again, and does neither.
     half = ir.builder.cuda.func_call(
         "tt_half_of", scaled, args.half, source_code=_HALF_OF, return_type="uint16"

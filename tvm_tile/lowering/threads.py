@@ -13,6 +13,7 @@ from .cluster import Cluster
 from .copies import write_run
 from .memory import Memory
 from .rows import reduce_rows
+from .staged import map_with_matrices
 from .stores import store
 from .tma import TensorMaps
 from .work import Work, works
@@ -51,7 +52,8 @@ def compute(
         # A Query's rows are read only by the warps that wrote them.
         sync = sync_warp() if arrangement.warps[1] == 1 else sync_block()
         return memory.place([sync, _map_to_shared(work, layout), sync])
-    return memory.place(_map(memory, work, layout))
+    code = map_with_matrices(memory, work, layout) if engine.register_operands else None
+    return memory.place(code or _map(memory, work, layout))
 
 
 def _is_stored_again(nodes: list[Node], array: ir.Buffer) -> bool:

@@ -1,0 +1,80 @@
+"""Read Staged tiles with ldmatrix, where each lane needs just the words that it would be dealt."""
+
+from tvm import tirx
+
+from .. import ir
+from ..engines.instructions import lane, ptx, view
+from ..engines.layout import Layout, mma_operand
+from ..engines.storage import Dense, Shared
+from ..ir import Buffer, Code, Expr
+from .memory import Memory
+from .work import Work
+
+
+def map_with_matrices(memory: Memory, work: Work, layout: Layout) -> Code | None:
+    """The code for a map in an accumulator's layout, if it reads any Staged tile in that way."""
+    loads: dict[Buffer, list[Expr]] = {}
+    for load in ir.collect(work.stmt.value, ir.Load):
+        loads.setdefault(load.source, []).append(load)
+    held = {
+        tile: _Held(tile, layout) for tile, reads in loads.items() if _is_dealt(memory, work, tile, reads)
+    }
+    if not held:
+        return None
+
+    def from_registers(load: Expr) -> Expr:
+        return held[load.source].element(*load.indices) if load.source in held else load
+
+    code = layout.each(lambda *at: ir.rewrite(work.at(work.stmt, *at), ir.Load, from_registers))
+    return [each.load() for each in held.values()], code
+
+
+def _is_dealt(memory: Memory, work: Work, tile: Buffer, reads: list[Expr]) -> bool:
+    """Whether the reads cover the tile, and each lane's lie in its own rows and its own word of 16 bytes."""
+    storage = None if tile.scope() == "global" else memory.arrangement.storage.get(tile.name)
+    if not isinstance(storage, Shared) or isinstance(storage, Dense) or storage.itemsize not in (2, 4):
+        return False
+    if len(work.shape) != 2 or storage.shape[0] != work.shape[0] or memory.arrangement.warps[1] > 1:
+        return False
+    (i, j), per_word, seen = work.position, 4 // storage.itemsize, set()
+    for read in reads:
+        if not ir.same(read.indices[0], i):
+            return False
+        columns = [ir.constant(ir.substitute(read.indices[1], {j: ir.i32(n)})) for n in range(work.shape[1])]
+        for n, column in enumerate(columns):
+            # Four lanes take turns at pairs of columns, and must all use the same register.
+            turn = n // 2 % 4
+            first = columns[n - 2 * turn]
+            if first is None or first // per_word % 4 or column != first + turn * per_word:
+                return False
+        seen.update(columns)
+    return seen == set(range(storage.shape[1]))
+
+
+class _Held:
+    """A warp's rows of a Staged tile, in registers."""
+
+    def __init__(self, tile: Buffer, layout: Layout) -> None:
+        self.tile, self.atom = tile, mma_operand(ir.itemsize(ir.dtype_of(tile)))
+        bands, _ = layout.cut((16, layout.shape[1]))
+        self.pieces = Layout().repeat(1, int(tile.shape[1]) // self.atom.shape[1]).tiled(bands)
+        self.layout = self.atom.tiled(self.pieces)
+        self.registers = ir.buffer("staged", (self.layout.registers,), ir.dtype_of(tile), data_alignment=16)
+
+    def element(self, i: Expr, j: Expr) -> Expr:
+        return self.registers[self.layout.register(i, j)]
+
+    def load(self) -> Code:
+        width, held = self.atom.shape[1], ir.buffer("words", (4 * self.pieces.registers,), "uint32")
+
+        def piece(band: Expr, across: Expr) -> Code:
+            # Lanes 8q to 8q+7 name the rows of quarter q.
+            rows = self.tile[band * 16 + lane() % 16, across * width + lane() // 16 * (width // 2)]
+            words = [held[4 * self.pieces.register(band, across) + q] for q in range(4)]
+            return ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *words, tirx.address_of(rows))
+
+        return (
+            tirx.AllocBuffer(self.registers),
+            view(held, tirx.address_of(self.registers[0])),
+            self.pieces.each(piece),
+        )
