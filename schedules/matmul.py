@@ -86,6 +86,7 @@ class Product:
             warps=plan.warps,
             blocks=plan.blocks,
             cluster=plan.cluster,
+            pingpong=plan.pingpong,
             precision=self.precision,
             name="matmul",
         )

@@ -31,6 +31,8 @@ class MatmulPlan(NamedTuple):
     """Whether a pair's blocks lie side by side instead, and share their loads of A."""
     stream: bool = False
     """With `fill`, whether only the tiles after the last whole wave of that many are split (stream-K)."""
+    pingpong: bool = False
+    """With `blocks`, whether a block has two sets of `warps` that take tiles in turn."""
     group_rows: int = 1024
     """Blocks sweep the columns of this many rows before moving on, which keeps those rows of A in L2."""
 
