@@ -1,6 +1,6 @@
 """The consumers' side of the Hopper skeleton. Products run in the background until they are needed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tvm import tirx
 
@@ -22,6 +22,8 @@ from .work import Work, is_kind, touched, works
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
 NEED = '__forceinline__ __device__ void tt_need(int r) { asm volatile("" :: "r"(r) : "memory"); }\n'
+PARTS = 2
+"""The parts of its depth in which a Query is computed while it is multiplied."""
 
 
 @dataclass
@@ -224,6 +226,8 @@ class Consumer:
         products = [work for work in own if work.kind == "product"]
         if loop.stages > 1 and products and len(works(nodes)) == len(products):
             return self.chain(loop, nodes, running)
+        if loop.stages > 1 and self.is_converting(nodes):
+            return self.convert(loop, nodes, running)
         if loop.stages > 1 and len(products) > 1 and nodes[-1] is products[-1]:
             split = next(n for n, node in enumerate(nodes) if node is products[0]) + 1
             others = set(products[-1].reads) & touched(*nodes[:split])
@@ -242,18 +246,58 @@ class Consumer:
         return control(loop, self.code)
 
     def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
-        """A loop of products alone. Each iteration's run on while the next iteration's start.
-
-        The last iteration's are `left` running.
-        """
+        """A loop of products alone. Each iteration's run on while the next iteration's start."""
         running: list[Group] = []
         body = self.sequence(nodes, running)
         earlier = [group.releases for group in running]
         step = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
-        # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
-        pins = [self.pin(group.work) for group in running]
+        return self.run_on(loop, step, running, left)
+
+    def is_converting(self, nodes: list[Node]) -> bool:
+        """Whether a loop only computes a Query from the tiles of one ring, and multiplies it."""
+        steps = [
+            node
+            for node in nodes
+            if not (isinstance(node, Assign) and node.stmt.buffer in self.memory.definitions)
+        ]
+        if len(steps) != 2 or not (is_kind(steps[0], "map") and is_kind(steps[1], "product")):
+            return False
+        query, product = works(steps)
+        spans = [
+            (each.first, each.last) for each in self.lifetimes if any(each.first is step for step in steps)
+        ]
+        is_one_ring = len(spans) == 1 and spans[0][0] is query and spans[0][1] is product
+        is_operand = set(self.in_registers(product)) - set(product.writes) == set(query.writes)
+        return (
+            is_one_ring
+            and is_operand
+            and not self.in_registers(query)
+            and query.shape[1] % (16 * PARTS) == 0
+            and PARTS > 1
+        )
+
+    def convert(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
+        """Compute each part of the Query's depth while the tensor cores multiply the part before it."""
+        query, product = works(nodes)
+        (ring,) = (each.ring for each in self.lifetimes if each.first is query)
+        step: list[Code] = [[node.stmt for node in nodes if isinstance(node, Assign)], ring.acquire()]
+        for part in range(PARTS):
+            step += [
+                ir.when(loop.var > loop.start, ring.release()) if part == PARTS - 1 else None,
+                compute(self.memory, self.engine, _part_of_map(query, part), self.maps),
+                self.start(_part_of_product(product, part)),
+                # This frees the next part's registers. Anywhere else, it makes ptxas serialise the products.
+                _wait(PARTS - 1),
+            ]
+        step += [fence(), sync_warp(), ring.advance()]
+        return self.run_on(loop, step, [Group(product, [ring.release()])], left)
+
+    def run_on(self, loop: Loop, step: Code, last: list[Group], left: list[Group]) -> Code:
+        """A loop whose `last` products, if it has any iteration, are `left` running."""
         set_ran, ran = ir.variable("ran", loop.count > 0)
-        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in running]
+        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in last]
+        # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
+        pins = [self.pin(group.work) for group in last]
         return pins, set_ran, iterate(loop, [], 0, lambda *_: step)
 
     def rotate(self, loop: Loop, head: list[Node], middle: list[Node], tail: Node, freed: Code) -> Code:
@@ -278,6 +322,18 @@ class Consumer:
         first = ir.substitute(ir.seq(run(*head, *middle)), {loop.var: loop.start})
         rest = iterate(loop, middle, 1, step)
         return ir.when(loop.count > 0, [first, rest, freed, run(tail)], freed)
+
+
+def _part_of_map(work: Work, part: int) -> Work:
+    (i, j), width = work.position, work.shape[1] // PARTS
+    return replace(work, stmt=work.at(work.stmt, i, j + part * width), shape=(work.shape[0], width))
+
+
+def _part_of_product(work: Work, part: int) -> Work:
+    depth = work.stmt  # A scheduled product's outermost loop.
+    count = int(depth.extent) // PARTS
+    stmt = ir.unrolled(count, lambda k: ir.substitute(depth.body, {depth.loop_var: k + part * count}))
+    return replace(work, stmt=stmt)
 
 
 def _has_products(node: Node) -> bool:
