@@ -1,6 +1,6 @@
 """Rings of operand slots that a producer fills and consumers empty, ordered by mbarriers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from tvm import tirx
 
@@ -10,7 +10,7 @@ from ..ir import Code, Expr
 from ..tile.kernel import resolve
 from ..tile.primitives import OPERANDS
 from . import copies, tma
-from .memory import Memory
+from .memory import Memory, Region
 from .work import Work
 
 PRODUCERS = 128
@@ -119,7 +119,9 @@ class Ring:
 
         free = self._wait_until_free()
         if not self.needs_threads:
-            return by_one([self._prefetch(), free, self._start_tma(rank, "arrive.expect_tx")]), self.advance()
+            # A lone slot is free only when the block's last tile is nearly done. Its data can be on the way.
+            early = self.prefetch(rank) if self.stages == 1 and self.memory.kernel.options.blocks else None
+            return by_one([early, free, self._start_tma(rank, "arrive.expect_tx")]), self.advance()
         look_ups = [ir.when(needed, copy.look_up()) for needed, copy in self.copies]
         started = [ir.when(needed, copy.into(self.slot, unroll=False)) for needed, copy in self.copies]
         full = self.full(self.slot)
@@ -130,38 +132,28 @@ class Ring:
         by_tma = self._start_tma(rank, "expect_tx")
         return look_ups, free, by_one(by_tma) if by_tma else None, started, done, self.advance()
 
-    def _prefetch(self) -> Code:
-        """A lone slot is free only when the block's last tile is nearly done. Its data can be on the way."""
-        if self.stages > 1 or self.multicast or not self.memory.kernel.options.blocks:
-            return None
-        code = []
-        for work, (box, _) in zip(self.loads, self.boxes, strict=True):
-            assert box is not None
-            storage = self.memory.region(work.writes[0]).storage
-            code += [box.prefetch(0, j) for j in range(0, storage.shape[1], storage.panel)]
-        return code
+    def _panels(self, rank: Expr) -> Iterator[tuple[tma.Box, bool, Region, list[tuple[Expr, int]]]]:
+        """For each load by TMA: whether it is multicast, and the corners of the panels that this block moves."""
+        for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
+            if box is not None:
+                region = self.memory.region(work.writes[0])
+                (rows, columns), panel = region.storage.shape, region.storage.panel
+                row = rank * (rows // 2) if shared else 0
+                yield box, shared, region, [(row, j) for j in range(0, columns, panel)]
+
+    def prefetch(self, rank: Expr) -> Code:
+        """Bring what TMA would load into the L2 cache."""
+        return [box.prefetch(*corner) for box, _, _, corners in self._panels(rank) for corner in corners]
 
     def _start_tma(self, rank: Expr, expect: str) -> Code:
-        code, nbytes = [], ir.i32(0)
-        for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
-            if box is None:
-                continue
-            region = self.memory.region(work.writes[0])
-            storage = region.storage
-            row = rank * (storage.shape[0] // 2) if shared else 0
+        code, nbytes, full = [], ir.i32(0), self.full(self.slot)
+        for box, shared, region, corners in self._panels(rank):
             panels = [
-                box.load(
-                    region.memory[region.corner(self.slot, row, j)], row, j, self.full(self.slot), shared
-                )
-                for j in range(0, storage.shape[1], storage.panel)
+                box.load(region.memory[region.corner(self.slot, *at)], *at, full, shared) for at in corners
             ]
             code.append(ir.when(box.clips, panels))
-            nbytes += ir.i32(box.clips) * storage.nbytes
-        return (
-            [ptx(f"mbarrier.{expect}.shared.b64", self.full(self.slot), ir.u32(nbytes)), code]
-            if code
-            else None
-        )
+            nbytes += ir.i32(box.clips) * region.storage.nbytes
+        return [ptx(f"mbarrier.{expect}.shared.b64", full, ir.u32(nbytes)), code] if code else None
 
     def acquire(self) -> Code:
         wait = ir.builder.cuda.mbarrier_wait(self.full(self.slot), self.phase)

@@ -1,5 +1,7 @@
 """The Hopper skeleton: a producer warpgroup loads operands while consumer warpgroups multiply them."""
 
+from dataclasses import replace
+
 from tvm import tirx
 
 from .. import ir
@@ -7,7 +9,7 @@ from ..engines.engine import CudaEngine
 from ..engines.instructions import elect, ptx, sync_block, thread
 from ..engines.storage import Registers
 from ..ir import Code, Expr
-from ..tile.kernel import Assign, Branch, Loop, Node, resolve, walk
+from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, resolve, scalar_code, walk
 from . import dependent_launch, tma
 from .arrays import Arrays
 from .consumer import Consumer, Lifetime
@@ -24,6 +26,7 @@ REGISTERS = {256: (40, 232), 384: (32, 160)}
 COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
+WARM = 1
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:
@@ -97,8 +100,10 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     ]
     # No block of a cluster may start before the other's barriers exist. The fence has released them.
     meet = [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")] if memory.clustered else None
+    warming = _warm_cache(kernel, rings, block % 2)
     body = [
         [ir.when(thread() == 0, setup), meet or sync_block()],
+        ir.when(memory.warp == 0, ir.when(elect(), at_block(kernel, block, warming))) if warming else None,
         dependent_launch.wait_for_earlier_kernels(),
         ir.when(memory.warp >= memory.warps, producer, consumer),
     ]
@@ -106,6 +111,32 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     producers = PRODUCERS if copying or shares else 32
     code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
     return Launch(code, maps.host, memory.shared_bytes)
+
+
+def _warm_cache(kernel: Kernel, rings: list[Ring], rank: Expr) -> Code:
+    """Prefetch a tile's first operands while the kernel before is still running. L2 stays coherent with it."""
+    windows = [box.window for ring in rings for box, _ in ring.boxes if box]
+    if (
+        not WARM
+        or not windows
+        or ir.array_reads([scalar_code(kernel.body), [each.origin() for each in windows]])
+    ):
+        return None  # The kernel before may not have written what says where they are.
+    starts = {id(ring.loads[-1]): ring for ring in rings}
+
+    def first_steps(nodes: list[Node]) -> Code:
+        code = []
+        for node in nodes:
+            if isinstance(node, Loop):
+                steps = node.stages * WARM if node.stages > 1 else 1
+                node = replace(node, count=tirx.min(node.count, steps), annotations={"disable_unroll": True})
+            if not isinstance(node, Work):
+                code.append(control(node, first_steps))
+            elif id(node) in starts:
+                code.append(starts[id(node)].prefetch(rank))
+        return code
+
+    return first_steps(kernel.body)
 
 
 def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
