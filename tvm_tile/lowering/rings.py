@@ -133,7 +133,7 @@ class Ring:
         return look_ups, free, by_one(by_tma) if by_tma else None, started, done, self.advance()
 
     def _panels(self, rank: Expr) -> Iterator[tuple[tma.Box, bool, Region, list[tuple[Expr, int]]]]:
-        """For each load by TMA: whether it is multicast, and the corners of the panels that this block moves."""
+        """Each load by TMA, whether it is multicast, and the corners of this block's panels of it."""
         for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
             if box is not None:
                 region = self.memory.region(work.writes[0])

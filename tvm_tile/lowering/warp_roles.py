@@ -114,7 +114,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
 
 
 def _warm_cache(kernel: Kernel, rings: list[Ring], rank: Expr) -> Code:
-    """Prefetch a tile's first operands while the kernel before is still running. L2 stays coherent with it."""
+    """Prefetch a tile's first operands while the kernel before still runs. L2 sees its writes."""
     windows = [box.window for ring in rings for box, _ in ring.boxes if box]
     if (
         not WARM
