@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
 from tvm_tile.ops import Arguments
+from tvm_tile.toolchain.archs import has_clusters
 
 from . import cpu_plans
 from .devices import multiprocessors
@@ -25,6 +26,8 @@ class ReducePlan(NamedTuple):
     """If not 0, the axis is walked in segments of this length, so it may be too long for 32 bits."""
     steps: int = 1
     """How many steps are loaded before the first of them is used."""
+    cluster: int = 1
+    """How many blocks a result's threads are dealt out to. More than one needs sm_90 or later."""
 
     def _repr_html_(self) -> str:
         return display.fields(self)
@@ -120,6 +123,8 @@ def plan_merge(engine: str, is_long: bool) -> ReducePlan:
 
 # Threads for each row, and the elements that each of them holds.
 _ROWS = ((2, 8), (8, 8), (16, 16), (32, 32), (128, 32), (256, 32), (512, 32), (512, 64))
+# The same, and the blocks that those threads lie in. They take the place of the blocks of 512.
+_CLUSTERS = ((512, 32, 2), (1024, 32, 4), (2048, 32, 8), (4096, 32, 8), (4096, 64, 8))
 # Threads across neighbouring rows, threads for each row, and steps.
 _COLUMNS = ((32, 4, 4), (8, 32, 4), (4, 128, 4))
 
@@ -137,6 +142,24 @@ def plan_rows(
 
     `tiles` is how many tiles of a row's size the kernel needs at once.
     """
+    plans, spare = _row_plans(target, dtype, engine, perpendicular, aligned, tiles, may_cluster=True)
+    return _first_to_hold(plans, spare, length, perpendicular)
+
+
+def _first_to_hold(plans: list[RowPlan], spare: RowPlan, length: int, perpendicular: bool) -> RowPlan:
+    return next((each for each in plans if length <= each.width(perpendicular)), spare._replace(split=True))
+
+
+def _row_plans(
+    target: Any,
+    dtype: str,
+    engine: str | None,
+    perpendicular: bool,
+    aligned: bool,
+    tiles: int,
+    may_cluster: bool,
+) -> tuple[list[RowPlan], RowPlan]:
+    """The plans that hold whole rows, the narrowest first, and the one for the chunks of longer rows."""
     vector = min(8, 16 // ir.itemsize(dtype)) if aligned else 1
     if engine_for(engine, target, None) == "cpu":
         plans = [RowPlan("cpu", *tile) for tile in cpu_plans.row_tiles(perpendicular)]
@@ -149,20 +172,24 @@ def plan_rows(
     else:
         # A thread of a block of 512 has 128 registers, and one without vector loads spends more on addresses.
         most = 64 // min(2, tiles) // (2 if ir.itemsize(dtype) == 8 or not aligned else 1)
+        shapes = [(threads, held, 1) for threads, held in _ROWS]
+        if may_cluster and has_clusters(str(target.arch)):
+            shapes = [*(each for each in shapes if each[0] < 512), *_CLUSTERS]
         plans = [
-            RowPlan("simt", max(1, 128 // threads), threads, vector, held // vector)
-            for threads, held in _ROWS
-            if held <= most or threads < 512
+            RowPlan("simt", max(1, 128 // threads), threads, vector, held // vector, cluster=cluster)
+            for threads, held, cluster in shapes
+            if held <= most or threads // cluster < 512
         ]
         spare = plans[4]
-    return next((each for each in plans if length <= each.width(perpendicular)), spare._replace(split=True))
+    return plans, spare
 
 
 def plan_topk(
     target: Any, dtype: str, engine: str | None, length: int, perpendicular: bool, aligned: bool = True
 ) -> RowPlan:
     """A plan that holds a key and a place for each element, or if it splits, for each chunk."""
-    plan = plan_rows(target, dtype, engine, length, perpendicular, aligned, tiles=2)
+    plans, spare = _row_plans(target, dtype, engine, perpendicular, aligned, tiles=2, may_cluster=False)
+    plan = _first_to_hold(plans, spare, length, perpendicular)
     if plan.engine == "cpu":
         tile = cpu_plans.topk_tile(length, perpendicular)
         return plan if tile is None else RowPlan("cpu", *tile, split=True)

@@ -35,11 +35,8 @@ class Block:
     def range(self, buffer: Buffer, start: Expr = 0, end: Expr | None = None) -> tt.ReduceRange:
         origin = [*self.first[: self.axis], start, *self.first[self.axis :]]
         across = len(origin) - 1 - (self.axis == len(origin) - 1)
-        sizes = {name: getattr(self.plan, name) for name in ("outputs", "threads", "vector")}
-        cluster = self.plan.cluster if isinstance(self.plan, RowPlan) else 1
-        return tt.ReduceRange(
-            buffer, origin, axis=self.axis, across=across, end=end, cluster=cluster, **sizes
-        )
+        sizes = {name: getattr(self.plan, name) for name in ("outputs", "threads", "vector", "cluster")}
+        return tt.ReduceRange(buffer, origin, axis=self.axis, across=across, end=end, **sizes)
 
     def results(self, buffer: Buffer, *leading: Expr) -> tt.Strided:
         """The block's results in an array that lacks `axis`."""
@@ -175,5 +172,6 @@ def count_parts(x: Buffer, axis: int, plan: ReducePlan) -> Expr:
     shape = [ir.i32(extent) for extent in x.shape]
     *others, across = without(shape, axis)
     steps = shape[axis] // step_length(plan, axis != len(shape) - 1)
-    enough = op.parts_to_fill(plan.fill, prod(others) * op.ceildiv(across, plan.outputs), steps, LEAST_STEPS)
+    unsplit = prod(others) * op.ceildiv(across, plan.outputs)
+    enough = op.parts_to_fill(plan.fill // plan.cluster, unsplit, steps, LEAST_STEPS)
     return ir.simplify(tirx.max(enough, steps // MOST_STEPS))

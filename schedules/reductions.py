@@ -173,10 +173,10 @@ def position(largest: bool, index_dtype: str) -> Reduction:
 
 def merge_exponentials(a: State, b: State) -> State:
     """For states that hold the largest element and the sum of exp(x - largest). It takes one exponential."""
-    zero = ir.cast(ir.dtype_of(a[0]), 0)
-    # The difference of equal infinities would be NaN.
-    ratio = fast.exp(tirx.Select(a[0] == b[0], zero, -tirx.abs(a[0] - b[0])))
-    return [ieee.maximum(a[0], b[0]), tirx.Select(a[0] < b[0], a[1] * ratio + b[1], b[1] * ratio + a[1])]
+    # The difference of equal infinities is NaN, which this maximum drops.
+    ratio = fast.exp(-fast.maximum(tirx.abs(a[0] - b[0]), ir.cast(ir.dtype_of(a[0]), 0)))
+    smaller, larger = (tirx.Select(a[0] < b[0], *sums) for sums in ((a[1], b[1]), (b[1], a[1])))
+    return [ieee.maximum(a[0], b[0]), smaller * ratio + larger]
 
 
 def _add_logarithm(state: State, count: Expr) -> Expr:
@@ -227,6 +227,8 @@ def named(name: str, dtype: str, index_dtype: str) -> Reduction:
     if name in ("sum", "mean") and dtype in ("float32", "float64"):
         # These have no wider type to be summed in at full speed.
         return _COMPENSATED_SUM if name == "sum" else _mean(_COMPENSATED_SUM)
+    if name in ("any", "all") and dtype == "bool":
+        return replace(reduction, step=lambda state, x: reduction.merge(state, [x]))
     if (name, dtype) == ("prod", "float32"):
         # Every factor would add a rounding error of its own, in whatever order they were taken.
         return _WIDE_PRODUCT

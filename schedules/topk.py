@@ -1,6 +1,7 @@
 """`T.tt.topk`: a block holds a row's candidates, and takes out the largest k times."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from .plans import ENGINE
 from .reduce_held import as_rows, one_axis, with_row_plans
 from .reduce_plan import ReducePlan, RowPlan, plan_topk, step_length
 from .reduce_walk import Block, Fold, blocks, steps_in_part, take, without
-from .reductions import DTYPES, State, comparable, position
+from .reductions import DTYPES, State, comparable
 
 NOWHERE = 2**31 - 1
 """The index of an element that is past the end, or taken already."""
@@ -34,7 +35,8 @@ def _key(x: Expr) -> Expr:
         return x
     dtype = ir.dtype_of(x).replace("float", "int")
     bits, top = tirx.reinterpret(dtype, x), ieee.highest(dtype)
-    return tirx.Select(tirx.isnan(x), top, tirx.Select(bits < 0, -(bits & top), bits))
+    sign = bits >> (8 * ir.itemsize(dtype) - 1)  # All ones, or zero. A second Select would be a branch.
+    return tirx.Select(tirx.isnan(x), top, ((bits & top) ^ sign) - sign)
 
 
 def _nothing(key_dtype: str) -> State:
@@ -52,20 +54,32 @@ def _best(keys: tt.BounceTile, places: tt.BounceTile, count: Expr | None = None)
     return key, place
 
 
+def _step(best: State, elements: State, place: Expr, _: Any) -> State:
+    """A thread meets its elements in order, so an equal one comes too late."""
+    key = _key(elements[0])
+    wins = (key > best[0]) | (best[1] == NOWHERE)
+    return [tirx.max(key, best[0]), tirx.Select(wins, place, best[1])]
+
+
+def _merge(a: State, b: State) -> State:
+    wins = (a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1])
+    return [tirx.max(a[0], b[0]), tirx.Select(wins, a[1], b[1])]
+
+
 def _take_out(
     keys: tt.BounceTile,
     places: tt.BounceTile,
     count: Expr,
     k: Expr,
-    emit: Callable[[Expr, tt.RowWise], None],
+    emit: Callable[[Expr, tt.RowWise], AbstractContextManager[None]],
     successor: Callable[[Best], Best] | None = None,
 ) -> None:
     """Give `emit` each rank's place. A candidate that is taken out makes room for its `successor`."""
     nothing = _nothing(keys.dtype)
     with ir.builder.serial(0, k) as rank:
         _, place = best = _best(keys, places, count)
-        emit(rank, place)
-        following = successor(best) if successor else None
+        with emit(rank, place):
+            following = successor(best) if successor else None
         for n, tile in enumerate((keys, places)):
             tile.load(
                 lambda i, j: tirx.Select(
@@ -88,9 +102,13 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         index = [*outer, tirx.min(across, ir.i32(values.shape[-1]) - 1)]
         return buffer[(*index[:axis], tirx.min(place, ir.i32(buffer.shape[axis]) - 1), *index[axis:])]
 
-    def emit(block: Block, rank: Expr, place: tt.RowWise) -> None:
+    @contextmanager
+    def emit(block: Block, rank: Expr, place: tt.RowWise) -> Iterator[None]:
+        """The value is on its way from memory while the work inside goes on."""
+        value = tt.RowWise(plan.outputs, lambda i: read(x, block, i, place[i]))
+        yield
         place.store(block.results(indices, rank))
-        place.store(block.results(values, rank), lambda i: read(x, block, i, place[i]))
+        value.store(block.results(values, rank))
 
     def held(
         shape: Sequence[int], count: Expr, *sources: Callable[[Expr, Expr], Expr]
@@ -109,10 +127,15 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
 
     step, width = step_length(plan, perpendicular), plan.width(perpendicular)
     chunks = op.parts_to_fill(width, 1, op.ceildiv(length, step), max(2, LEAST_CHUNK // step))
-    merge = position(True, "int32").merge
-    fold = Fold(nothing, lambda best, x, place, _: merge(best, [_key(x[0]), place]), merge, [element])
+    fold = Fold(nothing, _step, _merge, [element], [ieee.lowest(ir.dtype_of(x))])
     bests = fold.scratch("best", [chunks if n == axis else extent for n, extent in enumerate(x.shape)])
-    fold.walk([x], [take(each, by_rank) for each in bests], axis, ReducePlan(*plan[:4]), parts=chunks)
+    fold.walk(
+        [x],
+        [take(each, by_rank) for each in bests],
+        axis,
+        ReducePlan(*plan[:4], cluster=plan.cluster),
+        parts=chunks,
+    )
 
     def successor(block: Block, taken: Best) -> Best:
         """The best that is left in the chunk of an element that was just taken."""
@@ -120,12 +143,13 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         start = tt.RowWise(plan.outputs, lambda i: taken[1][i] // size * size)
         shape = plan.outputs, step
         left = [tt.BounceTile(shape, tt.Filled(each), dtype=ir.dtype_of(each)) for each in nothing]
-        with ir.builder.serial(0, size // step) as n:
+        with ir.builder.serial(0, size // step, annotations={"pragma_unroll": 2}) as n:
 
             def place(i: Expr, j: Expr) -> Expr:
                 return start[i] + n * step + j
 
-            keys = tt.Tile(shape, lambda i, j: _key(ir.cast(element, read(x, block, i, place(i, j)))))
+            elements = tt.Tile(shape, lambda i, j: read(x, block, i, place(i, j)), dtype=element)
+            keys = tt.Tile(shape, lambda i, j: _key(elements[i, j]))
 
             def wins(i: Expr, j: Expr) -> Expr:
                 key, last, here = keys[i, j], taken[0][i], place(i, j)

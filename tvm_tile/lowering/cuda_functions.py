@@ -124,6 +124,11 @@ def choose(operation: str, a: Expr, b: Expr) -> Expr:
     return _function(operation, dtype, [a, b], body)
 
 
+def select(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """`a if condition else b`, with both computed first."""
+    return _function("select", ir.dtype_of(a), [a, b, condition], "return c ? a : b;")
+
+
 def is_nan(x: Expr) -> Expr:
     return _function("isnan", "bool", [x], "return a != a;")
 

@@ -22,7 +22,9 @@ _BRANCHLESS = {tirx.And: tirx.BitwiseAnd, tirx.Or: tirx.BitwiseOr}
 
 def spell_out(code: Any) -> Any:
     """`code` with its arithmetic as calls of CUDA functions. Short floats are computed with in float32."""
-    return ir.rewrite(code, (ir.Call, tirx.Cast, tirx.FloatImm, *_BRANCHLESS, *_OPERATORS), _spelled)
+    return ir.rewrite(
+        code, (ir.Call, tirx.Cast, tirx.FloatImm, tirx.Select, *_BRANCHLESS, *_OPERATORS), _spelled
+    )
 
 
 def _spelled(node: Expr) -> Expr:
@@ -32,10 +34,20 @@ def _spelled(node: Expr) -> Expr:
         return _cast(ir.dtype_of(node), node.value)
     if isinstance(node, ir.Call):
         return _call(node)
+    if isinstance(node, tirx.Select):
+        return _select(node)
     if type(node) in _BRANCHLESS:  # C would branch round a call.
         is_cheap = ir.collect(node.b, ir.Call) and not ir.array_reads(node.b)
         return _BRANCHLESS[type(node)](node.a, node.b) if is_cheap else node
     return _operator(type(node), node.a, node.b) if "float" in ir.dtype_of(node.a) else node
+
+
+def _select(node: Expr) -> Expr:
+    """C would branch round the widening of a 16-bit float, which CUDA's headers write in assembly."""
+    sides = [node.true_value, node.false_value]
+    widens = any(ir.dtype_of(cast.value) in HALVES for cast in ir.collect(sides, tirx.Cast))
+    in_registers = all(load.source.scope() == "local" for load in ir.collect(sides, ir.Load))
+    return cuda.select(node.condition, *sides) if widens and in_registers else node
 
 
 def _constant(dtype: str, value: float) -> Expr:
