@@ -19,9 +19,9 @@ def array(*shape, dtype="float16"):
 CALLS = {
     "sum of rows": lambda: (tt.reduce, array(4096, 8192), "sum", 1),
     "sum of columns": lambda: (tt.reduce, array(256, 65536, dtype="float32"), "sum", 0),
-    "softmax of the widest rows": lambda: (tt.softmax, array(8, 32768, dtype="float32"), -1),
+    "softmax of the widest rows": lambda: (tt.softmax, array(8, 262144, dtype="float32"), -1),
     "softmax of columns": lambda: (tt.softmax, array(512, 512), 0),
-    "layer_norm of the widest rows": lambda: (tt.layer_norm, array(8, 16384), array(16384), array(16384)),
+    "layer_norm of the widest rows": lambda: (tt.layer_norm, array(8, 131072), *[array(131072)] * 2),
 }
 
 

@@ -60,6 +60,15 @@ def test_a_row_of_4096_is_read_once():
     assert kernels.counts.total() == compiled
 
 
+@pytest.mark.slow
+def test_a_cluster_reads_a_long_row_once():
+    run, x = Runner("simt", "sm_90", simulate=True), normal(0, 2, 50_257)
+    x[1, 300:] = -np.inf
+    check(run(tt.softmax, x), softmax, x)
+    (launch,) = run.launches
+    assert launch.global_bytes == 2 * x.nbytes and launch.bank_conflicts == 0
+
+
 @slow_on_simt
 @whole_or_split
 def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(run, engine, split):

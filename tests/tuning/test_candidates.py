@@ -28,8 +28,8 @@ def space_of(call, target=HOPPER, sms=132):
     [
         (partial(tt.matmul, X, X, engine="mma"), {"rows", "columns", "depth", "warps", "stages", "fill"}),
         (partial(tt.attention, HEADS, HEADS, HEADS), {"rows", "keys", "warps", "stages", "fill", "blocks"}),
-        (partial(tt.reduce, X, "sum", 1), {"outputs", "threads", "vector", "fill"}),
-        (partial(tt.softmax, X), {"outputs", "threads", "steps"}),
+        (partial(tt.reduce, X, "sum", 1), {"outputs", "threads", "vector", "fill", "steps", "cluster"}),
+        (partial(tt.softmax, X), {"outputs", "threads", "steps", "cluster"}),
     ],
     ids=["matmul", "attention", "reduce", "softmax"],
 )

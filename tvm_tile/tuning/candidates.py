@@ -10,6 +10,8 @@ from ..schedules.attention.plan import attention_fits
 from ..schedules.devices import multiprocessors, shared_room
 from ..schedules.matmul_plan import MatmulPlan, matmul_plans, matmul_shared_bytes
 from ..schedules.reduce_plan import ReducePlan, RowPlan
+from ..tile.primitives import LARGEST_CLUSTER
+from ..toolchain.archs import has_clusters
 
 KINDS = (MatmulPlan, AttentionPlan, ReducePlan, RowPlan)
 Change = dict[str, Any]
@@ -39,6 +41,8 @@ class Space:
         else:
             sizes = _reduce_changes(plan) if isinstance(plan, ReducePlan) else self._tile_changes(plan)
             changes = [*sizes, *self._splits(plan)]
+        if isinstance(plan, RowPlan | ReducePlan) and self.sms and has_clusters(str(self.target.arch)):
+            changes += _cluster_changes(plan)
         plans = (plan._replace(**change) for change in changes)
         return [each for each in dict.fromkeys(plans) if each != plan and self._fits(each)]
 
@@ -97,7 +101,7 @@ class Space:
 def _reduce_changes(plan: ReducePlan) -> Iterator[Change]:
     yield {"outputs": plan.outputs * 2, "threads": plan.threads // 2}
     yield {"outputs": plan.outputs // 2, "threads": plan.threads * 2}
-    for name in ("outputs", "threads", "vector"):
+    for name in ("outputs", "threads", "vector", "steps"):
         yield from ({name: size} for size in _around(getattr(plan, name)))
 
 
@@ -109,6 +113,14 @@ def _row_changes(plan: RowPlan) -> Iterator[Change]:
         yield {"threads": plan.threads * 2, "steps": plan.steps // 2}
     if plan.split:
         yield from ({"steps": steps} for steps in _around(plan.steps))
+
+
+def _cluster_changes(plan: RowPlan | ReducePlan) -> Iterator[Change]:
+    """A held row keeps its threads. A walk keeps the size of its blocks."""
+    for cluster in _around(plan.cluster):
+        threads = plan.threads if isinstance(plan, RowPlan) else plan.threads * cluster // plan.cluster
+        if cluster <= min(LARGEST_CLUSTER, threads):
+            yield {"cluster": cluster, "threads": threads}
 
 
 def _around(size: int) -> tuple[int, ...]:
