@@ -261,6 +261,22 @@ PAIR_CASES = {
         "cluster_sync();",
         "missing wait",
     ),
+    "relaxed arrival": (
+        """s[t] = t; FIX DO("barrier.cluster.arrive.relaxed;"); DO("barrier.cluster.wait;");
+        x[64 * b + t] = *in_block(s + t, 1 - b); cluster_sync();""",
+        'DO("fence.acq_rel.cluster;");',
+        'DO("fence.acq_rel.cta;");',
+        "race",
+    ),
+    "remote arrival that nobody awaits": (
+        BARRIER.format(1)
+        + """cluster_sync();
+        if (t == 0) PTX("mbarrier.arrive.release.cluster.b64 _, [%0];" :: "l"(in_block(&bar, 1 - b)) : "memory");
+        FIX""",
+        "wait(&bar, 0);",
+        "",
+        "missing wait",
+    ),
     "wait with no arrival": (
         'FIX DO("barrier.cluster.wait;");',
         'DO("barrier.cluster.arrive;");',

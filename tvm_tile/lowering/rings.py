@@ -17,6 +17,11 @@ PRODUCERS = 128
 """The threads that fill a slot when TMA cannot."""
 
 
+def by_one_producer(memory: Memory, code: Code) -> Code:
+    """`code` in the one thread that drives TMA."""
+    return ir.when(memory.warp == memory.warps, ir.when(elect(), code))
+
+
 class Ring:
     """The operands that are first needed together and last needed together."""
 
@@ -105,17 +110,14 @@ class Ring:
         return ir.builder.cuda.mbarrier_wait(self.empty(self.slot), self.phase ^ 1)
 
     def drain(self) -> Code:
-        """The producer's last part. A block must outlive the other block's arrivals on its barriers."""
-        if not self.multicast:
-            return None
+        """Wait until all slots are free. With multicast, a block must outlive the other's arrivals here."""
         return ir.rolled(self.stages, lambda _: [self._wait_until_free(), self.advance()])
 
     def fill(self, rank: Expr, alone: bool) -> Code:
         """The producer's part: wait for a free slot, and load it. With `alone`, one thread runs this."""
-        first = self.memory.warp == self.memory.warps
 
         def by_one(code: Code) -> Code:
-            return code if alone else ir.when(first, ir.when(elect(), code))
+            return code if alone else by_one_producer(self.memory, code)
 
         free = self._wait_until_free()
         if not self.needs_threads:

@@ -15,7 +15,7 @@ from .arrays import Arrays
 from .consumer import Consumer, Lifetime
 from .memory import Memory
 from .pingpong import TEAMS, PingPong
-from .rings import PRODUCERS, Ring
+from .rings import PRODUCERS, Ring, by_one_producer
 from .schedule import Planned
 from .skeleton import Launch, at_block, block_count, control, cuda_kernel
 from .stores import finish_tma_stores, staging_bytes
@@ -73,11 +73,12 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
             if not isinstance(node, Work) or id(node) in starts
         ]
 
-    producer = [each_tile(produce(kernel.body)), [ring.drain() for ring in rings]]
+    filled, drained = each_tile(produce(kernel.body)), [ring.drain() for ring in rings if ring.multicast]
     if copying:
-        producer.append(ptx("cp.async.wait_all") if any(ring.runs_ahead for ring in rings) else None)
+        landed = ptx("cp.async.wait_all") if any(ring.runs_ahead for ring in rings) else None
+        producer = [filled, landed, by_one_producer(memory, drained) if drained else None]
     else:
-        producer = [ir.when(memory.warp == memory.warps, ir.when(elect(), producer))]
+        producer = [by_one_producer(memory, [filled, drained])]
     pingpong = PingPong(memory, rings) if kernel.options.pingpong else None
     reader = Consumer(memory, planned.engine, maps, lifetimes)
     consumer = [reader.around(each_tile(reader.tile(pingpong), pingpong)), finish_tma_stores()]

@@ -1,0 +1,91 @@
+"""The Hopper skeleton's ways of sharing work and shared memory."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm.script import tirx as T
+
+import tvm_tile as tt
+from tests.references import normal
+from tvm_tile.engines import Unsupported
+from tvm_tile.runtime import Runner
+
+
+def signs(seed, *shape):
+    return np.sign(normal(seed, *shape))
+
+
+def clean_report(function, run):
+    (kernel,) = tt.report(tvm.tirx.build(function, run.target)).kernels
+    assert (kernel.spill_bytes, kernel.warnings) == (0, ())
+    return kernel
+
+
+def staircase(rows, depth, cluster=1, warps=None):
+    """Five tiles for each block, of 0 to 4 steps, which leave the ring at every slot and phase."""
+
+    @T.prim_func(s_tir=True)
+    def kernel(
+        A: T.Buffer((200, depth), "float16"),
+        B: T.Buffer((312, depth), "float16"),
+        C: T.Buffer((200, 312), "float16"),
+        S: T.Buffer((5, 200), "float32"),
+    ):
+        for y, x in tt.grid(5, 2, engine="wgmma", warps=warps, blocks=2, cluster=cluster, pingpong=True):
+            c = tt.BounceTile((rows, 64))
+            for z in tt.pipeline(y, stages=3):
+                a = tt.Query(tt.Strided(A, (x * rows, z * 32), (rows, 32)))
+                c.add_product(a, tt.Key(tt.Strided(B, (y * 64, z * 32), (64, 32))))
+            c.store(tt.Strided(C, (x * rows, y * 64), (rows, 64)))
+            c.row_sum().store(tt.Strided(S, (y, x * rows), rows))
+
+    return kernel
+
+
+@pytest.mark.parametrize("depth, cluster", [(120, 2), (117, 2)])
+def test_pingpong_with_tiles_of_unequal_depth(depth, cluster):
+    run, kernel = Runner("wgmma"), staircase(128, depth, cluster=cluster)
+    a, b = signs(0, 200, depth), signs(1, 312, depth)
+    c, sums = np.full((200, 312), np.nan, "float16"), np.full((5, 200), np.nan, "float32")
+    run.build(kernel)(a, b, c, sums)
+    tiles = [a[:, : 32 * y].astype(float) @ b[64 * y : 64 * y + 64, : 32 * y].T for y in range(5)]
+    np.testing.assert_array_equal(c, np.hstack(tiles))
+    np.testing.assert_array_equal(sums, [tile.sum(axis=1) for tile in tiles])
+
+
+def test_what_pingpong_refuses():
+    with pytest.raises(Unsupported, match=r"warps must be \(4, 1\)"):
+        tvm.tirx.build(staircase(128, 120, warps=(8, 1)), Runner("wgmma").target)
+    with pytest.raises(ValueError, match="pingpong needs `blocks`"):
+        tt.grid(2, pingpong=True)
+
+
+@pytest.mark.parametrize("stages, stmatrix", [(27, True), (28, False)])
+def test_stores_make_do_with_the_shared_memory_that_the_rings_leave(stages, stmatrix):
+    @T.prim_func(s_tir=True)
+    def kernel(
+        A: T.Buffer((128, 16), "float16"),
+        B: T.Buffer((128, 16), "float16"),
+        C: T.Buffer((128, 128), "float16"),
+    ):
+        for _ in tt.grid(1, engine="wgmma"):
+            c = tt.Tile((128, 128))
+            for _z in tt.pipeline(1, stages=stages):
+                c.add_product(
+                    tt.Query(tt.Strided(A, (0, 0), (128, 16))), tt.Key(tt.Strided(B, (0, 0), (128, 16)))
+                )
+            c.store(tt.Strided(C, (0, 0), (128, 128)))
+
+    run, a, b, c = Runner("wgmma"), signs(0, 128, 16), signs(1, 128, 16), np.zeros((128, 128), "float16")
+    run.build(kernel)(a, b, c)
+    np.testing.assert_array_equal(c, a.astype(float) @ b.T)
+    assert ("stmatrix" in tt.toolchain.cuda_source(tvm.tirx.build(kernel, run.target))) == stmatrix
+
+
+def test_packed_weights_are_read_by_ldmatrix_in_blocks_that_share_an_sm():
+    run, weights = Runner("wgmma"), tt.quantize(normal(0, 256, 128))
+    plan = tt.schedules.MatmulPlan("wgmma", 128, 16, 128, (8, 1), 4)
+    (function,) = tt.runtime.trace(run.target, tt.matmul, normal(1, 8, 256), weights, plan=plan)
+    kernel = clean_report(function, run)
+    assert kernel.blocks_per_sm >= 3
+    assert (kernel.loop["LDSM"], kernel.loop["HGMMA"]) == (2, 8)
