@@ -55,7 +55,7 @@ def shifted(ptx: str, offset: int) -> Iterator[tuple[str, str]]:
     seen = set()
     for found in _ADDRESS.finditer(ptx):
         opcode = found[0].split()[0]
-        if opcode not in seen and ".param" not in opcode:
+        if opcode not in seen and not re.search(r"\.param|\.prefetch", opcode):  # A prefetch is only a hint.
             seen.add(opcode)
             yield _name(ptx, found), f"{ptx[: found.end()]}+{offset}{ptx[found.end() :]}"
 

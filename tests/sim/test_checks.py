@@ -271,7 +271,8 @@ PAIR_CASES = {
     "remote arrival that nobody awaits": (
         BARRIER.format(1)
         + """cluster_sync();
-        if (t == 0) PTX("mbarrier.arrive.release.cluster.b64 _, [%0];" :: "l"(in_block(&bar, 1 - b)) : "memory");
+        if (t == 0) PTX("mbarrier.arrive.release.cluster.b64 _, [%0];"
+            :: "l"(in_block(&bar, 1 - b)) : "memory");
         FIX""",
         "wait(&bar, 0);",
         "",

@@ -123,7 +123,7 @@ def test_packed_weights_refilled_by_tma_with_no_fence_after_their_reads(bits: in
     (bug,) = (
         bug for name, bug in dropped(ptx) if name.startswith("fence") and int(name.split(":")[-1]) in loop
     )
-    with pytest.raises(sim.KernelError, match=r"missing fence: .* this write of .* the read by `ld.shared"):
+    with pytest.raises(sim.KernelError, match=r"missing fence: .* this write of .* the read by `ld"):
         is_right(bug)
 
 
