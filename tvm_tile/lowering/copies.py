@@ -150,13 +150,13 @@ class Vectors:
             if window.is_guarded:
                 inside = self.work.at(window.inside, i + down, j + right)
             if self.row_starts is not None:
-                line, declaration = _line(window, starts[down // chunks.step])
+                line, declaration = line_at(window, starts[down // chunks.step])
                 return declaration, body(down, right, line[j + right], inside)
             if self.cursor is None:
                 return body(down, right, self.work.at(window.element, i + down, j + right), inside)
             assert rows_axis is not None
             set_address, address = ir.variable("address", self.cursor)
-            line, declaration = _line(window, address)
+            line, declaration = line_at(window, address)
             return (
                 [set_address, ir.when(down > 0, self._moved(address, rows_axis, down))],
                 declaration,
@@ -172,7 +172,7 @@ class Vectors:
         return set_rows, set_columns, tirx.AllocBuffer(starts), shared, chunks.each(one)
 
 
-def _line(window: Window, address: Expr) -> tuple[ir.Buffer, Code]:
+def line_at(window: Window, address: Expr) -> tuple[ir.Buffer, Code]:
     """The window's array from an address on, and its declaration."""
     line = ir.buffer("line", (UNBOUNDED,), ir.dtype_of(window.array), "global")
     return line, view(line, tirx.reinterpret("handle", ir.cast("uint64", address)))

@@ -1,6 +1,6 @@
 """Write tiles from registers to global memory in whole, coalesced vectors."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from math import gcd, prod
 
 from tvm import tirx
@@ -10,10 +10,11 @@ from ..engines.instructions import elect, lane, move, ptx, sync_warp, view
 from ..engines.layout import MMA, Layout, moved
 from ..engines.storage import Shared
 from ..ir import Code, Expr
+from ..tile.reduce_range import strides_of
 from ..toolchain.archs import limits
 from . import tma
 from .arrays import Window
-from .copies import Chunks, Vectors, write_run
+from .copies import Chunks, Vectors, line_at, write_run
 from .memory import Memory, Region
 from .work import Work, works
 
@@ -21,6 +22,10 @@ BAND = 16
 """Rows that a warp passes through shared memory at once."""
 PIECE_BYTES = BAND * 128
 BARRIER_BYTES = 1024
+TURNED = Shared((BAND, 64), 2, swizzled=True)
+"""16 columns of a warpgroup's 64 rows, as they lie in an array whose columns are contiguous."""
+GROUP_BARRIER = 4
+"""The first warpgroup's named barrier for its stores."""
 
 
 def staging_bytes(memory: Memory) -> int:
@@ -51,6 +56,8 @@ def store(memory: Memory, work: Work, layout: Layout, staged: bool, maps: tma.Te
     run = min(layout.run(axis), 16 // size)
     if staged and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
         return _store_staged(memory, work, layout, window, maps)
+    if maps and (box := _turned_box(memory, work, window, maps)):
+        return _store_turned(memory, work, layout, window, box)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
 
     def write(*at: Expr) -> Code:
@@ -93,13 +100,13 @@ def _store_staged(
             code = _write_run(work, region.element(slot, i, j), at, 1, run)
             return ir.when(not guarded or work.at(window.inside, *at), code)
 
-        def value(i: Expr, j: Expr) -> Expr:
-            own = work.stmt.then_case.value
-            own = tirx.if_then_else(window.inside, own, ir.cast(dtype, 0)) if guarded else own
-            return work.at(own, row + i, column + j)
+        def square(n: Expr) -> Code:
+            # Lanes 8q to 8q+7 name the rows of quarter q.
+            rows = region.element(slot, lane() % 16, n * 16 + lane() // 16 * 8)
+            return _stmatrix(work, window, rows, row, column + n * 16)
 
         has_stmatrix = on_hopper and size == 2
-        return _store_matrices(region, slot, value) if has_stmatrix else within.each_run(1, run, write)
+        return ir.unrolled(width // 16, square) if has_stmatrix else within.each_run(1, run, write)
 
     def piece(band: Expr, panel: Expr) -> Code:
         row, column = band * BAND, panel * width
@@ -120,22 +127,75 @@ def _store_staged(
     return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
 
 
-def _store_matrices(region: Region, slot: Expr, value: Callable[[Expr, Expr], Expr]) -> Code:
-    """Fill a slot with 16-bit values, 16x16 of them with each stmatrix."""
+def _stmatrix(
+    work: Work, window: Window, target: Expr, row: Expr, column: Expr, turned: bool = False
+) -> Code:
+    """Write a warp's 16x16 values from (row, column) on. Each lane names a `target` of 16 bytes."""
+    dtype, value = ir.dtype_of(window.array), work.stmt.then_case.value
+    if ir.array_reads(value):
+        value = tirx.if_then_else(window.inside, value, ir.cast(dtype, 0))
+    values, words = ir.buffer("values", (8,), dtype, data_alignment=16), ir.buffer("words", (4,), "uint32")
+    instruction = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
+    return (
+        tirx.AllocBuffer(values),
+        MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], work.at(value, row + i, column + j))),
+        view(words, tirx.address_of(values[0])),
+        ptx(instruction, tirx.address_of(target), *(words[q] for q in range(4))),
+    )
 
-    def square(n: Expr) -> Code:
-        values = ir.buffer("values", (MMA.registers,), ir.dtype_of(region.memory), data_alignment=16)
-        words = ir.buffer("words", (4,), "uint32")
-        # Lanes 8q to 8q+7 name the rows of quarter q.
-        rows = tirx.address_of(region.element(slot, lane() % 16, n * 16 + lane() // 16 * 8))
-        return (
-            tirx.AllocBuffer(values),
-            MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], value(i, n * 16 + j))),
-            view(words, tirx.address_of(values[0])),
-            ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", rows, *(words[q] for q in range(4))),
+
+def _turned_box(memory: Memory, work: Work, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
+    """A map for a wide 16-bit tile whose columns are contiguous in its array, if TMA can store it."""
+    is_wide = len(work.shape) == 2 and work.shape[1] >= 4 * BAND
+    has_room = (memory.staging_bytes or 0) >= TURNED.nbytes
+    if not (is_wide and has_room and ir.itemsize(ir.dtype_of(window.array)) == 2) or window.is_guarded:
+        return None
+    inside = ir.Call(window.inside.op, [*window.inside.args[2:], *window.inside.args[:2]], ret_ty="bool")
+    turned = replace(window, inside=inside, position=window.position[::-1])
+    box = maps.box(turned, work.shape[::-1], TURNED, BAND)
+    return box if box and ir.proves(box.clips) else None
+
+
+def _store_turned(memory: Memory, work: Work, layout: Layout, window: Window, box: tma.Box) -> Code:
+    """A warp's 16 rows would make runs of only 32 bytes, so four warps fill each other's areas.
+
+    Of each 64 columns, a warp gets 16 with all the warpgroup's rows, and sends them.
+    """
+    area, size = memory.staging_bytes or 0, TURNED.itemsize
+    slots, quarter, squares = area // TURNED.nbytes, memory.warp % 4, work.shape[1] // BAND
+    own, rounds = memory.per_warp(area, 1024, "staging"), -(-squares // 4)
+    meet = ptx("bar.sync", ir.u32(GROUP_BARRIER + memory.warp // 4), ir.u32(128))
+    bands, _ = layout.cut((BAND, work.shape[1]))
+
+    def region(warp: Expr) -> Region:
+        return Region(
+            TURNED, memory.shared(ir.dtype_of(window.array)), (own + (warp - quarter) * area) // size
         )
 
-    return ir.unrolled(region.storage.shape[1] // 16, square)
+    def piece(band: Expr, turn: Expr) -> Code:
+        number = bands.compact().register(band, 0) * rounds + turn
+        slot = number % slots
+
+        def square(n: Expr) -> Code:
+            i, j = lane() % 8 + lane() // 16 * 8, quarter * BAND + lane() // 8 % 2 * 8
+            code = _stmatrix(
+                work, window, region(n).element(slot, i, j), band * BAND, (turn * 4 + n) * BAND, True
+            )
+            return ir.when(turn * 4 + n < squares, code)
+
+        source = region(quarter).memory[region(quarter).corner(slot, 0, 0)]
+        corner = (turn * 4 + quarter) * BAND, (memory.uniform(band) - quarter) * BAND
+        send = (
+            ir.when(turn * 4 + quarter < squares, box.store(source, *corner)),
+            ptx("cp.async.bulk.commit_group"),
+        )
+        return (
+            ir.when(number >= slots, [_wait_for_reads(slots - 1), meet]),
+            [ir.unrolled(4, square), tma.fence(), meet, ir.when(elect(), send)],
+        )
+
+    pieces = bands.compact().each(lambda band, _: ir.unrolled(rounds, lambda turn: piece(band, turn)))
+    return _wait_for_reads(0), meet, pieces
 
 
 def _wait_for_reads(pending: int) -> Expr:
@@ -165,8 +225,67 @@ def _copy_out(
             work.at(window.inside, row + i, column + j), ir.assign(target, region.element(0, i, j))
         )
 
-    return (
-        Vectors(memory, work, window, chunks).each(vector, row, column)
-        if vectors
-        else ir.rolled(BAND * width // 32, scalar)
-    )
+    if vectors:
+        return Vectors(memory, work, window, chunks).each(vector, row, column)
+    is_dense = ir.proves(strides_of(window.array)[-1] == 1) and storage.itemsize in (2, 4)
+    if is_dense and window.axis_of(0) is not None and not window.is_guarded:
+        return _copy_out_words(work, window, region, row, column)
+    return ir.rolled(BAND * width // 32, scalar)
+
+
+def _copy_out_words(work: Work, window: Window, region: Region, row: Expr, column: Expr) -> Code:
+    """Copy a piece whose rows start anywhere, 4 bytes for each lane.
+
+    A row of 16-bit values that starts within a word is read one element further on, and its ends go alone.
+    """
+    storage, rows_axis = region.storage, window.axis_of(0)
+    assert rows_axis is not None
+    per_word = 4 // storage.itemsize
+    across = storage.shape[1] // per_word
+    set_rows, rows = ir.variable("rows", window.valid(0) - row)
+    set_columns, columns = ir.variable("columns", tirx.min(window.valid(1) - column, storage.shape[1]))
+
+    def address(i: Expr, j: Expr) -> tuple[Code, Expr]:
+        element = work.at(window.element, row + i, column + j)
+        return ir.variable("address", tirx.reinterpret("uint64", tirx.address_of(element)))
+
+    def skipped(start: Expr) -> Expr:
+        return ir.i32(ir.u32(start) >> ir.u32(1) & ir.u32(1)) if per_word == 2 else ir.i32(0)
+
+    first_row, first_column, step = lane() // across, lane() % across * per_word, 32 // across
+    set_start, start = address(first_row, first_column)
+    stride = ir.cast("uint64", strides_of(window.array)[rows_axis] * (step * storage.itemsize))
+
+    # Rows two apart start alike.
+    skips = [skipped(start), skipped(start + stride)]
+    values = ir.buffer("values", (BAND // step * per_word,), ir.dtype_of(window.array), data_alignment=16)
+    words = ir.buffer("words", (BAND // step,), "uint32")
+
+    def read(n: int) -> Code:
+        i, j = first_row + n * step, first_column + skips[n % 2]
+        return [
+            ir.assign(values[n * per_word + e], region.element(0, i, (j + e) % storage.shape[1]))
+            for e in range(per_word)
+        ]
+
+    def write(n: int) -> Code:
+        target = start + stride * ir.cast("uint64", n) + ir.cast("uint64", 2 * skips[n % 2])
+        inside = tirx.all(first_row + n * step < rows, first_column + skips[n % 2] + per_word <= columns)
+        return ptx("st.global.b32", tirx.reinterpret("handle", target), words[n], pred=inside)
+
+    # With all the reads first and no branch, their waits overlap.
+    turns = range(BAND // step)
+    code = [
+        [set_rows, set_columns, set_start, tirx.AllocBuffer(values), view(words, tirx.address_of(values[0]))],
+        [read(n) for n in turns],
+        [write(n) for n in turns],
+    ]
+    if per_word == 1:
+        return code
+    # An end is left over if its word has no other element of the piece.
+    i, is_last = lane() // 2, lane() % 2
+    j = is_last * (columns - 1)
+    set_end, end = address(i, j)
+    line, declaration = line_at(window, end)
+    is_alone = tirx.all(i < rows, columns > 0, skipped(end) != is_last)
+    return code, set_end, ir.when(is_alone, [declaration, ir.assign(line[0], region.element(0, i, j))])
