@@ -52,7 +52,7 @@ class Case:
 
 CASES = [
     Case("matmul", "wmma", (128, 128, 32), 4, limit=160),
-    Case("matmul", "wmma", (128, 128, 32), 4, "bfloat16"),
+    Case("matmul", "wmma", (128, 128, 32), 4, "bfloat16", limit=160),
     Case("matmul", "mma", (128, 128, 32), 4, limit=133),
     Case("matmul", "wgmma", (128, 256, 64), 8, limit=86),
     Case("attention", "wmma", (128, 64, 128), 8),

@@ -64,8 +64,9 @@ def test_flash_attention(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["wmma"])
-def test_contiguous_lanes(run):
-    check_flash(run.build(flash("wmma", "contiguous")))
+@pytest.mark.parametrize("lanes", ["contiguous", "interleaved"])
+def test_one_row_for_each_lane(run, lanes):
+    check_flash(run.build(flash("wmma", lanes)))
 
 
 def test_a_kernel_survives_printing():

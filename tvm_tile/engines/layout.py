@@ -183,6 +183,8 @@ BOUNCE = {
     # Neighbouring lanes take rows two apart, which are in different banks of the warp's slice.
     "split_rows": Layout().repeat(1, 4).spread(1, 4, 1).spread(0, 2, 16).spread(0, 4, 4).repeat(0, 2),
     "contiguous": Layout().repeat(1, 8).spread(1, 2, 1).spread(0, 16, 2),
+    # Also one row for each lane. The two lanes of a row take runs of 4 in turn, and so meet no bank twice.
+    "interleaved": Layout().repeat(1, 4).spread(1, 2, 1).repeat(1, 2).spread(0, 16, 2),
 }
 """A warp's register copy of a 16x16 WMMA fragment."""
 

@@ -1,7 +1,7 @@
 """The portable tensor-core engine: `nvcuda::wmma` on 16x16x16 fragments."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from tvm import tirx
@@ -16,7 +16,7 @@ from ..toolchain.archs import capability
 from . import bounce, layout
 from .engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from .fragments import schedule_product
-from .instructions import FRAGMENT, SCRATCH, move, sync_warp, view
+from .instructions import FRAGMENT, SCRATCH, move, sync_warp, thread, view
 from .intrinsics import Product, copy_intrinsic, intrinsic, tensorize_pieces
 from .layout import Layout
 from .storage import Fragments, Shared, Storage
@@ -73,14 +73,33 @@ def _load(product: Product, index: int, pieces: Layout, shared: Shared) -> tuple
     scope = f"wmma.matrix_{side}"
 
     def code(target: Buffer, source: Buffer) -> Code:
-        return tirx.tvm_load_matrix_sync(
-            *_fragment(target), tirx.address_of(source[0, 0]), shared.pitch, order
-        )
+        matrix = tirx.address_of(source[0, 0]), shared.pitch
+        if dtype == "bfloat16":
+            return _load_bfloat16(target, side, order.removesuffix("_major"), *matrix)
+        return tirx.tvm_load_matrix_sync(*_fragment(target), *matrix, order)
 
     name = f"wmma_load_{side}_{dtype}_{order}_pitch{shared.pitch}"
     return Fragments(pieces, scope), copy_intrinsic(
         name, (PIECE, dtype, scope), (PIECE, dtype, shared.scope), code
     )
+
+
+def _load_bfloat16(target: Buffer, side: str, order: str, pointer: Expr, pitch: int) -> Code:
+    """NVRTC gives these loads a generic address, and ptxas then reads word by word, with no ldmatrix."""
+    name = f"tt_load_{side}_{order}_{pitch}"
+    instruction = f"wmma.load.{side}.sync.aligned.{order}.m16n16k16.shared.bf16"
+    source = (
+        f"template <class F> __forceinline__ __device__ void {name}(F* f, int n, void* p) "
+        "{ unsigned* r = (unsigned*)f[n].x; "
+        f'asm volatile("{instruction} {{%0, %1, %2, %3}}, [%4], {pitch};" '
+        ': "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) '
+        ': "l"(__cvta_generic_to_shared(p)) : "memory"); }\n'
+    )
+    # TVM learns the fragment's shape and order from its own load, which never runs.
+    never = ir.when(
+        thread() < 0, tirx.tvm_load_matrix_sync(*_fragment(target), pointer, pitch, f"{order}_major")
+    )
+    return never, ir.builder.cuda.func_call(name, *_fragment(target)[::4], pointer, source_code=source)
 
 
 def _multiply(c: Buffer, a: Buffer, b: Buffer) -> Code:
@@ -139,7 +158,8 @@ def _schedule_scale(sch: Any, block: Any, args: Arguments, arrangement: Arrangem
     count = shape_of(args.c)[1] // 16 // arrangement.warps[1]
     bands, _ = _pieces(arrangement, args.c).cut((1, count))
     _, rows = arrangement.layout(args.factors.name).cut(PIECE[:1])
-    lanes = next(atom for atom in layout.BOUNCE.values() if atom.rows() == rows)
+    # Of the layouts that deal out rows alike, the last has the fewest bank conflicts.
+    *_, lanes = (atom for atom in layout.BOUNCE.values() if atom.rows() == rows)
 
     def code(c: Buffer, factors: Buffer) -> Code:
         def repeat(slice_: Buffer, i: Expr, j: Expr) -> Code:
@@ -147,13 +167,16 @@ def _schedule_scale(sch: Any, block: Any, args: Arguments, arrangement: Arrangem
             fill = ir.unrolled(4, lambda e: ir.assign(run[e], factors[i]))
             return tirx.AllocBuffer(run), fill, move(slice_[i * SLICE_PITCH + j], run[0], 4)
 
-        return _through_slice(
+        scale = _through_slice(
             "float32",
             lambda slice_: lanes.each_run(1, 4, partial(repeat, slice_)),
             lambda slice_: ir.builder.cuda.func_call(
                 "tt_scale_sums", *_fragment(c)[::4], count, *_matrix(slice_), source_code=SCALE_SUMS
             ),
         )
+        # An online softmax's factors are 1 unless a maximum has moved, which it does less and less often.
+        changes = reduce(tirx.Or, (tirx.NE(factors[i], ir.cast("float32", 1)) for (i,) in rows.positions()))
+        return ir.when(ir.builder.cuda.any_sync(ir.u32(0xFFFFFFFF), changes) != 0, scale)
 
     band = (16, 16 * count)
     pieces = {"c": (band, "float32", ACCUMULATOR), "factors": (PIECE[:1], "float32", "local")}

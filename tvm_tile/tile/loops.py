@@ -19,7 +19,7 @@ def grid(
     *extents: Expr,
     engine: str | None = None,
     warps: tuple[int, int] | None = None,
-    lanes: Literal["split_rows", "contiguous"] = "split_rows",
+    lanes: Literal["split_rows", "contiguous", "interleaved"] = "split_rows",
     blocks: int | None = None,
     cluster: int = 1,
     precision: Literal["full", "tf32"] = "full",

@@ -273,7 +273,7 @@ LAUNCH = (
     .option("name", str)
     .option("engine", str | None)
     .option("warps", tuple[int, int] | None)
-    .option("lanes", Literal["split_rows", "contiguous"])
+    .option("lanes", Literal["split_rows", "contiguous", "interleaved"])
     .option("blocks", int | None)
     .option("cluster", Literal[1, 2])
     .option("precision", Literal["full", "tf32"])
