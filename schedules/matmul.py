@@ -14,6 +14,9 @@ from . import operands as op
 from .matmul_finish import Finish
 from .matmul_plan import MatmulPlan
 
+GROUP_ROWS = 2048
+"""Blocks sweep the columns of this many rows before moving on, so a wave shares its operands in L2."""
+
 Corner = tuple[Expr, Expr]
 Shape = tuple[int, ...]
 
@@ -94,7 +97,7 @@ class Product:
     def corner(self, index: Expr, rank: Expr) -> Corner:
         """Where a block's tile starts, in the `index`th cluster of a matrix."""
         plan = self.plan
-        band, place = op.in_groups(index, *self.clusters, max(1, plan.group_rows // plan.cluster_shape[0]))
+        band, place = op.in_groups(index, *self.clusters, max(1, GROUP_ROWS // plan.cluster_shape[0]))
         if plan.across:
             return band * plan.rows, (place * plan.cluster + rank) * plan.columns
         return (band * plan.cluster + rank) * plan.rows, place * plan.columns

@@ -91,7 +91,8 @@ def _describe(args: Arguments, target: Any) -> None:
         turns = needs_depth_last(plan.engine, dtype)
         left = repacked("repacked_a", a, a.transposed and not turns) if repack[0] else a
         right = repacked("repacked_b", b, b.transposed or turns) if repack[1] else b
-        multiply(left, right, c, ir.i32(k), plan, finish, target, args.precision)
+        operands = (right.T, left.T, c.T) if plan.transposed else (left, right, c)
+        multiply(*operands, ir.i32(k), plan, finish, target, args.precision)
 
     by_rows(m, (n, k), () if args.plan else few_rows(target), choose, describe)
 

@@ -1,6 +1,6 @@
-"""Tile sizes for a matmul, and the cost model that picks among them."""
+"""The plans that a matmul may take, and the choice among them."""
 
-from math import ceil
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
@@ -10,6 +10,7 @@ from tvm_tile.toolchain.archs import capability, limits
 
 from . import cpu_plans
 from .devices import multiprocessors, shared_bytes, shared_room
+from .matmul_cost import Card, Problem, microseconds
 
 
 class MatmulPlan(NamedTuple):
@@ -33,8 +34,8 @@ class MatmulPlan(NamedTuple):
     """With `fill`, whether only the tiles after the last whole wave of that many are split (stream-K)."""
     pingpong: bool = False
     """With `blocks`, whether a block has two sets of `warps` that take tiles in turn."""
-    group_rows: int = 1024
-    """Blocks sweep the columns of this many rows before moving on, which keeps those rows of A in L2."""
+    transposed: bool = False
+    """Whether it computes the transpose of the result, with its rows along N and its columns along M."""
 
     @property
     def cluster_shape(self) -> tuple[int, int]:
@@ -47,42 +48,83 @@ class MatmulPlan(NamedTuple):
         return display.fields(self)
 
 
-LEAST_STEPS = 4
-"""A part of a split K takes at least this many steps."""
 WEIGHT_DEPTH = 128
 """Quantised weights along K in one packed block, which is one step of the kernel."""
 
-# (rows, columns, bytes of depth, warps, stages), the largest first.
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: tuple[int, int]
+    stages: int
+    """The most that are of use."""
+    ways: str = "whole split"
+    """The plans made of it. Each is "whole", or some of pairs, split, stream, pingpong and transposed."""
+
+
+def _wgmma(rows: int, columns: int, ways: str, depth_bytes: int = 128) -> _Tile:
+    warps = {64: 4, 192: 12}.get(rows, 8)
+    return _Tile(rows, columns, depth_bytes, (4 if "pingpong" in ways else warps, 1), 8, ways)
+
+
+# The largest first. Many widths let some plan fill the last wave, whatever the sizes.
+_WGMMA_TILES = [
+    _wgmma(128, 256, "pairs whole split pairs+split pairs+stream"),
+    _wgmma(128, 224, "pairs whole"),
+    _wgmma(128, 192, "pairs whole"),
+    _wgmma(128, 160, "pairs whole"),
+    _wgmma(128, 128, "pairs whole split pairs+stream stream"),
+    _wgmma(128, 96, "pairs whole"),
+    _wgmma(128, 64, "pairs whole split"),
+    *(_wgmma(192, columns, "whole") for columns in (192, 160, 128, 96)),
+    _wgmma(256, 160, "whole"),
+    _wgmma(256, 96, "whole"),
+    _wgmma(128, 192, "pairs+pingpong pingpong"),
+    _wgmma(128, 128, "pairs+pingpong pingpong"),
+    _wgmma(64, 192, "whole"),
+    _wgmma(64, 128, "whole split"),
+    _wgmma(64, 96, "whole"),
+    _wgmma(64, 64, "whole split", 256),
+    _wgmma(64, 32, "whole split", 256),
+    *(_wgmma(256, columns, "transposed") for columns in (176, 144, 112)),
+    *(_wgmma(128, columns, "transposed") for columns in (208, 176, 144, 112, 80, 48)),
+    *(_wgmma(64, columns, "transposed transposed+split", 256) for columns in (112, 48, 32, 16)),
+]
+_THIN_TILES = [
+    _Tile(16, 64, 256, (1, 4), 4),
+    _Tile(16, 32, 512, (1, 2), 4),
+    _Tile(16, 16, 512, (1, 1), 6),
+    _Tile(32, 32, 512, (2, 2), 4),
+    _Tile(128, 16, 128, (4, 1), 4),
+]
 _FRAGMENT_TILES = [
-    (128, 128, 64, (2, 2), 4),
-    (64, 64, 128, (2, 2), 4),
-    (16, 128, 128, (1, 4), 4),
-    (128, 16, 128, (4, 1), 4),
+    _Tile(128, 128, 64, (2, 2), 4, "whole split stream"),
+    _Tile(64, 64, 128, (2, 2), 4),
+    *_THIN_TILES,
 ]
 _TILES = {
-    "wgmma": [(128, 256, 128, (8, 1), 4), (128, 128, 128, (8, 1), 5), (64, 128, 128, (4, 1), 6)],
+    "wgmma": _WGMMA_TILES,
     "mma": _FRAGMENT_TILES,
     "wmma": _FRAGMENT_TILES,
-    "simt": [(128, 128, 64, (4, 2), 3), (64, 64, 64, (2, 2), 3), (8, 128, 128, (1, 4), 3)],
+    "simt": [_Tile(128, 128, 64, (4, 2), 3), _Tile(64, 64, 64, (2, 2), 3), _Tile(8, 128, 128, (1, 4), 3)],
 }
 # float64 sums take two registers each, and those of fp8 need more for their short sums.
 _MOST_SUMS = {"float64": 64 * 64, "float8_e4m3fn": 128 * 128, "float8_e5m2": 128 * 128}
 # Rows of weights by columns of activations. The depth is that of a packed block.
 _WEIGHT_TILES = {
-    "wgmma": [(128, columns, 0, (8, 1), 6) for columns in (256, 128, 64, 32, 16)]
-    + [(64, columns, 0, (4, 1), 8) for columns in (32, 16)],
-    "mma": [(128, columns, 0, (4, 1), 4) for columns in (64, 32, 16)]
-    + [(64, columns, 0, (4, 1), 6) for columns in (32, 16)],
-    "wmma": [(64, columns, 0, (4, 1), 4) for columns in (64, 32, 16)],
-    "simt": [(64, 64, 0, (4, 1), 3), (32, 32, 0, (4, 1), 3), (32, 16, 0, (4, 1), 3)],
+    "wgmma": [_Tile(128, columns, 0, (8, 1), 6) for columns in (256, 192, 128, 96, 64)]
+    + [_Tile(256, columns, 0, (8, 1), 5) for columns in (128, 64, 32, 16)]
+    + [_Tile(64, columns, 0, (4, 1), 5) for columns in (128, 64, 32, 16)],
+    "mma": [_Tile(128, columns, 0, (4, 1), 4) for columns in (64, 32, 16)]
+    + [_Tile(64, columns, 0, (4, 1), 6) for columns in (32, 16)],
+    "wmma": [_Tile(64, columns, 0, (4, 1), 4) for columns in (64, 32, 16)],
+    "simt": [_Tile(64, 64, 0, (4, 1), 3), _Tile(32, 32, 0, (4, 1), 3), _Tile(32, 16, 0, (4, 1), 3)],
 }
-# Rough rates of one SM, per clock: multiply-adds (on tensor cores, of 16-bit floats), weights unpacked,
-# and bytes from L2 and from DRAM.
-_PRODUCTS = {"wgmma": 2048, "mma": 1024, "wmma": 900, "simt": 64}
-_UNPACKED, _L2_BYTES, _DRAM_BYTES = 48, 48, 13
-_LAUNCH_CLOCKS, _TILE_CLOCKS, _LATENCY = 5000, 1000, 1500
-_CLEAR_GAIN = 2
-"""A fused product stays one launch unless splitting K is this many times as fast, with launches to spare."""
+_MOST_RESIDENT = 4
+"""More blocks than this on a multiprocessor hide nothing further."""
+_OTHER_REGISTERS = 64
+"""About how many a thread needs beside its sums."""
 
 
 def few_rows(target: Any) -> tuple[int, ...]:
@@ -94,34 +136,50 @@ def matmul_plans(
     target: Any, dtype: str, engine: str | None, precision: str = "full", weight_bits: int = 0
 ) -> list[MatmulPlan]:
     """The plans that fit the target. With no engine named, the fastest one's, and mma's for thin shapes."""
-    chosen, size = engine_for(engine, target, dtype, precision), ir.itemsize(dtype)
+    chosen = engine_for(engine, target, dtype, precision)
     if chosen == "cpu":
         plans = [MatmulPlan("cpu", *tile) for tile in cpu_plans.MATMUL_TILES]
         return [plan._replace(depth=WEIGHT_DEPTH) for plan in plans] if weight_bits else plans
-    limit, most, sms = limits(str(target.arch)), shared_room(target), multiprocessors(target)
     table = _WEIGHT_TILES if weight_bits else _TILES
-    tiles = [(chosen, *each) for each in table[chosen]]
+    tiles = [(chosen, each) for each in table[chosen]]
     if engine is None and chosen == "wgmma":
-        tiles += [("mma", *each) for each in table["mma"][1:]]
-    plans = []
-    for name, rows, columns, depth_bytes, warps, stages in tiles:
-        if rows * columns > _MOST_SUMS.get(dtype, rows * columns):
-            continue
-        is_alone = name == "wgmma"
-        if "float8" in dtype and name == "mma" and rows * columns == _MOST_SUMS[dtype]:
-            warps, is_alone = (4, 2), True
-        depth = WEIGHT_DEPTH if weight_bits else depth_bytes // size
-        plan = MatmulPlan(
-            name, rows, columns, depth, warps, stages, blocks=sms // 2 * 2 if name == "wgmma" else None
+        tiles += [("mma", each) for each in (table["mma"][1:] if weight_bits else _THIN_TILES)]
+    device = str(target.arch), shared_room(target), multiprocessors(target)
+    return [plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, *device)]
+
+
+@lru_cache(maxsize=4096)
+def _plans_of(
+    engine: str, tile: _Tile, dtype: str, weight_bits: int, arch: str, most: int, sms: int
+) -> list[MatmulPlan]:
+    """A tile's plans, with as many stages as fit `most` bytes of shared memory."""
+    rows, columns, depth_bytes, warps, stages, ways = tile
+    if rows * columns * (2 if "pingpong" in ways else 1) > _MOST_SUMS.get(dtype, 2 * rows * columns):
+        return []
+    # Two blocks on an SM hide each other's barriers. On wgmma, the producer does that.
+    is_alone = engine == "wgmma" and not (weight_bits and columns <= 32)
+    if "float8" in dtype and engine == "mma" and rows * columns == _MOST_SUMS[dtype]:
+        warps, is_alone = (4, 2), True
+    depth = WEIGHT_DEPTH if weight_bits else depth_bytes // ir.itemsize(dtype)
+    blocks = sms // 2 * 2 if engine == "wgmma" and is_alone else None
+    plan = MatmulPlan(engine, rows, columns, depth, warps, stages, blocks=blocks, pingpong="pingpong" in ways)
+    room = most if is_alone else min(most, limits(arch).shared_per_sm // 2 - 1024)
+    while plan.stages > 2 and matmul_shared_bytes(plan, dtype, weight_bits) > room:
+        plan = plan._replace(stages=plan.stages - 1)
+    if matmul_shared_bytes(plan, dtype, weight_bits) > most:
+        return []
+    fill = blocks or sms * _resident(plan, dtype, weight_bits, arch)
+    return [
+        plan._replace(
+            cluster=2 if "pairs" in way else 1,
+            fill=fill if "split" in way or "stream" in way else 0,
+            stream="stream" in way,
+            transposed="transposed" in way,
         )
-        # Two blocks on an SM hide each other's barriers. On wgmma, the producer does that.
-        room = most if is_alone else min(most, limit.shared_per_sm // 2 - 1024)
-        while plan.stages > 2 and matmul_shared_bytes(plan, dtype, weight_bits) > room:
-            plan = plan._replace(stages=plan.stages - 1)
-        if matmul_shared_bytes(plan, dtype, weight_bits) <= most:
-            plans += [plan._replace(cluster=2)] if name == "wgmma" and rows == 128 and not weight_bits else []
-            plans += [plan, plan._replace(fill=sms if name == "wgmma" else 2 * sms)]
-    return plans
+        for way in ways.split()
+        # Other types are fast only along K, and B is then the operand that would have to be turned.
+        if "transposed" not in way or ir.itemsize(dtype) == 2
+    ]
 
 
 def matmul_shared_bytes(plan: MatmulPlan, dtype: str, weight_bits: int) -> int:
@@ -132,7 +190,39 @@ def matmul_shared_bytes(plan: MatmulPlan, dtype: str, weight_bits: int) -> int:
         unpacked = [(rows, depth)] * (name in ("wmma", "simt"))
         return shared_bytes(name, dtype, warps, [words, (8, rows), (columns, depth)] * stages + unpacked)
     orders = [[(rows, depth), (columns, depth)], [(depth, max(rows, 16)), (depth, columns)]]
+    warps = warps[0] * (2 if plan.pingpong else 1), warps[1]
     return max(shared_bytes(name, dtype, warps, each * stages) for each in orders)
+
+
+@lru_cache(maxsize=4096)
+def _resident(plan: MatmulPlan, dtype: str, weight_bits: int, arch: str) -> int:
+    """About how many of a plan's blocks a multiprocessor runs at once."""
+    if plan.blocks:
+        return 1
+    threads = 32 * plan.warps[0] * plan.warps[1]
+    registers = min(plan.rows * plan.columns // threads + _OTHER_REGISTERS, limits(arch).registers_per_thread)
+    threads += 32 * (plan.engine == "wgmma")
+    fitting = limits(arch).resident_blocks(threads, registers, matmul_shared_bytes(plan, dtype, weight_bits))
+    return max(1, min(fitting, _MOST_RESIDENT))
+
+
+def as_seen_by(
+    plan: MatmulPlan,
+    target: Any,
+    dtype: str,
+    batch: int,
+    m: int,
+    n: int,
+    k: int,
+    fused: bool = False,
+    weight_bits: int = 0,
+) -> tuple[Problem, Card]:
+    """What the cost model needs to know beside the plan."""
+    arch = str(target.arch)
+    rows, columns = (n, m) if weight_bits or plan.transposed else (m, n)
+    problem = Problem(batch, rows, columns, k, ir.itemsize(dtype), weight_bits, fused)
+    slowness = 2 if capability(arch) in (75, 86, 89) else 1
+    return problem, Card(multiprocessors(target), _resident(plan, dtype, weight_bits, arch), slowness)
 
 
 def plan_matmul(
@@ -152,34 +242,14 @@ def plan_matmul(
     `fused` says that there is a scale, a bias or an epilogue. With `weight_bits`, B is quantised, and the
     kernel computes the transpose of the result: the plan's rows run along N, and its columns along M.
     """
-    plans, size = matmul_plans(target, dtype, engine, precision, weight_bits), ir.itemsize(dtype)
-    m, n, left_size = (n, m, weight_bits / 8) if weight_bits else (m, n, size)
+    plans = matmul_plans(target, dtype, engine, precision, weight_bits)
     if plans[0].engine == "cpu":
-        rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, m, n, k)
+        sizes = (n, m, k) if weight_bits else (m, n, k)
+        rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, *sizes)
         return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH if weight_bits else depth, fill=fill)
-    sms = multiprocessors(target)
 
-    def clocks(plan: MatmulPlan) -> float:
-        tiles = batch * ceil(m / plan.rows / plan.cluster) * plan.cluster * ceil(n / plan.columns)
-        steps = ceil(k / plan.depth)
-        parts = max(1, min(plan.fill // max(tiles, 1), steps // LEAST_STEPS))
-        rate = _PRODUCTS[plan.engine] / (2 if capability(str(target.arch)) in (75, 86, 89) else 1)
-        rate *= 1 if plan.engine == "simt" else 2 / size
-        loaded = min(m, plan.rows) * left_size + min(n, plan.columns) / plan.cluster * size
-        computed = plan.rows * (plan.columns / rate + bool(weight_bits) / _UNPACKED)
-        # Loads overlap products, but not perfectly, so of two equal plans the one that loads less wins.
-        step = plan.depth * (max(computed, loaded / _L2_BYTES) + loaded / _L2_BYTES / 8)
-        working = ceil(tiles * parts / sms) * (ceil(steps / parts) * step + _TILE_CLOCKS)
-        # A block has only its other stages in flight, so few blocks of small tiles cannot keep DRAM busy.
-        together = sms * (1 if plan.engine == "wgmma" else 2)
-        working = max(
-            working, ceil(tiles * parts / together) * ceil(steps / parts) * _LATENCY / (plan.stages - 1)
-        )
-        merging = _LAUNCH_CLOCKS + 8 * parts * batch * m * n / (sms * _L2_BYTES) if plan.fill else 0
-        total = (
-            max(working, batch * (m * left_size + n * size) * k / (sms * _DRAM_BYTES)) + working / 8 + merging
-        )
-        return (total + 2 * _LAUNCH_CLOCKS) * _CLEAR_GAIN if fused and plan.fill else total
+    def time(plan: MatmulPlan) -> float:
+        return microseconds(plan, *as_seen_by(plan, target, dtype, batch, m, n, k, fused, weight_bits))
 
     # Up to 32 rows of A meet each quantised weight in one pass.
-    return min(plans, key=lambda plan: (weight_bits > 0 and plan.columns < min(n, 32), clocks(plan)))
+    return min((plan for plan in plans if not weight_bits or plan.columns >= min(m, 32)), key=time)

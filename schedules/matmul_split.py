@@ -16,8 +16,8 @@ from tvm_tile.ir import Buffer, Expr
 
 from . import operands as op
 from .matmul import Corner, Matrices, Product, store
+from .matmul_cost import LEAST_STEPS
 from .matmul_finish import Finish
-from .matmul_plan import LEAST_STEPS
 from .plans import MOST, by_length
 from .reduce import may_be_aligned, reduce_axis
 from .reduce_plan import ReducePlan

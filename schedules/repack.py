@@ -40,9 +40,10 @@ def choose_repack(
     if plan.engine == "cpu" or k < LEAST_DEPTH or prod(sizes) < LEAST_PRODUCTS:
         return False, False
     turns = needs_depth_last(plan.engine, dtype)
+    rows, columns = (plan.columns, plan.rows) if plan.transposed else (plan.rows, plan.columns)
     return (
-        n > plan.columns and (unaligned[0] or (turns and transposed[0])),
-        m > plan.rows and (unaligned[1] or (turns and not transposed[1])),
+        n > columns and (unaligned[0] or (turns and transposed[0])),
+        m > rows and (unaligned[1] or (turns and not transposed[1])),
     )
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from math import ceil
 
-from tvm_tile.schedules.matmul_plan import LEAST_STEPS, MatmulPlan, plan_matmul
+from tvm_tile.schedules.matmul_cost import divide
+from tvm_tile.schedules.matmul_plan import MatmulPlan, as_seen_by, plan_matmul
 
 from .models import MODELS, TOKENS
 from .usage import H100, SMS, Usage, is_worth_sharing
@@ -23,21 +24,11 @@ def usages() -> Iterator[Usage]:
 
 def usage(name: str, plan: MatmulPlan, m: int, n: int, k: int, weight_bits: int = 0) -> Usage:
     moved = 2 * m * (k + n) + n * k * (weight_bits or 16) / 8
-    if weight_bits:  # The kernel computes the transpose.
-        m, n = n, m
-    rows, columns = plan.cluster_shape
-    tiles, steps = ceil(m / rows) * ceil(n / columns) * plan.cluster, ceil(k / plan.depth)
-    if plan.stream:
-        left_over = tiles % plan.fill
-        run = max(ceil(left_over * steps / plan.fill), min(LEAST_STEPS, steps))
-        workers = ceil(left_over * steps / run)
-        longest = (tiles - left_over) // SMS * steps + ceil(workers / SMS) * run
-        partial_sums = (workers + left_over) * plan.rows * plan.columns
-    else:
-        parts = max(1, min(plan.fill // tiles, steps // LEAST_STEPS))
-        longest = ceil(tiles * parts / SMS) * ceil(steps / parts)
-        partial_sums = parts * m * n if plan.fill else 0
+    problem, _ = as_seen_by(plan, H100, "bfloat16", 1, m, n, k, weight_bits=weight_bits)
+    tiles, _, steps, _, longest, partial_sums = divide(plan, problem, SMS)
     least_rows, least_columns = _SMALLEST_TILE[plan.engine]
-    forced = ceil(m / least_rows) * least_rows * ceil(n / least_columns) * least_columns
+    forced = (
+        ceil(problem.rows / least_rows) * least_rows * ceil(problem.columns / least_columns) * least_columns
+    )
     busy = tiles * steps / (SMS * longest) if is_worth_sharing(2 * m * n * k, moved) else None
     return Usage(name, plan, busy, tiles * plan.rows * plan.columns / forced, 1 + 8 * partial_sums / moved)

@@ -102,10 +102,10 @@ def test_a_split_product_is_finished_once_in_the_merge(engine):
     assert len(run.launches) == 2
 
 
-def test_a_fused_product_is_split_only_for_a_clear_gain():
-    target, sizes = Runner("mma").target, (1, 64, 64, 3072)
-    assert plan_matmul(target, "float16", None, *sizes).fill
-    assert not plan_matmul(target, "float16", None, *sizes, fused=True).fill
+def test_fused_and_quantised_products_split_as_others_do():
+    target, sizes = Runner("mma").target, (1, 16, 256, 8192)
+    for options in ({}, {"fused": True}, {"weight_bits": 4}):
+        assert plan_matmul(target, "float16", None, *sizes, **options).fill
 
 
 @engines(pytest.param("wmma", marks=pytest.mark.slow), "cpu")
