@@ -117,7 +117,6 @@ class Division(NamedTuple):
     """How a plan deals out a problem. A job is a tile, or a part of one."""
 
     tiles: int
-    jobs: int
     steps: int
     """Those of one whole tile."""
     rounds: int
@@ -135,21 +134,19 @@ def divide(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> Divisi
         parts = max(1, min(plan.fill // tiles, steps // LEAST_STEPS))
         rounds = ceil(tiles * parts / multiprocessors)
         partial_sums = parts * problem.batch * problem.rows * problem.columns if plan.fill else 0
-        return Division(tiles, tiles * parts, steps, rounds, rounds * ceil(steps / parts), partial_sums)
+        return Division(tiles, steps, rounds, rounds * ceil(steps / parts), partial_sums)
     left_over = tiles % plan.fill
     run = max(ceil(left_over * steps / plan.fill), min(LEAST_STEPS, steps))
     workers = ceil(left_over * steps / run)
     whole, last = ceil((tiles - left_over) / multiprocessors), ceil(workers / multiprocessors)
     partial_sums = (workers + left_over) * plan.rows * plan.columns
-    return Division(
-        tiles, tiles - left_over + workers, steps, whole + last, whole * steps + last * run, partial_sums
-    )
+    return Division(tiles, steps, whole + last, whole * steps + last * run, partial_sums)
 
 
 def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates = RATES) -> float:
     """The time of a call among others on one stream."""
     own, sms = rates.engines[plan.engine], card.multiprocessors
-    tiles, jobs, steps, rounds, longest, partial_sums = divide(plan, problem, sms)
+    tiles, steps, rounds, longest, partial_sums = divide(plan, problem, sms)
 
     def slowest(*limits: float) -> float:
         return float(sum(each**rates.sharpness for each in limits) ** (1 / rates.sharpness))

@@ -242,14 +242,30 @@ def plan_matmul(
     `fused` says that there is a scale, a bias or an epilogue. With `weight_bits`, B is quantised, and the
     kernel computes the transpose of the result: the plan's rows run along N, and its columns along M.
     """
-    plans = matmul_plans(target, dtype, engine, precision, weight_bits)
-    if plans[0].engine == "cpu":
-        sizes = (n, m, k) if weight_bits else (m, n, k)
-        rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, *sizes)
-        return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH if weight_bits else depth, fill=fill)
+    if engine_for(engine, target, dtype, precision) != "cpu":
+        return ranked_plans(target, dtype, engine, batch, m, n, k, precision, fused, weight_bits)[0]
+    sizes = (n, m, k) if weight_bits else (m, n, k)
+    rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, *sizes)
+    return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH if weight_bits else depth, fill=fill)
+
+
+def ranked_plans(
+    target: Any,
+    dtype: str,
+    engine: str | None,
+    batch: int,
+    m: int,
+    n: int,
+    k: int,
+    precision: str = "full",
+    fused: bool = False,
+    weight_bits: int = 0,
+) -> list[MatmulPlan]:
+    """A GPU's plans for `plan_matmul`'s arguments, the fastest first by the cost model."""
 
     def time(plan: MatmulPlan) -> float:
         return microseconds(plan, *as_seen_by(plan, target, dtype, batch, m, n, k, fused, weight_bits))
 
+    plans = matmul_plans(target, dtype, engine, precision, weight_bits)
     # Up to 32 rows of A meet each quantised weight in one pass.
-    return min((plan for plan in plans if not weight_bits or plan.columns >= min(m, 32)), key=time)
+    return sorted((plan for plan in plans if not weight_bits or plan.columns >= min(m, 32)), key=time)

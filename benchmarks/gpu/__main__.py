@@ -19,16 +19,17 @@ from tvm_tile.toolchain.driver import driver_version, gpu_arch, why_no_gpu
 from tvm_tile.tuning.workers import summary
 
 from . import report
-from .parts import agreement, sanitizer, speed, streams, tests, tuning
+from .parts import agreement, plans, sanitizer, speed, streams, tests, tuning
 from .session import Session
 
 # In order, each with its share of the time. What one leaves goes to the later ones.
 PARTS = {
-    "agreement": (agreement.run, 10),
-    "streams": (streams.run, 3),
-    "speed": (speed.run, 52),
-    "sanitizer": (sanitizer.run, 7),
-    "tests": (tests.run, 18),
+    "agreement": (agreement.run, 7),
+    "streams": (streams.run, 2),
+    "speed": (speed.run, 40),
+    "plans": (plans.run, 15),
+    "sanitizer": (sanitizer.run, 10),
+    "tests": (tests.run, 16),
     "tuning": (tuning.run, 10),
 }
 _MARGIN = 30  # Seconds for the imports before the clock starts, and for stopping.

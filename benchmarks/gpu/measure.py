@@ -29,7 +29,7 @@ def warm(device: str, title: str) -> None:
     case = all_cases(device)[title]
     inputs = case.inputs()
     for name, contender in case.contenders.items():
-        with _noting({}, name), _running(device):
+        with _noting({}, name), running(device):
             contender(*inputs)()
     del inputs
     torch.cuda.empty_cache()
@@ -37,7 +37,7 @@ def warm(device: str, title: str) -> None:
 
 def measure(device: str, title: str) -> Row:
     case, errors = all_cases(device)[title], dict[str, str]()
-    with _running(device):
+    with running(device):
         sets = [case.inputs()]
         if device == "cuda" and not case.on_host:
             # No set is still in L2 when its turn comes again.
@@ -106,7 +106,7 @@ def _parts(result: Any) -> tuple[Tensor, ...]:
     return tuple(result) if isinstance(result, tuple) else (result,)
 
 
-def _running(device: str) -> AbstractContextManager[Any]:
+def running(device: str) -> AbstractContextManager[Any]:
     return nullcontext() if device == "cuda" else tt.simulate(SIMULATED_ARCH)
 
 

@@ -11,6 +11,7 @@ from tests.references import normal, product, reductions, tensor_cores
 from tests.references.attention import attention, paged
 from tests.references.matmul import EPILOGUES, integers, to_tf32
 from tvm_tile.runtime import Runner
+from tvm_tile.schedules import AttentionPlan, MatmulPlan
 from tvm_tile.schedules.matmul_plan import matmul_plans
 
 Array = NDArray[Any]
@@ -30,6 +31,8 @@ class Kind(NamedTuple):
     inputs: Callable[[Shapes, str], list[Array]] = _random
     on_tensor_cores: Callable[..., Array] | None = None
     """Where their truncated sums would show: the plain result, from the inputs and a real card's arch."""
+    plan: Any = None
+    """The class of the option `plan`, which a fixture stores as a list."""
 
 
 def _on(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,9 +96,9 @@ KINDS = {
     "matmul": Kind(_on(tt.matmul), _product),
     "matmul to float32": Kind(_on(tt.matmul), _product, on_tensor_cores=tensor_cores.product),
     "matmul in the largest tiles": Kind(_in_largest_tiles, _product),
-    "fused matmul": Kind(_on(tt.matmul), _fused),
+    "fused matmul": Kind(_on(tt.matmul), _fused, plan=MatmulPlan),
     "quantized matmul": Kind(_quantized, _dequantized, _weights),
-    "attention": Kind(_on(tt.attention), _attention),
+    "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention),
     "reduce": Kind(_on(tt.reduce), _in_float64(reductions.reduce)),
     "softmax": Kind(_on(tt.softmax), _in_float64(reductions.softmax)),

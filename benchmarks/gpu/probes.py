@@ -5,6 +5,7 @@
 
 import json
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +17,13 @@ from tests.hardware import tensor_cores_of
 from tests.tolerance import assert_close, sizes_of_exponentials
 from tvm_tile.engines import Unsupported, engine_for
 from tvm_tile.runtime import Runner
+from tvm_tile.schedules import MatmulPlan
 
 from .probe_kinds import KINDS, Array, Shapes
 
-FORMAT = 1
+FORMAT = 2
+_WHOLE_RESULT = 2048
+"""A fixture keeps every element of a result up to this size."""
 
 
 class Probe(NamedTuple):
@@ -35,14 +39,19 @@ class Fixture(NamedTuple):
     """One call as a device ran it. It holds all that a replay needs, so it outlives its probe."""
 
     op: str
+    dtype: str
+    shapes: Shapes
+    options: dict[str, Any]
     engine: str
     arch: str
     device: str
-    options: dict[str, Any]
+    checksum: int
+    """That of the inputs, which a replay makes again from their seeds."""
     plain_error: float
     """How far the plain computation in the inputs' dtype is from the exact result."""
-    arrays: Sequence[Array]
-    """The inputs, then the device's result."""
+    result_shape: Sequence[int]
+    sample: Array
+    """Elements from all over the device's result."""
 
     @property
     def is_from_hardware(self) -> bool:
@@ -53,6 +62,15 @@ _HEADS = (1, 2, 150, 64), (1, 1, 200, 64), (1, 1, 200, 64)
 _CACHE = (2, 4, 70, 64), (2, 1, 200, 64), (2, 1, 200, 64)
 _PRODUCT, _WEIGHTS = ((136, 336), (336, 144)), ((24, 1280), (1280, 136))
 _ALL, _SIMT = ("wgmma", "mma", "wmma"), ("simt",)
+
+
+def _planned(plan: MatmulPlan, m: int, n: int, k: int) -> Probe:
+    """A product with a bias and GELU, in a plan that sizes as small as a probe's would not take."""
+    options = {"epilogue": "gelu", "plan": plan}
+    return Probe("fused matmul", "float16", ((m, k), (k, n), (n,)), options, (plan.engine,))
+
+
+_PERSISTENT = MatmulPlan("wgmma", 64, 64, 64, (4, 1), 3, blocks=4)
 _PROBES = {
     "matmul": Probe("matmul", "float16", ((136, 328), (328, 136)), {}, (*_ALL, "simt")),
     "causal attention": Probe("attention", "float16", _HEADS, {"causal": True}, (*_ALL, "simt")),
@@ -66,6 +84,11 @@ _PROBES = {
     "paged attention": Probe("paged attention", "float16", _CACHE, {"causal": True, "kv_lengths": [200, 93]}),
     "decode": Probe("attention", "bfloat16", ((1, 4, 2, 32), *[(1, 1, 1100, 32)] * 2), {}, ("mma",)),
     "split matmul": Probe("matmul", "float16", ((8, 4096), (4096, 32)), {}, ("mma",)),
+    "stream-K": _planned(_PERSISTENT._replace(fill=4, stream=True), 136, 136, 648),
+    "ping-pong": _planned(_PERSISTENT._replace(cluster=2, pingpong=True), 200, 264, 200),
+    "pairs side by side": _planned(_PERSISTENT._replace(cluster=2, across=True), 72, 264, 200),
+    "transposed plan": _planned(_PERSISTENT._replace(columns=48, transposed=True), 100, 136, 200),
+    "three consumers": _planned(_PERSISTENT._replace(rows=192, warps=(12, 1)), 200, 136, 200),
     "odd matmul": Probe("matmul", "bfloat16", ((67, 131), (131, 45)), {}, _ALL),
     "bias + GELU": Probe("fused matmul", "float16", (*_PRODUCT, (144,)), {"epilogue": "gelu"}),
     "float32 sums": Probe("matmul to float32", "float16", ((64, 1024), (1024, 64)), {"out_dtype": "float32"}),
@@ -86,21 +109,27 @@ def run(name: str, runner_for: Callable[[str], Runner] = Runner) -> Fixture:
     if runner.simulated and engine == "mma" and "float8" in dtype:
         runner = Runner(engine, "sm_89", simulate=True)
     inputs = kind.inputs(shapes, dtype)
-    exact, plain = (kind.reference(*inputs, each, **options) for each in (np.float64, out_dtype))
+    meaning = {key: value for key, value in options.items() if key != "plan"}
+    exact, plain = (kind.reference(*inputs, each, **meaning) for each in (np.float64, out_dtype))
     if kind.on_tensor_cores and (arch := tensor_cores_of(runner)):
         plain = kind.on_tensor_cores(*inputs, arch)
     result = np.full(exact.shape, np.nan if "float" in out_dtype else -1, out_dtype)
     kind.call(runner, *inputs, **options, out=result)
     assert_close(result, exact, plain, sizes_of_exponentials(exact, dtype) if op == "softmax" else None)
     plain_error = float(np.abs(plain.astype(np.float64) - exact).max())
-    return Fixture(op, engine, runner.arch, str(runner), options, plain_error, [*inputs, result])
+    place, found = (engine, runner.arch, str(runner)), (plain_error, result.shape, _sample(result))
+    return Fixture(op, dtype, shapes, options, *place, _checksum(inputs), *found)
 
 
 def replay(fixture: Fixture) -> float:
     """Hold the simulator to the device's result. Their difference is in last places of the largest value."""
-    *inputs, saved = fixture.arrays
-    runner, result = Runner(fixture.engine, fixture.arch, simulate=True), np.zeros_like(saved)
-    KINDS[fixture.op].call(runner, *inputs, **fixture.options, out=result)
+    kind, options, saved = KINDS[fixture.op], dict(fixture.options), fixture.sample
+    inputs = kind.inputs(fixture.shapes, fixture.dtype)
+    assert _checksum(inputs) == fixture.checksum, "the seeds no longer give the inputs that the device had"
+    if "plan" in options:
+        options["plan"] = kind.plan(*(tuple(x) if isinstance(x, list) else x for x in options["plan"]))
+    runner, result = Runner(fixture.engine, fixture.arch, simulate=True), np.zeros(fixture.result_shape)
+    result = _sample(kind.call(runner, *inputs, **options, out=result.astype(saved.dtype)))
     expected = saved.astype(np.float64)
     assert_close(result, expected, expected + fixture.plain_error)
     if saved.dtype.kind == "i":
@@ -109,21 +138,26 @@ def replay(fixture: Fixture) -> float:
     return float(np.abs(result.astype(np.float64) - expected).max() / last_place)
 
 
+def _checksum(arrays: Sequence[Array]) -> int:
+    return zlib.crc32(b"".join(each.tobytes() for each in arrays))
+
+
+def _sample(result: Array) -> Array:
+    """A prime stride meets every row and column of a tile."""
+    return result.flatten()[:: 1 if result.size <= _WHOLE_RESULT else 17]
+
+
 def save(path: Path, fixtures: dict[str, Fixture]) -> None:
-    """NumPy's files know no bfloat16, so the arrays are stored as their bits."""
-    index, arrays = {}, dict[str, Any]()
-    for name, fixture in fixtures.items():
-        index[name] = {**fixture._asdict(), "arrays": [each.dtype.name for each in fixture.arrays]}
-        arrays |= {f"{name} {n}": each.view(f"u{each.itemsize}") for n, each in enumerate(fixture.arrays)}
-    np.savez_compressed(path, index=json.dumps({"format": FORMAT, "fixtures": index}), **arrays)
+    """NumPy's files know no bfloat16, so the samples are stored as their bits."""
+    index = {name: {**each._asdict(), "sample": each.sample.dtype.name} for name, each in fixtures.items()}
+    bits: dict[str, Any] = {name: x.sample.view(f"u{x.sample.itemsize}") for name, x in fixtures.items()}
+    np.savez_compressed(path, index=json.dumps({"format": FORMAT, "fixtures": index}), **bits)
 
 
 def load(path: Path) -> dict[str, Fixture]:
     with np.load(path) as file:
         return {
-            name: Fixture(
-                **{**fields, "arrays": [file[f"{name} {n}"].view(d) for n, d in enumerate(fields["arrays"])]}
-            )
+            name: Fixture(**{**fields, "sample": file[name].view(fields["sample"])})
             for name, fields in json.loads(str(file["index"]))["fixtures"].items()
         }
 

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from .goals import GOALS, OURS, Goal, Row
 
 OK, FAILED, NOT_REACHED, SKIPPED = "ok", "FAILED", "not reached", "skipped"
-PARTS = ("agreement", "streams", "speed", "sanitizer", "tests", "tuning", "harness")
+PARTS = ("agreement", "streams", "speed", "plans", "sanitizer", "tests", "tuning", "harness")
 REHEARSAL = (
     "**A rehearsal: nothing here is speed.** There was no GPU. Every size was cut to a tiny one, "
     "the kernels ran in the simulator, and the peers ran on the CPU."
@@ -37,6 +38,8 @@ def markdown(results: dict[str, Any]) -> str:
     sections.append(_table(["Machine", ""], results["machine"].items()))
     if any(row["seconds"] or row["errors"] for row in results.get("speed", [])):
         sections += (_rehearsed if results["rehearsal"] else _speed)(results["speed"])
+    if not results["rehearsal"] and (timed := [x for x in results.get("plans", []) if x["status"] == OK]):
+        sections += _plans(timed)
     if results.get("agreement"):
         rows = ([row["name"], row.get("difference"), row["status"]] for row in results["agreement"])
         header = ["Probe", "Largest difference, in last places of the largest value", "Status"]
@@ -100,6 +103,23 @@ def _speed(rows: list[Row]) -> Iterator[str]:
             f"- {_case(row)}, {name}: {text}" for row in own for name, text in row["errors"].items()
         ]:
             yield "Not timed:\n\n" + "\n".join(notes)
+
+
+def _plans(rows: list[Row]) -> Iterator[str]:
+    yield "## Default plans on random layers"
+    yield "Each ratio is the other's time over the default plan's."
+    ratios: dict[str, list[tuple[float, str]]] = {}
+    for row in rows:
+        kind = "int4" if row["sizes"]["bits"] else "bfloat16"
+        default, fastest = row["plans"][0][1], min(seconds for _, seconds in row["plans"])
+        ratios.setdefault(f"{kind}, the fastest plan", []).append((fastest / default, row["name"]))
+        if row["cuBLAS"]:
+            ratios.setdefault(f"{kind}, cuBLAS", []).append((row["cuBLAS"] / default, row["name"]))
+    cells = (
+        [against, len(found), geometric_mean(ratio for ratio, _ in found), *min(found)]
+        for against, found in ratios.items()
+    )
+    yield _table(["Against", "Shapes", "Mean", "Least", "Its shape"], cells)
 
 
 def _rehearsed(rows: list[Row]) -> Iterator[str]:

@@ -13,18 +13,20 @@ Calls = Sequence[Callable[[], Any]]
 """One contender's call on each set of inputs."""
 
 SAMPLES = 7
-_SAMPLE_SECONDS, _MOST_CALLS = 0.005, 64
+_MOST_CALLS = 64
 _HUNG_SECONDS = 20
 _CLOCK = 2.5e9  # No GPU's is faster.
 
 
-def medians(contenders: Mapping[str, Calls], on_host: bool, samples: int = SAMPLES) -> dict[str, float]:
+def medians(
+    contenders: Mapping[str, Calls], on_host: bool, samples: int = SAMPLES, sample_seconds: float = 0.005
+) -> dict[str, float]:
     """Seconds for one call. A sample runs through the sets of inputs a whole number of times."""
     batches, queueing = {}, {}
     for name, calls in contenders.items():
         _host_seconds(calls)
         once = _host_seconds(calls) if on_host else _device_seconds(calls, 0)
-        rounds = min(ceil(_SAMPLE_SECONDS / (once * len(calls))), ceil(_MOST_CALLS / len(calls)))
+        rounds = min(ceil(sample_seconds / (once * len(calls))), ceil(_MOST_CALLS / len(calls)))
         batches[name] = list(islice(cycle(calls), rounds * len(calls)))
         queueing[name] = _host_seconds(batches[name]) * len(batches[name])
     times: dict[str, list[float]] = {name: [] for name in contenders}

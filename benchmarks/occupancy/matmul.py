@@ -25,7 +25,7 @@ def usages() -> Iterator[Usage]:
 def usage(name: str, plan: MatmulPlan, m: int, n: int, k: int, weight_bits: int = 0) -> Usage:
     moved = 2 * m * (k + n) + n * k * (weight_bits or 16) / 8
     problem, _ = as_seen_by(plan, H100, "bfloat16", 1, m, n, k, weight_bits=weight_bits)
-    tiles, _, steps, _, longest, partial_sums = divide(plan, problem, SMS)
+    tiles, steps, _, longest, partial_sums = divide(plan, problem, SMS)
     least_rows, least_columns = _SMALLEST_TILE[plan.engine]
     forced = (
         ceil(problem.rows / least_rows) * least_rows * ceil(problem.columns / least_columns) * least_columns

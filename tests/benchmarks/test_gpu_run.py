@@ -42,14 +42,14 @@ def session(tmp_path):
 def test_a_rehearsal_checks_times_tunes_and_saves(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     options = "--simulate", "--jobs", "1", "--minutes", "30", "--only", SQUARE, "--only", "simt sum"
+    options += "--only", "plans of 8x64x256 int4"
     parts = [f"--part={name}" for name in harness.PARTS if name != "tests"]
     assert harness.main(["--out", str(tmp_path), *options, *parts]) == 0
 
     results = json.loads((tmp_path / "results.json").read_text())
     statuses = {part: [row["status"] for row in results[part]] for part in report.PARTS if part in results}
-    assert statuses == {part: ["ok"] for part in ("agreement", "speed", "sanitizer", "tuning")} | {
-        "streams": []
-    }
+    assert statuses.pop("streams") == []
+    assert statuses == {part: ["ok"] for part in ("agreement", "speed", "plans", "sanitizer", "tuning")}
     assert set(results["speed"][0]["seconds"]) == {OURS, "cuBLAS"} and not results["goals"]
     for text in (capsys.readouterr().out, (tmp_path / "results.md").read_text()):
         assert "nothing here is speed" in text and "Ratio" not in text
@@ -58,7 +58,7 @@ def test_a_rehearsal_checks_times_tunes_and_saves(tmp_path, monkeypatch, capsys)
 
     fixture = probes.load(tmp_path / "fixtures.npz")["simt sum"]
     assert not fixture.is_from_hardware and probes.replay(fixture) == 0
-    fixture.arrays[-1][3] += 1
+    fixture.sample[3] += 1
     with pytest.raises(AssertionError, match="the error is"):
         probes.replay(fixture)
 
@@ -77,7 +77,7 @@ def test_the_command_goes_through_the_stand_in_driver_and_keeps_nothing_from_it(
     results, text = json.loads((out / "results.json").read_text()), (out / "results.md").read_text()
     statuses = {part: [row["status"] for row in results[part]] for part in report.PARTS if part in results}
     assert statuses.pop("speed") == ["skipped: the stand-in does not serve PyTorch"]
-    counts = {"agreement": 2, "streams": 2, "sanitizer": 2, "tests": 1, "tuning": 1}
+    counts = {"agreement": 2, "streams": 2, "plans": 0, "sanitizer": 2, "tests": 1, "tuning": 1}
     assert statuses == {part: ["ok"] * count for part, count in counts.items()}
 
     assert "stand-in" in text.splitlines()[0].lower() and "nothing here is a result from hardware" in text
