@@ -46,9 +46,12 @@ def choose(planner: Callable[..., P], target: Any, *args: Any, **kwargs: Any) ->
     if not winners:
         return default
     problem = problem_of(planner, *args, **kwargs)
-    for path, fields in reversed(winners.get(shape_class(planner, problem), [])):
+    for path, entry in reversed(winners.get(shape_class(planner, problem), [])):
+        # A tile that fills the card at one size may leave it half empty at the next.
+        if path.parent == SHIPPED and not _is_same_problem(planner, entry, problem):
+            continue
         try:
-            plan = _plan(type(default), fields)
+            plan = _plan(type(default), entry.plan)
             if problem["engine"] not in (None, plan.engine):
                 raise ValueError(f"its problem is for {problem['engine']!r}, not for {plan.engine!r}")
             planner(target, **problem | {"engine": plan.engine})  # It refuses an engine that cannot serve.
@@ -85,6 +88,11 @@ def is_same_class(planner: Callable[..., Any], entry: Entry, problem: Mapping[st
         return shape_class(planner, entry.problem) == shape_class(planner, problem)
     except TypeError:
         return False
+
+
+def _is_same_problem(planner: Callable[..., Any], entry: Entry, problem: Mapping[str, Any]) -> bool:
+    measured = problem_of(planner, **entry.problem)
+    return all(_frozen(measured[name]) == _frozen(value) for name, value in problem.items())
 
 
 def user_folder() -> Path:
@@ -146,16 +154,16 @@ def _tables(folders: tuple[Path, ...]) -> tuple[tuple[Path, Table], ...]:
 @cache
 def _winners(
     tables: tuple[tuple[Path, Table], ...], planner: Callable[..., Any], device: Device
-) -> dict[Hashable, list[tuple[Path, dict[str, Any]]]]:
-    """The stored plans for each class of problem, the most fitting last."""
+) -> dict[Hashable, list[tuple[Path, Entry]]]:
+    """The entries for each class of problem, the most fitting last."""
     # A card with the same arch and as many SMs runs the same plans, but this card's own table is better.
     alike = [(path, table) for path, table in tables if table.device._replace(name=device.name) == device]
-    winners: dict[Hashable, list[tuple[Path, dict[str, Any]]]] = {}
+    winners: dict[Hashable, list[tuple[Path, Entry]]] = {}
     for path, table in sorted(alike, key=lambda each: each[1].device == device):
         for entry in (each for each in table.entries if each.planner == planner.__name__):
             try:
                 _check_types(planner, entry.problem)
-                winners.setdefault(shape_class(planner, entry.problem), []).append((path, entry.plan))
+                winners.setdefault(shape_class(planner, entry.problem), []).append((path, entry))
             except TypeError as error:
                 _pass_over(path, error)
     return winners

@@ -27,11 +27,12 @@ def space_of(call, target=HOPPER, sms=132):
     ("call", "fields"),
     [
         (partial(tt.matmul, X, X, engine="mma"), {"rows", "columns", "depth", "warps", "stages", "fill"}),
+        (partial(tt.matmul, X, X, engine="wgmma"), {"cluster", "across", "stream", "pingpong", "transposed"}),
         (partial(tt.attention, HEADS, HEADS, HEADS), {"rows", "keys", "warps", "stages", "fill", "blocks"}),
         (partial(tt.reduce, X, "sum", 1), {"outputs", "threads", "vector", "fill", "steps", "cluster"}),
         (partial(tt.softmax, X), {"outputs", "threads", "steps", "cluster"}),
     ],
-    ids=["matmul", "attention", "reduce", "softmax"],
+    ids=["matmul", "wgmma matmul", "attention", "reduce", "softmax"],
 )
 def test_neighbours_vary_every_size(call, fields):
     space, default = space_of(call)
@@ -57,13 +58,13 @@ def test_every_row_plan_holds_the_longest_row_of_its_class(length):
 
 def test_plans_are_cut_to_a_remote_card_with_other_multiprocessors():
     space, default = space_of(partial(tt.matmul, X, X, engine="wgmma"), sms=multiprocessors(HOPPER) // 2)
-    assert {plan.fill for plan in space.seeds(default)} == {0, space.sms}
+    assert {plan.fill for plan in space.seeds(default._replace(fill=2 * space.sms))} == {0, space.sms}
     assert all(space.sms - 2 <= plan.blocks <= space.sms for plan in space.seeds(default))
 
 
 @pytest.mark.slow
 def test_a_neighbour_that_no_planner_offers_is_right():
     space, _ = space_of(partial(tt.matmul, X, X))
-    (plan,) = (each for each in space.neighbours(WIDE) if each.columns == 192)
+    (plan,) = (each for each in space.neighbours(WIDE) if each.columns == 240)
     a, b = normal(0, 130, 200), normal(1, 200, 200)
     check_matmul(Runner("wgmma")(tt.matmul, a, b, plan=plan), a, b)

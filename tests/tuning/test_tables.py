@@ -54,8 +54,8 @@ def chosen(m=100, dtype="float16", engine=None, target=SM_80):
     return tuned.choose(plan_matmul, target, dtype, engine, 1, m, 128, 64)
 
 
-def test_a_winner_serves_its_class_and_no_other():
-    write(tuned.SHIPPED / "card.json")
+def test_a_winner_serves_its_class_and_no_other(user_folder):
+    write(user_folder / "card.json")
     assert [chosen(m) == PLAN for m in (64, 65, 100, 128, 129)] == [False, True, True, True, False]
     assert PLAN not in (chosen(dtype="bfloat16"), chosen(engine="wmma"))
     assert chosen(target=places.cuda("sm_86").target) != PLAN
@@ -67,15 +67,20 @@ def test_a_winner_serves_its_class_and_no_other():
     assert AttentionPlan("mma", 16, 32) not in (attention((96, 96), True), attention((80, 80), False))
 
 
-def test_an_array_call_runs_the_winner():
+def test_a_shipped_winner_serves_only_the_sizes_that_were_timed():
     write(tuned.SHIPPED / "card.json")
+    assert [chosen(m) == PLAN for m in (99, 100, 101)] == [False, True, False]
+
+
+def test_an_array_call_runs_the_winner(user_folder):
+    write(user_folder / "card.json")
     run, a, b = Runner(arch="sm_80", simulate=True), normal(0, 96, 64), normal(1, 64, 128)
     check_matmul(run(tt.matmul, a, b), a, b)
     (launch,) = run.launches
     assert (np.prod(launch.grid), np.prod(launch.block)) == (3 * 2, 2 * 32)
 
 
-def test_tvmscript_is_scheduled_with_the_winner():
+def test_tvmscript_is_scheduled_with_the_winner(user_folder):
     @T.prim_func(s_tir=True)
     def layer(
         A: T.Buffer((96, 64), "float16"), B: T.Buffer((64, 128), "float16"), C: T.Buffer((96, 128), "float16")
@@ -92,7 +97,7 @@ def test_tvmscript_is_scheduled_with_the_winner():
         return str(tt.schedule(function, SM_80).trace)
 
     assert steps(layer) != steps(planned)
-    write(tuned.SHIPPED / "card.json")
+    write(user_folder / "card.json")
     assert steps(layer) == steps(planned)
 
 

@@ -8,12 +8,14 @@ from typing import Any
 from ..schedules.attention import AttentionPlan, attention_plans
 from ..schedules.attention.plan import attention_fits
 from ..schedules.devices import multiprocessors, shared_room
-from ..schedules.matmul_plan import MatmulPlan, matmul_plans, matmul_shared_bytes
+from ..schedules.matmul_plan import MatmulPlan, matmul_plans, matmul_shared_bytes, ranked_plans
 from ..schedules.reduce_plan import ReducePlan, RowPlan
 from ..tile.primitives import LARGEST_CLUSTER
 from ..toolchain.archs import has_clusters
 
 KINDS = (MatmulPlan, AttentionPlan, ReducePlan, RowPlan)
+_RANKED = 12
+"""How many of a matmul's plans are tried first, in the order of the cost model."""
 Change = dict[str, Any]
 
 
@@ -29,7 +31,7 @@ class Space:
         """The default, then the other plans that its planner knows."""
         others = []
         if isinstance(default, MatmulPlan):
-            others = self._ask(matmul_plans)
+            others = self._ask(matmul_plans) if self.sms is None else self._ask(ranked_plans)[:_RANKED]
         elif isinstance(default, AttentionPlan):
             others = self._ask(attention_plans, rows=self.problem["group"] * self.problem["queries"])
         return list(dict.fromkeys(map(self._for_device, [default, *others])))
@@ -75,10 +77,12 @@ class Space:
         # Three quarters of the width can leave the last wave of tiles fuller.
         yield {sizes[1]: getattr(plan, sizes[1]) * 3 // 4}
         yield {"blocks": None if plan.blocks else self.sms // 2 * 2}
-        if isinstance(plan, MatmulPlan) and not plan.fill:
-            yield {"cluster": 3 - plan.cluster}
+        if isinstance(plan, MatmulPlan):
+            yield from _wgmma_matmul_changes(plan)
 
     def _splits(self, plan: Any) -> Iterator[Change]:
+        if self.sms is not None and isinstance(plan, MatmulPlan):
+            yield {"stream": not plan.stream, "fill": plan.fill or plan.blocks or self.sms}
         if self.sms is not None and getattr(plan, "cluster", 1) == 1:
             first = self.sms * (8 if isinstance(plan, ReducePlan) else 1)
             yield from ({"fill": fill} for fill in ((0, *_around(plan.fill)) if plan.fill else (first,)))
@@ -93,9 +97,19 @@ class Space:
             return False
         if isinstance(plan, AttentionPlan):
             return attention_fits(self.target, self.problem["dtype"], self.problem["dims"], plan)
+        if plan.pingpong and not (plan.blocks and plan.warps == (4, 1)):
+            return False
         needed = matmul_shared_bytes(plan, self.problem["dtype"], self.problem["weight_bits"])
         accumulators = plan.rows * plan.columns // (32 * plan.warps[0] * plan.warps[1])
         return needed <= shared_room(self.target) and accumulators <= 192
+
+
+def _wgmma_matmul_changes(plan: MatmulPlan) -> Iterator[Change]:
+    yield from ({"cluster": n, "across": across} for n, across in ((1, False), (2, False), (2, True)))
+    yield from ({"columns": plan.columns + more} for more in (16, -16) if plan.columns + more > 0)
+    yield {"pingpong": False, "warps": (plan.rows // 16, 1)}
+    yield {"pingpong": True, "warps": (4, 1)}
+    yield {"transposed": not plan.transposed}
 
 
 def _reduce_changes(plan: ReducePlan) -> Iterator[Change]:
