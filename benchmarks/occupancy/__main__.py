@@ -1,10 +1,10 @@
 """Print the plans that use an H100 worst: `python -m benchmarks.occupancy`."""
 
-from . import matmul
+from . import attention, matmul
 
 SHOWN = 5
 
-for op, sweep in {"matmul": matmul}.items():
+for op, sweep in {"matmul": matmul, "attention": attention}.items():
     usages = list(sweep.usages())
     for field, sign in (("busy", 1), ("work", -1), ("traffic", -1)):
         counted = [each for each in usages if getattr(each, field) is not None]

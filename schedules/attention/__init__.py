@@ -2,6 +2,7 @@
 
 from .merge import MERGE_ATTENTION
 from .op import ATTENTION
-from .plan import AttentionPlan, attention_plans, plan_attention
+from .plan import AttentionPlan, attention_plans
+from .planner import plan_attention
 
 __all__ = ["ATTENTION", "MERGE_ATTENTION", "AttentionPlan", "attention_plans", "plan_attention"]

@@ -36,7 +36,10 @@ def flash_attention(
     order = Order(sizes, plan, (depth + width) * ir.itemsize(dtype), split)
     options = {name: getattr(plan, name) for name in ("engine", "warps", "blocks", "cluster")}
 
-    with tt.grid(order.count, plan.cluster, name="attention", **options) as (index, rank):
+    with tt.grid(order.count, plan.cluster, lanes="interleaved", name="attention", **options) as (
+        index,
+        rank,
+    ):
         entry, line, tile, part = order.cell(index)
         kv_head = line if plan.packed else tt.scalar(group.quotient(line), "kv_head")
         shared = find_rows(problem, entry, line, tile, plan.tile_rows, group if plan.packed else None)

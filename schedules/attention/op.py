@@ -20,7 +20,8 @@ from .blocks import find_blocks
 from .checks import check_entries, check_places
 from .kernel import flash_attention
 from .merge import FEW_PARTS, FLOATS, merge_many_parts, merge_parts
-from .plan import AttentionPlan, best_parts, plan_attention
+from .plan import AttentionPlan
+from .planner import best_parts, plan_attention
 from .problem import Problem
 from .sizes import Sizes
 

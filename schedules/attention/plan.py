@@ -1,6 +1,5 @@
 """Tile sizes for attention."""
 
-from functools import reduce
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -9,15 +8,9 @@ from tvm_tile.engines import engine_for
 from tvm_tile.toolchain.archs import capability
 
 from .. import cpu_plans
-from ..devices import multiprocessors, shared_bytes, shared_room
-from ..operands import ceildiv
+from ..devices import shared_bytes, shared_room
 
 MAX_DIM = 256
-OVERHEAD = 3
-"""A block's start and end take about as long as this many steps."""
-MOST_WAVES = 4
-NARROW = 384
-"""Under a window of up to this many keys, a large tile's corners outside it cost more than the tile saves."""
 
 
 class AttentionPlan(NamedTuple):
@@ -103,8 +96,9 @@ def attention_fits(target: Any, dtype: str, dims: tuple[int, int], plan: Attenti
     words = plan.rows * (width + 1.5 * plan.keys) * max(4, ir.itemsize(dtype)) / 4
     if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
         words += plan.keys * (depth + width) * ir.itemsize(dtype) / 4
+    staging = (0, 0) if plan.engine == "wgmma" else plan.warps  # Its stores make do with what is left.
     return (
-        shared_bytes(plan.engine, dtype, plan.warps, operands) <= shared_room(target)
+        shared_bytes(plan.engine, dtype, staging, operands) <= shared_room(target)
         and words / (32 * plan.warps[0] * plan.warps[1]) <= _REGISTERS[plan.engine]
     )
 
@@ -123,70 +117,3 @@ def attention_plans(
     plans = [AttentionPlan(short, *each, packed=True) for each in _SHORT[short] if rows <= each[0]]
     plans += [AttentionPlan(chosen, *each) for each in _LONG[chosen]]
     return [plan for plan in plans if attention_fits(target, dtype, dims, plan)] or plans[-1:]
-
-
-def best_parts(fill: int, blocks: Any, steps: Any, least: Any = min, most: Any = max) -> Any:
-    """Into how many parts to cut each block's steps, if `fill` blocks run at once. Whole waves are quickest.
-
-    The sizes may be int64 expressions, given the `least` and the `most` of two of those.
-    """
-    limit = MOST_WAVES * fill + 1
-
-    def rank(parts: Any) -> Any:
-        """The time, and in the lowest digit the parts."""
-        waves = ceildiv(blocks * parts, fill)
-        return waves * (ceildiv(steps, parts) + OVERHEAD) * limit + parts
-
-    counts = (most(least(waves * fill // most(blocks, 1), steps), 1) for waves in range(1, MOST_WAVES + 1))
-    return reduce(least, map(rank, counts)) % limit
-
-
-def _smaller(plans: list[AttentionPlan], rows: int, keys: int) -> AttentionPlan:
-    """The best plan with at most these rows and keys, or else the best."""
-    return next((plan for plan in plans if plan.rows <= rows and plan.keys <= keys), plans[0])
-
-
-def plan_attention(
-    target: Any,
-    dtype: str,
-    engine: str | None,
-    dims: tuple[int, int],
-    kv_heads: int,
-    group: int,
-    queries: int,
-    keys: int,
-    causal: bool,
-    span: int | None = None,
-    ragged: bool = False,
-    indexed: bool = False,
-    page: int = 0,
-    plain: bool = True,
-) -> AttentionPlan:
-    """The plan for these sizes. `kv_heads` counts those of the whole batch.
-
-    `span` is the most keys that a window keeps. `ragged` says that tiles' work depends on data, and `indexed`
-    that each score reads an array, which takes registers. `page` is the page size of a paged cache.
-    `plain` says that only `causal` drops keys, and that no function changes the scores.
-    """
-    plans = attention_plans(target, dtype, engine, dims, group * queries)
-    plan = plans[0]
-    if plan.engine == "cpu":
-        return plan._replace(fill=cpu_plans.attention_fill(kv_heads, group * queries, span or keys))
-    # Only a block that lies within one page can be loaded by TMA.
-    fits_page = page % 64 == 0 and page % plan.keys != 0
-    if plan.engine == "wgmma" and not plan.packed and dims[1] > 192 and not plain:
-        plan = _smaller(plans, plan.rows, 32)  # With 64 keys, the tiles leave no register for anything else.
-    elif span is not None and span <= NARROW:
-        plan = _smaller(plans, 64 if plan.engine != "wgmma" else plan.rows, 64)
-    elif indexed or fits_page:
-        plan = _smaller(plans, plan.rows, 64)
-    if span is not None:
-        keys = min(keys, span + plan.rows)
-    sms = multiprocessors(target)
-    wanted = sms if plan.engine == "wgmma" else 2 * sms
-    blocks = kv_heads * (1 if plan.packed else group * ceil(queries / plan.rows))
-    if blocks <= wanted // 2 and keys >= 16 * plan.keys:
-        plan = plan._replace(fill=wanted)
-    # The hardware deals out blocks of different lengths better than a fixed order does.
-    is_even = not ragged and (not causal if span is None else span <= NARROW)
-    return plan._replace(blocks=sms) if plan.engine == "wgmma" and is_even else plan

@@ -28,13 +28,25 @@ class Rows:
     is_gap: Expr = False
     """Whether the rows lie before the first sequence or after the last."""
 
+    @property
+    def _is_regular(self) -> bool:
+        """Whether every tile starts with a group's first head. The engine then sees that rows step evenly."""
+        pack = None if self.pack is None else ir.constant(self.pack.value)
+        return pack is not None and self.count % pack == 0
+
     def head(self, row: Expr) -> Expr:
         if self.pack is None:
             return self.first_head
+        if self._is_regular:
+            return self.first_head + row % self.pack.value
         return self.first_head + self.pack.remainder(self.first_row + row)
 
     def query(self, row: Expr) -> Expr:
-        return self.first_row + row if self.pack is None else self.pack.quotient(self.first_row + row)
+        if self.pack is None:
+            return self.first_row + row
+        if self._is_regular:
+            return self.first_row // self.pack.value + row // self.pack.value
+        return self.pack.quotient(self.first_row + row)
 
     @property
     def left(self) -> Expr:
@@ -65,6 +77,9 @@ class Rows:
 
         valid = (self.left, None)[: len(shape)]
         if self.pack is not None:
+            if self._is_regular and (self.offset is None or not clip):
+                queries = ir.i32(array.shape[len(leading) + 2]) - offset - self.query(0)
+                valid = (queries * self.pack.value, *valid[1:])
             return tt.Strided(array, origin, shape, valid=valid)
         return tt.Strided(array, origin(0), shape, valid=valid if clip and self.offset is not None else None)
 

@@ -7,6 +7,7 @@ from tests.references import normal
 from tests.references.attention import check_attention, inputs
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import AttentionPlan
+from tvm_tile.schedules.attention import order
 from tvm_tile.schedules.attention.plan import attention_plans
 
 TENSOR_CORES = ["wmma", "mma", "wgmma"]
@@ -136,11 +137,30 @@ def test_causal_skips_dead_blocks(engine):
     assert flops == [4 * 1024 * 1024 * 64, 4 * 1024 * 576 * 64]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rows, warps", [(128, 8), (192, 12)])
-def test_persistent_blocks_take_several_tiles(rows, warps):
-    plan = AttentionPlan("wgmma", rows, 64, (warps, 1), 2, blocks=2)
-    check(Runner("wgmma"), *inputs(600, 450, heads=4), plan, causal=True)
+def test_persistent_blocks_take_every_tile_of_every_section(monkeypatch):
+    monkeypatch.setattr(order, "L2_BYTES", 2 * 200 * 64)  # Two heads' K and V, so five make three sections.
+    plan = AttentionPlan("wgmma", 64, 48, (4, 1), 2, blocks=7)
+    check(Runner("wgmma"), *inputs(250, 200, 16, heads=5, kv_heads=5), plan, causal=True)
+
+
+@pytest.mark.parametrize("group", [3, 4])
+def test_a_cluster_shares_the_keys_of_packed_heads(group):
+    """The heads of a group of 4 go by TMA, and those of 3 by threads."""
+    run, plan = Runner("wgmma"), AttentionPlan("wgmma", 192, 64, (12, 1), 2, packed=True, blocks=2, cluster=2)
+    check(run, *inputs(150, 230, 16, heads=2 * group), plan, window=(37, 0))
+
+
+def test_masks_that_are_loaded_ahead_broadcast():
+    run, plan = Runner("wgmma"), AttentionPlan("wgmma", 64, 64, (4, 1), 2, staged=True)
+    for shape in [(70, 80), (2, 1, 1, 80), (2, 70, 1)]:
+        check(run, *inputs(70, 80, 16, batch=2), plan, mask=normal(3, *shape) > 0)
+
+
+def test_many_parts_merge():
+    plan = AttentionPlan("mma", 16, 16, (1, 1), 2, packed=True, fill=70)
+    q, k, v = inputs(2, 1100, 40, heads=3, kv_heads=1)
+    check(Runner("mma"), q, k, v, plan, kv_lengths=[1100])
+    check(Runner("mma"), q, k, v, plan, kv_lengths=[0])
 
 
 @pytest.mark.slow

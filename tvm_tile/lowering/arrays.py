@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import permutations, product
 
 from tvm import tirx
 
@@ -14,6 +15,8 @@ from ..tile.reduce_range import strides_of
 ALIGNMENT = 16
 UNBOUNDED = ir.i64(2**62)
 """The length declared for a buffer that is only a pointer."""
+INTERLEAVED = (2, 4, 8, 16)
+"""How many steps along a second axis TMA can take for each along the first. They divide a warp's rows."""
 
 
 class Arrays:
@@ -88,6 +91,15 @@ def _with_offset_first(declaration: Stmt) -> Stmt:
 
 
 @dataclass(frozen=True)
+class RowAxes:
+    """Row i of a window lies `i // count` along the outer axis, and `i % count` along the inner one."""
+
+    outer: int
+    inner: int | None = None
+    count: int = 1
+
+
+@dataclass(frozen=True)
 class Window:
     """A Strided window, as a step sees it."""
 
@@ -123,14 +135,30 @@ class Window:
         index = self.element.indices[moving[0]]
         return moving[0] if ir.proves(index - ir.substitute(index, {var: ir.i32(0)}) == var) else None
 
+    def row_axes(self) -> RowAxes | None:
+        """How the rows step through the array, if they do so evenly."""
+        if (axis := self.axis_of(0)) is not None:
+            return RowAxes(axis)
+        row, origin = self.position[0], self.origin()
+        steps = {
+            axis: ir.substitute(index, {self.position[1]: ir.i32(0)}) - origin[axis]
+            for axis, index in enumerate(self.element.indices)
+            if ir.mentions(index, row)
+        }
+        for (outer, inner), count in product(permutations(steps) if len(steps) == 2 else (), INTERLEAVED):
+            if ir.proves(steps[outer] == row // count) and ir.proves(steps[inner] == row % count):
+                return RowAxes(outer, inner, count)
+        return None
+
     def proves(self, condition: Expr) -> bool:
         return ir.proves(resolve(ir.cast("bool", condition), self.definitions))
 
     def left(self, axis: int) -> Expr:
         """How far the array itself goes on from the window's origin, along one of the window's axes."""
-        along = self.axis_of(axis)
+        rows = self.row_axes() if axis == 0 else None
+        along, count = (rows.outer, rows.count) if rows else (self.axis_of(axis), 1)
         assert along is not None
-        return ir.i32(self.array.shape[along]) - self.origin()[along]
+        return (ir.i32(self.array.shape[along]) - self.origin()[along]) * count
 
     def has_vectors(self, arrays: Arrays, axis: int, count: int) -> bool:
         """Whether each `count` elements along an axis are one aligned access, all inside or all outside."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+from ..lowering.arrays import INTERLEAVED
 from ..schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPlan, plan_attention
 from ..schedules.attention.op import PLACE
 from ..schedules.attention.sizes import Sizes
@@ -82,8 +83,13 @@ def _prepare(job: Job) -> Results:
         options["blocks"] = blocks.unaligned()
     if blocks is not None and job["return_blocks"]:
         results.append(blocks)
+    # Packed heads go by TMA if the kernel knows how many there are.
+    is_interleaved = (
+        plan.engine == "wgmma" and plan.packed and sizes.group in INTERLEAVED and q.strides[1] > 0
+    )
+    heads, page = [-3] if is_interleaved else [], [-2] if "page_table" in arrays else []
     for name in "QKVO":
-        arrays[name] = arrays[name].fixed(*[-2] * (name in "KV" and "page_table" in arrays), -1)
+        arrays[name] = arrays[name].fixed(*heads, *(page if name in "KV" else []), -1)
     job.launch(ATTENTION, **arrays, **options, plan=plan)
     return tuple(results) if results[1:] else out
 
