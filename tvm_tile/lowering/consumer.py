@@ -14,6 +14,7 @@ from ..tile.primitives import FILLED
 from .memory import Memory
 from .pingpong import PingPong
 from .rings import Ring
+from .rotation import Rotation
 from .skeleton import control, iterate
 from .threads import compute
 from .tma import TensorMaps, fence
@@ -22,6 +23,8 @@ from .work import Work, is_kind, touched, works
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
 NEED = '__forceinline__ __device__ void tt_need(int r) { asm volatile("" :: "r"(r) : "memory"); }\n'
+TURNS = True
+LAG = 0
 PARTS = 2
 """The parts of its depth in which a Query is computed while it is multiplied."""
 
@@ -58,6 +61,13 @@ class Consumer:
         """Wait for a warpgroup's turn at the tensor cores ("sync"), or give it its turn ("arrive")."""
         barrier = 1 + (self.memory.warp // 4 + ahead) % self.groups
         return ptx(f"bar.{action}", ir.u32(barrier), ir.u32(256))
+
+    def in_turn(self, products: Code) -> Code:
+        """Start products when the warpgroup before has started its own."""
+        if self.groups == 1:
+            return products
+        self.takes_turns = True
+        return self.turn("sync"), products, self.turn("arrive", 1)
 
     def around(self, code: Code) -> Code:
         """All the consumers' code, with the first turn given out before it and the last taken after."""
@@ -105,8 +115,12 @@ class Consumer:
         ]
 
     def code(self, nodes: list[Node]) -> Code:
+        return self.run(self.prune(nodes))
+
+    def run(self, nodes: list[Node]) -> Code:
+        """The code for nodes that have been pruned, with all their products finished."""
         running: list[Group] = []
-        return self.sequence(self.prune(nodes), running), self.finish(running, len(running))
+        return self.sequence(nodes, running), self.finish(running, len(running))
 
     def prune(self, nodes: list[Node]) -> list[Node]:
         """The consumers' nodes, less any fill with zeros that the next product can do for free."""
@@ -228,21 +242,24 @@ class Consumer:
             return self.chain(loop, nodes, running)
         if loop.stages > 1 and self.is_converting(nodes):
             return self.convert(loop, nodes, running)
-        if loop.stages > 1 and len(products) > 1 and nodes[-1] is products[-1]:
+        if rotation := Rotation.of(self, loop):
+            done[:] = [ring for ring in done if ring not in rotation.outer_rings]
+            return rotation.code()
+        if (
+            TURNS
+            and loop.stages > 1
+            and len(products) == 1
+            and len(own) == len(works(nodes))
+            and own[0] is products[0]
+        ):
             split = next(n for n, node in enumerate(nodes) if node is products[0]) + 1
-            others = set(products[-1].reads) & touched(*nodes[:split])
-            # A warpgroup that has the turn must not wait for another, at a barrier or for a slot.
-            inner = works([node for node in nodes[:split] if not isinstance(node, Work)])
-            may_wait = any(work.kind in ("copy", "product") for work in inner)
-            if not (others or may_wait or any(work.kind == "store" for work in works(nodes[:split]))):
-                early = [
-                    ring
-                    for ring in done
-                    if not (ring.holds(products[-1].reads) or self.is_read_by_threads(ring))
-                ]
-                done[:] = [ring for ring in done if ring not in early]
-                freed = [[ring.advance(), ring.release()] for ring in early]
-                return self.rotate(loop, nodes[:split], nodes[split:-1], nodes[-1], freed)
+            mine: list[Group] = []
+            body = (
+                self.in_turn(self.sequence(nodes[:split], mine)),
+                self.sequence(nodes[split:], mine),
+                self.finish(mine, len(mine)),
+            )
+            return control(loop, lambda _: body)
         return control(loop, self.code)
 
     def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
@@ -251,7 +268,14 @@ class Consumer:
         body = self.sequence(nodes, running)
         earlier = [group.releases for group in running]
         step = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
-        return self.run_on(loop, step, running, left)
+        if not (LAG and self.groups == 2 and loop.stages > LAG):
+            return self.run_on(loop, step, running, left)
+        # The second warpgroup's last steps then fill the first's epilogue, and the first's next ones its own.
+        is_long, is_second = loop.count > loop.stages, self.memory.warp >= 4
+        waits = tirx.all(is_long, is_second, loop.var == loop.start + loop.count - LAG)
+        step.insert(0, ir.when(waits, ptx("bar.sync", ir.u32(8), ir.u32(256))))
+        ahead = ir.when(tirx.all(is_long, tirx.Not(is_second)), ptx("bar.arrive", ir.u32(8), ir.u32(256)))
+        return self.run_on(loop, step, running, left), ahead
 
     def is_converting(self, nodes: list[Node]) -> bool:
         """Whether a loop only computes a Query from the tiles of one ring, and multiplies it."""
@@ -299,29 +323,6 @@ class Consumer:
         # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
         pins = [self.pin(group.work) for group in last]
         return pins, set_ran, iterate(loop, [], 0, lambda *_: step)
-
-    def rotate(self, loop: Loop, head: list[Node], middle: list[Node], tail: Node, freed: Code) -> Code:
-        """Put off each iteration's last product until the next iteration's first has started.
-
-        In attention, the tensor cores then multiply by V while the threads work on the next softmax.
-        Warpgroups start their products in turn, so that one's softmax also overlaps another's products.
-        `freed` runs before the last product of all, so that the next tile's Q loads during the epilogue.
-        """
-
-        def run(*nodes: Node) -> Code:
-            running: list[Group] = []
-            return self.sequence(list(nodes), running), self.finish(running, len(running))
-
-        def step(_: Expr, nodes: list[Node]) -> Code:
-            running: list[Group] = []
-            products = self.sequence([*head, tail], running)
-            if self.groups > 1:
-                products, self.takes_turns = [self.turn("sync"), products, self.turn("arrive", 1)], True
-            return products, self.sequence(nodes, running), self.finish(running, len(running))
-
-        first = ir.substitute(ir.seq(run(*head, *middle)), {loop.var: loop.start})
-        rest = iterate(loop, middle, 1, step)
-        return ir.when(loop.count > 0, [first, rest, freed, run(tail)], freed)
 
 
 def _part_of_map(work: Work, part: int) -> Work:

@@ -92,6 +92,12 @@ class Memory:
         self._declarations.append(tirx.AllocBuffer(registers))
         return registers
 
+    def like(self, scalar: Buffer) -> Buffer:
+        """Another of the kernel's scalars, with the shape and dtype of this one."""
+        copy = ir.buffer(scalar.name + "kept", scalar.shape, ir.dtype_of(scalar))
+        self._declarations.append(tirx.AllocBuffer(copy))
+        return copy
+
     def fixed(self, value: Expr) -> Expr:
         """An integer that a thread computes once, as it starts, and that the compiler cannot take apart."""
         key = tvm_ffi.StructuralKey(value)

@@ -28,10 +28,15 @@ GROUP_BARRIER = 4
 """The first warpgroup's named barrier for its stores."""
 
 
+def staging_room(memory: Memory, ring_bytes: int) -> int:
+    """The shared memory that rings of this size leave to each warp."""
+    return (limits("sm_90a").shared_per_block - BARRIER_BYTES - -(-ring_bytes // 1024) * 1024) // memory.warps
+
+
 def staging_bytes(memory: Memory) -> int:
     """How much of what the rings leave each warp takes for its stores. With none, they are not staged."""
     most, kernel = limits("sm_90a").shared_per_block, memory.kernel
-    room = (most - BARRIER_BYTES - -(-memory.shared_bytes // 1024) * 1024) // memory.warps
+    room = staging_room(memory, memory.shared_bytes)
     # TMA reads one piece while the warp fills another.
     wanted = 2 * PIECE_BYTES
     if kernel.options.blocks and memory.shared_bytes > most // 2:

@@ -1,5 +1,6 @@
 """The Hopper skeleton: a producer warpgroup loads operands while consumer warpgroups multiply them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tvm import tirx
@@ -7,7 +8,7 @@ from tvm import tirx
 from .. import ir
 from ..engines.engine import CudaEngine
 from ..engines.instructions import elect, ptx, sync_block, thread
-from ..engines.storage import Registers
+from ..engines.storage import Registers, Shared
 from ..ir import Code, Expr
 from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, resolve, scalar_code, walk
 from . import dependent_launch, tma
@@ -16,9 +17,10 @@ from .consumer import Consumer, Lifetime
 from .memory import Memory
 from .pingpong import TEAMS, PingPong
 from .rings import PRODUCERS, Ring, by_one_producer
+from .rotation import Carry
 from .schedule import Planned
 from .skeleton import Launch, at_block, block_count, control, cuda_kernel
-from .stores import finish_tma_stores, staging_bytes
+from .stores import PIECE_BYTES, finish_tma_stores, staging_bytes, staging_room
 from .work import Work, is_kind, touched, works
 
 REGISTERS = {256: (40, 232), 384: (32, 160)}
@@ -27,6 +29,8 @@ COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
 WARM = 1
+DOUBLE = True
+SPLIT = True
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:
@@ -39,7 +43,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
         "warp", tirx.op.tvm_warp_shuffle(ir.u32(0xFFFFFFFF), thread() // 32, 0, 32, 32)
     )
     lifetimes = _find_rings(
-        memory, maps, kernel.body, 1, kernel.options.cluster == 2 and _in_lockstep(memory)
+        memory, maps, kernel.body, _outer_stages(memory), kernel.options.cluster == 2 and _in_lockstep(memory)
     )
     rings = [each.ring for each in lifetimes]
     memory.clustered = any(ring.multicast for ring in rings)
@@ -63,25 +67,29 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
 
     copying = any(ring.needs_threads for ring in rings)
 
-    def produce(nodes: list[Node]) -> Code:
-        starts = {id(ring.loads[-1]): ring for ring in rings}
-        return [
-            starts[id(node)].fill(block % 2, not copying)
-            if isinstance(node, Work)
-            else control(node, produce)
-            for node in nodes
-            if not isinstance(node, Work) or id(node) in starts
-        ]
+    def produce(own: list[Ring]) -> Code:
+        return each_tile(_for_rings(kernel.body, own, lambda ring: ring.fill(block % 2, not copying)))
 
-    filled, drained = each_tile(produce(kernel.body)), [ring.drain() for ring in rings if ring.multicast]
+    def drain(own: list[Ring]) -> Code:
+        return [ring.drain() for ring in own if ring.multicast]
+
+    # A lone slot is free late. With a warp of its own, it does not hold up the next tile's other loads.
+    lone = [ring for ring in rings if SPLIT and most and ring.stages == 1]
+    crews = [crew for crew in ([ring for ring in rings if ring not in lone], lone) if crew] or [[]]
     if copying:
         landed = ptx("cp.async.wait_all") if any(ring.runs_ahead for ring in rings) else None
-        producer = [filled, landed, by_one_producer(memory, drained) if drained else None]
+        producer = [
+            produce(rings),
+            landed,
+            by_one_producer(memory, drain(rings)) if memory.clustered else None,
+        ]
     else:
-        producer = [by_one_producer(memory, [filled, drained])]
+        producer = [by_one_producer(memory, [produce(crew), drain(crew)], n) for n, crew in enumerate(crews)]
     pingpong = PingPong(memory, rings) if kernel.options.pingpong else None
     reader = Consumer(memory, planned.engine, maps, lifetimes)
-    consumer = [reader.around(each_tile(reader.tile(pingpong), pingpong)), finish_tma_stores()]
+    carry = Carry.of(reader)
+    tile, last = carry.code() if carry else (reader.tile(pingpong), None)
+    consumer = [reader.around([each_tile(tile, pingpong), last]), finish_tma_stores()]
     shares = _register_shares(memory, copying)
     if shares:
         producer.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares[0]))
@@ -109,7 +117,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
         ir.when(memory.warp >= memory.warps, producer, consumer),
     ]
     # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
-    producers = PRODUCERS if copying or shares else 32
+    producers = PRODUCERS if copying or shares else 32 * len(crews)
     code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
     return Launch(code, maps.host, memory.shared_bytes)
 
@@ -123,21 +131,53 @@ def _warm_cache(kernel: Kernel, rings: list[Ring], rank: Expr) -> Code:
         or ir.array_reads([scalar_code(kernel.body), [each.origin() for each in windows]])
     ):
         return None  # The kernel before may not have written what says where they are.
+
+    def first_steps(loop: Loop) -> Loop:
+        steps = loop.stages * WARM if loop.stages > 1 else 1
+        return replace(loop, count=tirx.min(loop.count, steps), annotations={"disable_unroll": True})
+
+    return _for_rings(kernel.body, rings, lambda ring: ring.prefetch(rank), first_steps)
+
+
+def _for_rings(
+    nodes: list[Node],
+    rings: list[Ring],
+    fill: Callable[[Ring], Code],
+    change: Callable[[Loop], Loop] = lambda loop: loop,
+) -> Code:
+    """The scalars, loops and branches of `nodes`, with `fill` in the place of each ring's last load."""
     starts = {id(ring.loads[-1]): ring for ring in rings}
 
-    def first_steps(nodes: list[Node]) -> Code:
-        code = []
+    def code(nodes: list[Node]) -> Code:
+        found = []
+        for node in nodes:
+            if not isinstance(node, Work):
+                found.append(control(change(node) if isinstance(node, Loop) else node, code))
+            elif id(node) in starts:
+                found.append(fill(starts[id(node)]))
+        return found
+
+    return code(nodes)
+
+
+def _outer_stages(memory: Memory) -> int:
+    """The slots of what is loaded outside loops. With two, a block's next tile loads during this one."""
+
+    def ring_bytes(nodes: list[Node], stages: int) -> int:
+        total = 0
         for node in nodes:
             if isinstance(node, Loop):
-                steps = node.stages * WARM if node.stages > 1 else 1
-                node = replace(node, count=tirx.min(node.count, steps), annotations={"disable_unroll": True})
-            if not isinstance(node, Work):
-                code.append(control(node, first_steps))
-            elif id(node) in starts:
-                code.append(starts[id(node)].prefetch(rank))
-        return code
+                total += ring_bytes(node.body, node.stages)
+            elif isinstance(node, Branch):
+                total += ring_bytes(node.body + node.otherwise, 1)
+            elif isinstance(node, Work) and node.kind == "copy":
+                storage = memory.arrangement.storage[node.writes[0]]
+                assert isinstance(storage, Shared)
+                total += -(-storage.nbytes * stages // 1024) * 1024
+        return total
 
-    return first_steps(kernel.body)
+    has_room = staging_room(memory, ring_bytes(memory.kernel.body, 2)) >= PIECE_BYTES
+    return 2 if DOUBLE and memory.kernel.options.blocks and has_room else 1
 
 
 def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
