@@ -10,7 +10,7 @@ from ..engines.instructions import ptx
 from ..engines.storage import Shared
 from ..ir import Code, Expr
 from ..tile.reduce_range import strides_of
-from .arrays import ALIGNMENT, Arrays, Window
+from .arrays import ALIGNMENT, Arrays, RowAxes, Window
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global.tile"
@@ -23,24 +23,31 @@ TFLOAT32 = 11
 """The driver's CUtensorMapDataType for float32 that is rounded to tf32 as it is loaded."""
 
 
+def _axes(array: ir.Buffer, rows: RowAxes) -> list[int]:
+    """An array's axes as a map lists them. A box is filled along the earlier ones first."""
+    *others, last = range(len(array.shape))
+    return [last, *sorted(others[::-1], key=lambda axis: axis != rows.inner)]
+
+
 @dataclass(frozen=True)
 class Box:
     """A tensor map that moves a window one panel at a time."""
 
     window: Window
+    rows: RowAxes
     tensor_map: Expr
     clips: Expr
     """Whether the array's own edges, which are all that TMA knows, clip the window as it should be."""
 
     def _coordinates(self, i: Expr, j: Expr) -> list[Expr]:
         indices = self.window.origin()
-        rows_axis = self.window.axis_of(0)
         for axis, stride in enumerate(strides_of(self.window.array)[:-1]):
-            indices[axis] = (
-                indices[axis] + i if axis == rows_axis else tirx.Select(stride > 0, indices[axis], 0)
-            )
+            if axis == self.rows.outer:
+                indices[axis] += i // self.rows.count
+            elif axis != self.rows.inner:
+                indices[axis] = tirx.Select(stride > 0, indices[axis], 0)
         indices[-1] += j
-        return indices[::-1]
+        return [indices[axis] for axis in _axes(self.window.array, self.rows)]
 
     def load(self, target: Expr, i: Expr, j: Expr, barrier: Expr, multicast: bool) -> Expr:
         instruction = LOAD.format(len(self.window.array.shape)) + ".multicast::cluster" * multicast
@@ -72,34 +79,39 @@ class TensorMaps:
         self, window: Window, shape: tuple[int, ...], storage: Shared, rows: int, tf32: bool = False
     ) -> Box | None:
         """A map for `rows` rows at a time of a window of `shape`, unless TMA cannot address it."""
-        array, rows_axis = window.array, window.axis_of(0)
-        if rows_axis is None or len(array.shape) > 5 or rows > 256 or storage.nbytes % 128:
+        array, along = window.array, window.row_axes()
+        if along is None or rows % along.count or len(array.shape) > 5 or rows > 256 or storage.nbytes % 128:
             return None
         extents, strides = [ir.i64(extent) for extent in array.shape], strides_of(array)
         needs = [
             *(extent > 0 for extent in extents),
-            tirx.any(strides[rows_axis] > 0, extents[rows_axis] == 1),
+            *(
+                tirx.any(strides[axis] > 0, extents[axis] == 1)
+                for axis in (along.outer, along.inner)
+                if axis is not None
+            ),
         ]
         if not (window.has_vectors(self.arrays, 1, storage.chunk) and self.arrays.is_aligned(array, *needs)):
             return None
-        key = array, rows_axis, rows, storage.panel, storage.swizzled, tf32
+        key = array, along, rows, storage.panel, storage.swizzled, tf32
         if key not in self.maps:
             self.maps[key] = ir.builder.handle("tensormap")
             ir.IRBuilder.name(ir.identifier(array.name) + "_map", self.maps[key])
-            self.host.append(self._encode(self.maps[key], array, rows_axis, rows, storage, tf32))
+            self.host.append(self._encode(self.maps[key], array, along, rows, storage, tf32))
         clips = [
             tirx.any(window.valid(axis) >= shape[axis], window.valid(axis) == window.left(axis))
             for axis in (0, 1)
             if not window.proves(window.valid(axis) == window.left(axis))
         ]
-        return Box(window, self.maps[key], ir.all_of(clips))
+        return Box(window, along, self.maps[key], ir.all_of(clips))
 
     def _encode(
-        self, tensor_map: Expr, array: ir.Buffer, rows_axis: int, rows: int, storage: Shared, tf32: bool
+        self, tensor_map: Expr, array: ir.Buffer, along: RowAxes, rows: int, storage: Shared, tf32: bool
     ) -> Code:
         extents, steps = [ir.i64(array.shape[-1])], []
         reach = extents[0] * storage.itemsize
-        for extent, stride in zip(list(array.shape)[-2::-1], strides_of(array)[-2::-1], strict=True):
+        outer = _axes(array, along)[1:]
+        for extent, stride in ((array.shape[axis], strides_of(array)[axis]) for axis in outer):
             # A broadcast axis, or one of length 1, has no stride of its own. The driver's rule is that each
             # stride spans the axes inside it.
             moves = tirx.all(stride > 0, extent > 1)
@@ -107,8 +119,9 @@ class TensorMaps:
             spanning = tirx.min(reach, ir.i64(STRIDE_LIMIT - ALIGNMENT))
             steps.append(tirx.Select(moves, stride * storage.itemsize, spanning))
             reach = tirx.max(reach, tirx.Select(moves, stride * storage.itemsize * ir.i64(extent), ir.i64(0)))
-        box = [rows if axis == rows_axis else 1 for axis in range(len(extents) - 1)] + [storage.panel]
-        sizes = *extents, *steps, *box[::-1], *[1] * len(box)
+        lengths = {along.outer: rows // along.count, along.inner: along.count}
+        box = [storage.panel, *(lengths.get(axis, 1) for axis in outer)]
+        sizes = *extents, *steps, *box, *[1] * len(box)
         swizzle = SWIZZLES[storage.panel * storage.itemsize] if storage.swizzled else 0
         options = 0, swizzle, L2_PROMOTION_128B, 0, *[TFLOAT32] * tf32
         dtype = "float32" if tf32 else f"uint{8 * storage.itemsize}"
