@@ -88,6 +88,7 @@ _PROBES = {
     "ping-pong": _planned(_PERSISTENT._replace(cluster=2, pingpong=True), 200, 264, 200),
     "pairs side by side": _planned(_PERSISTENT._replace(cluster=2, across=True), 72, 264, 200),
     "transposed plan": _planned(_PERSISTENT._replace(columns=48, transposed=True), 100, 136, 200),
+    "transposed TMA store": _planned(_PERSISTENT._replace(columns=80, transposed=True), 100, 136, 200),
     "three consumers": _planned(_PERSISTENT._replace(rows=192, warps=(12, 1)), 200, 136, 200),
     "odd matmul": Probe("matmul", "bfloat16", ((67, 131), (131, 45)), {}, _ALL),
     "bias + GELU": Probe("fused matmul", "float16", (*_PRODUCT, (144,)), {"epilogue": "gelu"}),

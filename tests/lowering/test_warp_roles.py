@@ -89,3 +89,35 @@ def test_packed_weights_are_read_by_ldmatrix_in_blocks_that_share_an_sm():
     kernel = clean_report(function, run)
     assert kernel.blocks_per_sm >= 3
     assert (kernel.loop["LDSM"], kernel.loop["HGMMA"]) == (2, 8)
+
+
+@pytest.mark.parametrize("stages", [2, 12])
+def test_an_epilogue_that_runs_in_the_next_tile_keeps_its_own_scalars(stages):
+    """Tiles of 0 to 2 steps follow one another. With 12 stages, the Query has room for only one slot."""
+    steps = np.array([2, 1, 0, 0, 1, 2, 0], "int32")
+
+    @T.prim_func(s_tir=True)
+    def kernel(
+        Q: T.Buffer((7, 128, 64), "float16"),
+        K: T.Buffer((128, 64), "float16"),
+        Steps: T.Buffer((7,), "int32"),
+        Y: T.Buffer((7, 64, 128), "float16"),
+    ):
+        for x in tt.grid(7, engine="wgmma", blocks=1):
+            count = Steps[x]
+            q = tt.Query(tt.Strided(Q, (x, 0, 0), (128, 64)))
+            o = tt.Tile((128, 64), lambda i, j: T.float32(x))
+            for y in tt.pipeline(count, stages=stages):
+                s = tt.Tile((128, 64))
+                s.add_product(q, tt.Key(tt.Strided(K, (y * 64, 0), (64, 64))))
+                o.add_product(tt.Query(s, dtype="float16"), tt.Value(tt.Strided(K, (y * 64, 0), (64, 64))))
+            o.store(tt.Strided(Y, (x, 0, 0), (64, 128)).T, lambda i, j: o[i, j] + count)
+
+    run, q, k = Runner("wgmma"), signs(0, 7, 128, 64), signs(1, 128, 64)
+    y = np.full((7, 64, 128), np.nan, "float16")
+    run.build(kernel)(q, k, steps, y)
+    for x, count in enumerate(steps):
+        keys = k[: 64 * count].astype(float)
+        np.testing.assert_array_equal(y[x].T, q[x] @ keys.T @ keys + x + count)
+    source = tt.toolchain.cuda_source(tvm.tirx.build(kernel, run.target))
+    assert "owed" in source and "x4_trans" in source
