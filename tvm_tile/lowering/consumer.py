@@ -89,30 +89,16 @@ class Consumer:
         running: list[Group] = []
         before, main = self.sequence(nodes[:start], running), self.sequence(nodes[start:stop], running)
         # The compiler would work out where the tile lies, with its divisions, only after the last product.
-        needed = self.need_scalars(nodes[:stop], nodes[stop:])
+        needed = need_scalars(self.memory, nodes[:stop], nodes[stop:])
         if pingpong:
             main = [
-                self.need_scalars(nodes[:start], nodes[start:]),
+                need_scalars(self.memory, nodes[:start], nodes[start:]),
                 pingpong.take_turn(),
                 main,
                 pingpong.pass_turn(),
             ]
         after = self.sequence(nodes[stop:], running, overlapped=bool(running))
         return before, main, needed, after, self.finish(running, len(running))
-
-    def need_scalars(self, earlier: list[Node], later: list[Node]) -> Code:
-        """Have the grid's indices, and the scalars of `earlier`, ready if the steps of `later` use them."""
-        assigned = dict.fromkeys(node.stmt.buffer for node in earlier if isinstance(node, Assign))
-        used = [work.stmt for work in works(later) if work.kind != "copy"]
-        values = [axis for axis in self.memory.kernel.axes if ir.mentions(used, axis)]
-        values += [
-            each[0] for each in assigned if each in self.memory.definitions and ir.mentions(used, each)
-        ]
-        return [
-            ir.builder.cuda.func_call("tt_need", value, source_code=NEED)
-            for value in values
-            if ir.dtype_of(value) == "int32"
-        ]
 
     def code(self, nodes: list[Node]) -> Code:
         return self.run(self.prune(nodes))
@@ -323,6 +309,19 @@ class Consumer:
         # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
         pins = [self.pin(group.work) for group in last]
         return pins, set_ran, iterate(loop, [], 0, lambda *_: step)
+
+
+def need_scalars(memory: Memory, earlier: list[Node], later: list[Node], copies: bool = False) -> Code:
+    """Have the grid's indices and the scalars of `earlier` ready, if `later`'s steps or `copies` use them."""
+    assigned = dict.fromkeys(node.stmt.buffer for node in earlier if isinstance(node, Assign))
+    used = [work.stmt for work in works(later) if (work.kind == "copy") == copies]
+    values = [axis for axis in memory.kernel.axes if ir.mentions(used, axis)]
+    values += [each[0] for each in assigned if each in memory.definitions and ir.mentions(used, each)]
+    return [
+        ir.builder.cuda.func_call("tt_need", value, source_code=NEED)
+        for value in values
+        if ir.dtype_of(value) == "int32"
+    ]
 
 
 def _part_of_map(work: Work, part: int) -> Work:

@@ -35,7 +35,7 @@ def _dealt_columns(memory: Memory, work: Work, tile: Buffer, reads: list[Expr]) 
         return None
     if len(work.shape) != 2 or storage.shape[0] != work.shape[0] or memory.arrangement.warps[1] > 1:
         return None
-    (i, j), per_word, seen = work.position, 4 // storage.itemsize, set()
+    (i, j), per_word, seen = work.position, 4 // storage.itemsize, set[int]()
     for read in reads:
         if not ir.same(read.indices[0], i):
             return None
@@ -46,7 +46,7 @@ def _dealt_columns(memory: Memory, work: Work, tile: Buffer, reads: list[Expr]) 
             first = columns[n - 2 * turn]
             if first is None or first // per_word % 4 or column != first + turn * per_word:
                 return None
-        seen.update(columns)
+            seen.add(first + turn * per_word)
     span, width = range(min(seen), max(seen) + 1), 2 * storage.chunk
     is_whole = len(seen) == len(span) and span.start % width == span.stop % width == 0
     return span if is_whole and span.start >= 0 and span.stop <= storage.shape[1] else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 
 from tvm import tirx
 
@@ -13,7 +14,7 @@ from ..ir import Code, Expr
 from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, resolve, scalar_code, walk
 from . import dependent_launch, tma
 from .arrays import Arrays
-from .consumer import Consumer, Lifetime
+from .consumer import Consumer, Lifetime, need_scalars
 from .memory import Memory
 from .pingpong import TEAMS, PingPong
 from .rings import PRODUCERS, Ring, by_one_producer
@@ -31,6 +32,7 @@ FEW_REGISTERS = {256: 96, 384: 56}
 WARM = 1
 DOUBLE = True
 SPLIT = True
+EARLY = True
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:
@@ -67,8 +69,25 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
 
     copying = any(ring.needs_threads for ring in rings)
 
+    reader = Consumer(memory, planned.engine, maps, lifetimes)
+    wait = dependent_launch.wait_for_earlier_kernels()
+
     def produce(own: list[Ring]) -> Code:
-        return each_tile(_for_rings(kernel.body, own, lambda ring: ring.fill(block % 2, not copying)))
+        def fills(nodes: list[Node]) -> Code:
+            return _for_rings(nodes, own, lambda ring: ring.fill(block % 2, not copying))
+
+        # Where its first tile lies is worked out while the kernel before still runs.
+        scalars = [
+            *takewhile(
+                _is_arithmetic,
+                (node for node in kernel.body if not isinstance(node, Work) or node.kind == "copy"),
+            )
+        ]
+        rest = [node for node in kernel.body if not any(node is each for each in scalars)]
+        if not EARLY:
+            return wait, each_tile(fills(kernel.body))
+        ready = fills(scalars), need_scalars(memory, scalars, rest, copies=True), reader.hold_back()
+        return each_tile([ready, wait, fills(rest)])
 
     def drain(own: list[Ring]) -> Code:
         return [ring.drain() for ring in own if ring.multicast]
@@ -86,10 +105,9 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     else:
         producer = [by_one_producer(memory, [produce(crew), drain(crew)], n) for n, crew in enumerate(crews)]
     pingpong = PingPong(memory, rings) if kernel.options.pingpong else None
-    reader = Consumer(memory, planned.engine, maps, lifetimes)
     carry = Carry.of(reader)
     tile, last = carry.code() if carry else (reader.tile(pingpong), None)
-    consumer = [reader.around([each_tile(tile, pingpong), last]), finish_tma_stores()]
+    consumer = [wait, reader.around([each_tile(tile, pingpong), last]), finish_tma_stores()]
     shares = _register_shares(memory, copying)
     if shares:
         producer.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares[0]))
@@ -113,13 +131,16 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     body = [
         [ir.when(thread() == 0, setup), meet or sync_block()],
         ir.when(memory.warp == 0, ir.when(elect(), at_block(kernel, block, warming))) if warming else None,
-        dependent_launch.wait_for_earlier_kernels(),
         ir.when(memory.warp >= memory.warps, producer, consumer),
     ]
     # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
     producers = PRODUCERS if copying or shares else 32 * len(crews)
     code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
     return Launch(code, maps.host, memory.shared_bytes)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return isinstance(node, Assign) and not ir.array_reads(node.stmt)
 
 
 def _warm_cache(kernel: Kernel, rings: list[Ring], rank: Expr) -> Code:
@@ -216,7 +237,9 @@ def _join_staged(spans: dict[tuple[int, int, int], list[Work]], nodes: list[Node
             continue
         if operands := spans.pop((after, after, updates), None):
             loads = spans.pop((first, last, updates)) + operands
-            spans[first, after, updates] = [node for node in nodes if any(node is each for each in loads)]
+            spans[first, after, updates] = [
+                work for work in works(nodes) if any(work is each for each in loads)
+            ]
 
 
 def _find_rings(
