@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -131,12 +132,21 @@ class Vectors:
 
         return ir.unrolled(count, one)
 
-    def _row_start(self, down: Expr) -> Expr:
-        assert self.row_starts is not None
-        turn, across = down // self.chunks.step, self.chunks.across
-        return tirx.op.tvm_warp_shuffle(
-            ir.u32(0xFFFFFFFF), self.row_starts[turn // across], turn % across, across, 32
-        )
+    def _each_gathered(self, starts: ir.Buffer, one: Callable[[Expr, Expr, Expr], Code]) -> Code:
+        """`one(down, right, row_start)` for each chunk, in a loop, since a producer has few registers."""
+        chunks, code = self.chunks, []
+
+        def row(n: int, turn: Expr) -> Code:
+            shuffled = tirx.op.tvm_warp_shuffle(ir.u32(0xFFFFFFFF), starts[n], turn, chunks.across, 32)
+            set_start, start = ir.variable("start", shuffled)
+            down, rows = (n * chunks.across + turn) * chunks.step, chunks.storage.shape[0]
+            panels = ir.unrolled(chunks.panels, lambda p: one(down, p * chunks.storage.panel, start))
+            return set_start, ir.when(rows % chunks.step == 0 or chunks.row + down < rows, panels)
+
+        for n in range(int(starts.shape[0])):
+            turns = min(chunks.across, chunks.count // chunks.panels - n * chunks.across)
+            code.append(ir.loop(turns, partial(row, n), annotations={"pragma_unroll": 2}))
+        return code
 
     def each(self, body: Callable[..., Code], row: Expr = 0, column: Expr = 0, unroll: bool = True) -> Code:
         """`body(down, right, element, inside)` for each chunk of the part that starts at (row, column)."""
@@ -145,12 +155,12 @@ class Vectors:
         set_rows, rows = ir.variable("rows", window.valid(0))
         set_columns, columns = ir.variable("columns", window.valid(1))
 
-        def one(down: Expr, right: Expr) -> Code:
+        def one(down: Expr, right: Expr, row_start: Expr | None = None) -> Code:
             inside = tirx.all(i + down < rows, j + right < columns)
             if window.is_guarded:
                 inside = self.work.at(window.inside, i + down, j + right)
-            if self.row_starts is not None:
-                line, declaration = line_at(window, starts[down // chunks.step])
+            if row_start is not None:
+                line, declaration = line_at(window, row_start)
                 return declaration, body(down, right, line[j + right], inside)
             if self.cursor is None:
                 return body(down, right, self.work.at(window.element, i + down, j + right), inside)
@@ -165,11 +175,7 @@ class Vectors:
 
         if self.row_starts is None:
             return set_rows, set_columns, chunks.each(one, unroll)
-        starts = ir.buffer("starts", (chunks.count // chunks.panels,), "uint64")
-        shared = ir.unrolled(
-            int(starts.shape[0]), lambda n: ir.assign(starts[n], self._row_start(n * chunks.step))
-        )
-        return set_rows, set_columns, tirx.AllocBuffer(starts), shared, chunks.each(one)
+        return set_rows, set_columns, self._each_gathered(self.row_starts, one)
 
 
 def line_at(window: Window, address: Expr) -> tuple[ir.Buffer, Code]:
