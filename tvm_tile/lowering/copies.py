@@ -59,8 +59,8 @@ class Chunks:
         """A chunk's place in the order of `each`."""
         return down // self.step * self.panels + right // self.storage.panel
 
-    def each(self, body: Callable[[Expr, Expr], Code], unroll: bool = True) -> Code:
-        """`body(down, right)` for each chunk's distance from the thread's first."""
+    def each(self, body: Callable[[Expr, Expr], Code], unroll: int | None = None) -> Code:
+        """`body(down, right)` for each chunk's distance from the thread's first: all unrolled, or so many."""
         rows, panels, count = self.storage.shape[0], self.panels, self.count
 
         def one(n: Expr) -> Code:
@@ -68,7 +68,9 @@ class Chunks:
             exists = rows % self.step == 0 or self.row + down < rows
             return ir.when(exists, body(down, n % panels * self.storage.panel))
 
-        return ir.unrolled(count, one) if unroll else ir.loop(count, one, annotations={"pragma_unroll": 2})
+        return (
+            ir.loop(count, one, annotations={"pragma_unroll": unroll}) if unroll else ir.unrolled(count, one)
+        )
 
 
 class Vectors:
@@ -148,7 +150,9 @@ class Vectors:
             code.append(ir.loop(turns, partial(row, n), annotations={"pragma_unroll": 2}))
         return code
 
-    def each(self, body: Callable[..., Code], row: Expr = 0, column: Expr = 0, unroll: bool = True) -> Code:
+    def each(
+        self, body: Callable[..., Code], row: Expr = 0, column: Expr = 0, unroll: int | None = None
+    ) -> Code:
         """`body(down, right, element, inside)` for each chunk of the part that starts at (row, column)."""
         chunks, window, rows_axis = self.chunks, self.window, self.window.axis_of(0)
         i, j = row + chunks.row, column + chunks.column
@@ -202,8 +206,8 @@ class Copy:
         """What `into` may do ahead of time, before its slot is free. Call it first or not at all."""
         return self.vectors.look_up() if self.vectors else None
 
-    def into(self, slot: Expr, unroll: bool = True) -> Code:
-        """Unrolled, it keeps each chunk's address in registers, which a producer warp is short of."""
+    def into(self, slot: Expr, unroll: int | None = None) -> Code:
+        """Wholly unrolled, it keeps each chunk's address in registers, which a producer warp is short of."""
         chunks, work = self.chunks, self.work
 
         def target(down: Expr, right: Expr) -> Expr:
@@ -219,7 +223,7 @@ class Copy:
                 target(down, right), chunks.storage.chunk, lambda e: work.at(self.value, i, j + e)
             )
 
-        return self.vectors.each(start, unroll=unroll) if self.vectors else chunks.each(compute, unroll=False)
+        return self.vectors.each(start, unroll=unroll) if self.vectors else chunks.each(compute, unroll or 2)
 
     def through_registers(self) -> tuple[Code, Code]:
         """The copy without cp.async, as its loads and its stores. Work between them hides the loads' wait."""

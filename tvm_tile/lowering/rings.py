@@ -125,7 +125,10 @@ class Ring:
             early = self.prefetch(rank) if self.stages == 1 and self.memory.kernel.options.blocks else None
             return by_one([early, free, self._start_tma(rank, "arrive.expect_tx")]), self.advance()
         look_ups = [ir.when(needed, copy.look_up()) for needed, copy in self.copies]
-        started = [ir.when(needed, copy.into(self.slot, unroll=False)) for needed, copy in self.copies]
+        # A copy that only stands in for TMA at an edge is kept small.
+        started = [
+            ir.when(needed, copy.into(self.slot, 2 if needed is True else 1)) for needed, copy in self.copies
+        ]
         full = self.full(self.slot)
         if self.runs_ahead:
             done = [ptx("cp.async.mbarrier.arrive.noinc.shared.b64", full)]

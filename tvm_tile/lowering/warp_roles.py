@@ -29,6 +29,8 @@ REGISTERS = {256: (40, 232), 384: (32, 160)}
 COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
+OTHER_REGISTERS = 28
+"""What a consumer needs beside the operands and sums of its products."""
 WARM = 1
 DOUBLE = True
 SPLIT = True
@@ -203,15 +205,20 @@ def _outer_stages(memory: Memory) -> int:
 
 def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
     """The registers of each producer and each consumer, if the consumers need more than an even share."""
-    held = sum(
-        storage.layout.registers * ir.itemsize(memory.kernel.tiles[name].dtype) // 4
+    held = {
+        name: storage.layout.registers * ir.itemsize(memory.kernel.tiles[name].dtype) // 4
         for name, storage in memory.arrangement.storage.items()
         if isinstance(storage, Registers)
-    )
+    }
     consumers = 32 * memory.warps
-    if consumers not in REGISTERS or held <= FEW_REGISTERS[consumers]:
+    if consumers not in REGISTERS or sum(held.values()) <= FEW_REGISTERS[consumers]:
         return None
-    return (COPYING_REGISTERS if copying else REGISTERS)[consumers]
+    multiplied = {name for work in works(memory.kernel.body) if work.kind == "product" for name in work.reads}
+    # Short of registers, ptxas would run the products one by one, which is far worse than a producer's spill.
+    needed = sum(held.get(name, 0) for name in multiplied) + OTHER_REGISTERS
+    return (COPYING_REGISTERS if copying and needed <= COPYING_REGISTERS[consumers][1] else REGISTERS)[
+        consumers
+    ]
 
 
 def _in_lockstep(memory: Memory) -> bool:
