@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import driver
 from tests.hardware import noting_results  # noqa: F401
+from tests.runtime.processes import WITHOUT_TORCH
 from tvm_tile.engines import ENGINES
 from tvm_tile.runtime import Runner
 
@@ -41,6 +42,14 @@ def driver_libraries(tmp_path_factory):
 def stand_in(driver_libraries, tmp_path):
     """A stand-in for NVIDIA's driver. A new process sees it when given `stand_in.environment()`."""
     return driver.StandIn(driver_libraries, tmp_path)
+
+
+@pytest.fixture
+def without_torch(tmp_path_factory, monkeypatch):
+    """The processes that a test starts cannot import PyTorch, as on a machine that lacks it."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(WITHOUT_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture(params=list(ENGINES))

@@ -12,6 +12,8 @@ from tvm_tile.cli import main
 from tvm_tile.runtime import Runner
 from tvm_tile.runtime.kernels import STORE
 
+pytestmark = pytest.mark.usefixtures("without_torch")
+
 WRONG_FILE = """
 import tvm_tile as tt
 from tvm.script import tirx as T

@@ -39,18 +39,18 @@ def by_name(pages):
 
 @pytest.mark.slow
 @by_name([page for page in PAGES if code_of(page).strip()])
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, request, monkeypatch):
     code = code_of(page)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
+    if "torch" not in code:
+        request.getfixturevalue("without_torch")
     for package in OPTIONAL:
         if re.search(rf"^\s*(from|import) .*\b{package}\b", code, re.MULTILINE):
             pytest.importorskip(package)
     # TVMScript reads its source from a file. A process of its own keeps a page's ops and engines apart.
     script = tmp_path / "page.py"
     script.write_text(code)
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    done = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -39,7 +39,8 @@ def execute(notebook, tmp_path_factory):
     NotebookClient(notebook, km=kernel).execute(cwd=ROOT, cleanup_kc=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.usefixtures("without_torch")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/[1-5]*.ipynb")), ids=lambda path: path.stem)
 def test_those_that_use_a_gpu_run_on_a_t4(path, stand_in, tmp_path_factory, monkeypatch):
     for name, value in stand_in.environment(75).items():
@@ -50,7 +51,9 @@ def test_those_that_use_a_gpu_run_on_a_t4(path, stand_in, tmp_path_factory, monk
 
 @pytest.mark.slow
 @each_notebook
-def test_every_cell_runs_twice(path, tmp_path_factory, monkeypatch):
+def test_every_cell_runs_twice(path, tmp_path_factory, monkeypatch, request):
+    if "torch" not in path.read_text():
+        request.getfixturevalue("without_torch")
     notebook = nbformat.read(path, as_version=4)
     saved = code_cells(notebook)
     skip_without_its_model(saved)

@@ -63,7 +63,7 @@ def test_a_rehearsal_checks_times_tunes_and_saves(tmp_path, monkeypatch, capsys)
         probes.replay(fixture)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_command_goes_through_the_stand_in_driver_and_keeps_nothing_from_it(stand_in, tmp_path):
     out = tmp_path / "out"
     test = "tests/schedules/test_matmul_features_weights.py::test_from_a_script"

@@ -4,11 +4,12 @@ from math import prod
 
 import numpy as np
 import pytest
+import tvm
 
 import tvm_tile as tt
 from benchmarks.proxies.cases import CASES, TENSOR_CORE, kernels
 from tests.references import normal, on_a_sector
-from tvm_tile.runtime import Runner
+from tvm_tile.runtime import Runner, trace
 from tvm_tile.schedules.attention import attention_plans
 from tvm_tile.schedules.matmul_plan import MatmulPlan, matmul_plans
 
@@ -54,7 +55,13 @@ def test_softmax_overlaps_the_second_product():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arch, engine",
-    [("sm_75", None), ("sm_80", "wmma"), ("sm_80", "mma"), ("sm_86", None), ("sm_90a", None)],
+    [
+        ("sm_80", "mma"),
+        ("sm_90a", None),
+        pytest.param("sm_75", None, marks=pytest.mark.long),
+        pytest.param("sm_80", "wmma", marks=pytest.mark.long),
+        pytest.param("sm_86", None, marks=pytest.mark.long),
+    ],
 )
 def test_no_default_plan_spills(arch, engine):
     for m, n in [(4096, 4096), (1024, 1024), (256, 256), (1, 4096)]:
@@ -63,6 +70,18 @@ def test_no_default_plan_spills(arch, engine):
     for queries, dim in [(4096, 64), (4096, 128), (4096, 256), (1, 128), (8, 128)]:
         shapes = (2, 32, queries, dim), (2, 8, 4096, dim), (2, 8, 4096, dim)
         for kernel in kernels(arch, tt.attention, *shapes, causal=True, engine=engine):
+            assert_clean(kernel)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("bits", [0, 4])
+def test_no_plan_of_matmul_spills(arch, bits):
+    target, a, b = Runner(arch=arch, simulate=True).target, normal(0, 256, 256), normal(1, 256, 256).T
+    for plan in matmul_plans(target, "float16", None, weight_bits=bits):
+        weights = tt.quantize(b, bits) if bits else b
+        (function,) = trace(target, tt.matmul, a, weights, a[0], "gelu", plan=plan)
+        for kernel in tt.report(tvm.tirx.build(function, target)).kernels:
             assert_clean(kernel)
 
 

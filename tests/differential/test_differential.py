@@ -7,8 +7,6 @@ from tests.differential.compare import FAULTS, every_engine, open_share, results
 from tests.differential.generate import generate
 from tvm_tile.engines import ENGINES
 
-SEEDS = range(20)
-
 
 def must_run(program, engine):
     """Whether a kernel is surely within the limits that the manual gives for an engine."""
@@ -19,14 +17,15 @@ def must_run(program, engine):
 
 
 @pytest.mark.slow
-def test_random_kernels():
-    records = list(results(every_engine(SEEDS)))
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 40), marks=pytest.mark.long)], ids=str)
+def test_random_kernels(seeds):
+    records = list(results(every_engine(seeds)))
     assert [each for each in records if each["outcome"] in FAULTS] == []
     # Neither refusing kernels nor leaving their results open can pass.
     assert [
         x for x in records if x["outcome"] != "right" and must_run(generate(x["seed"]), x["engine"])
     ] == []
-    assert all(any(must_run(generate(seed), engine) for seed in SEEDS) for engine in ENGINES)
+    assert all(any(must_run(generate(seed), engine) for seed in seeds) for engine in ENGINES)
     assert open_share(records) < 0.1
 
 

@@ -136,6 +136,7 @@ def tune_a_reduction():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_torch")
 def test_the_tuner_names_the_stand_in_in_its_table(stand_in, tmp_path):
     table = Path(in_process(tune_a_reduction, **stand_in.environment()).strip())
     assert table.is_relative_to(tmp_path)

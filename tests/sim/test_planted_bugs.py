@@ -95,8 +95,18 @@ def attention(engine: str) -> tuple[str, Check]:
     return launched(module, is_right), is_right
 
 
-@pytest.mark.parametrize("engine", ARCHS)
-@pytest.mark.parametrize("op", [matmul, attention])
+# wmma shares mma's skeleton.
+each_kernel = pytest.mark.parametrize(
+    "op, engine",
+    [
+        pytest.param(op, engine, marks=pytest.mark.long if (op, engine) == (attention, "wmma") else ())
+        for op in (matmul, attention)
+        for engine in ARCHS
+    ],
+)
+
+
+@each_kernel
 def test_dropped_barriers_waits_and_fences(op: Callable[[str], tuple[str, Check]], engine: str) -> None:
     """Some are spare: a ring's first waits, its last arrivals, the second of two fences in a row."""
     ptx, is_right = op(engine)
@@ -127,8 +137,7 @@ def test_packed_weights_refilled_by_tma_with_no_fence_after_their_reads(bits: in
         is_right(bug)
 
 
-@pytest.mark.parametrize("engine", ARCHS)
-@pytest.mark.parametrize("op", [matmul, attention])
+@each_kernel
 def test_shifted_addresses(op: Callable[[str], tuple[str, Check]], engine: str) -> None:
     ptx, is_right = op(engine)
     off_by_one, far = (verdicts(shifted(ptx, offset), is_right) for offset in (1, 1 << 20))

@@ -20,6 +20,8 @@ from tvm_tile.tuning import Trial, Tuner, device, workers
 from tvm_tile.tuning.calls import OpenCall
 from tvm_tile.tuning.candidates import Space
 
+pytestmark = pytest.mark.usefixtures("without_torch")
+
 A, B = normal(0, 70, 96, dtype="float32"), normal(1, 80, 96, dtype="float32").T
 PRODUCT = partial(tt.matmul, A, B)
 
