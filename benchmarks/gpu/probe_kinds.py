@@ -81,6 +81,14 @@ def _attention(*inputs: Any, **options: Any) -> Array:
     return np.asarray(attention(*inputs, **options)[0])
 
 
+def _with_mask(run: Runner, q: Array, k: Array, v: Array, signs: Array, **options: Any) -> Any:
+    return run(tt.attention, q, k, v, mask=signs > 0, **options)
+
+
+def _masked(q: Array, k: Array, v: Array, signs: Array, dtype: Any) -> Array:
+    return _attention(q, k, v, dtype, mask=signs > 0)
+
+
 def _in_pages(run: Runner, q: Array, k: Array, v: Array, kv_lengths: list[int], **options: Any) -> Any:
     keys, values, table = paged(k, v, kv_lengths, _PAGE)
     return run(
@@ -99,6 +107,7 @@ KINDS = {
     "fused matmul": Kind(_on(tt.matmul), _fused, plan=MatmulPlan),
     "quantized matmul": Kind(_quantized, _dequantized, _weights),
     "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
+    "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention),
     "reduce": Kind(_on(tt.reduce), _in_float64(reductions.reduce)),
     "softmax": Kind(_on(tt.softmax), _in_float64(reductions.softmax)),

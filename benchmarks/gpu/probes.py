@@ -17,7 +17,7 @@ from tests.hardware import tensor_cores_of
 from tests.tolerance import assert_close, sizes_of_exponentials
 from tvm_tile.engines import Unsupported, engine_for
 from tvm_tile.runtime import Runner
-from tvm_tile.schedules import MatmulPlan
+from tvm_tile.schedules import AttentionPlan, MatmulPlan
 
 from .probe_kinds import KINDS, Array, Shapes
 
@@ -71,6 +71,9 @@ def _planned(plan: MatmulPlan, m: int, n: int, k: int) -> Probe:
 
 
 _PERSISTENT = MatmulPlan("wgmma", 64, 64, 64, (4, 1), 3, blocks=4)
+_PACKED = AttentionPlan("wgmma", 192, 64, (12, 1), 2, packed=True, blocks=2, cluster=2)
+_STAGED = AttentionPlan("wgmma", 64, 64, (4, 1), 2, blocks=2, staged=True)
+_MASKED = (1, 2, 70, 32), (1, 1, 144, 32), (1, 1, 144, 32), (70, 144)
 _PROBES = {
     "matmul": Probe("matmul", "float16", ((136, 328), (328, 136)), {}, (*_ALL, "simt")),
     "causal attention": Probe("attention", "float16", _HEADS, {"causal": True}, (*_ALL, "simt")),
@@ -83,6 +86,14 @@ _PROBES = {
     "int8 matmul": Probe("matmul", "int8", _PRODUCT, {"out_dtype": "int32"}, _ALL),
     "paged attention": Probe("paged attention", "float16", _CACHE, {"causal": True, "kv_lengths": [200, 93]}),
     "decode": Probe("attention", "bfloat16", ((1, 4, 2, 32), *[(1, 1, 1100, 32)] * 2), {}, ("mma",)),
+    "heads in a cluster": Probe(
+        "attention",
+        "float16",
+        ((1, 8, 150, 32), *[(1, 2, 200, 32)] * 2),
+        {"window": (70, 0), "plan": _PACKED},
+        ("wgmma",),
+    ),
+    "mask loaded ahead": Probe("masked attention", "float16", _MASKED, {"plan": _STAGED}, ("wgmma",)),
     "split matmul": Probe("matmul", "float16", ((8, 4096), (4096, 32)), {}, ("mma",)),
     "stream-K": _planned(_PERSISTENT._replace(fill=4, stream=True), 136, 136, 648),
     "ping-pong": _planned(_PERSISTENT._replace(cluster=2, pingpong=True), 200, 264, 200),

@@ -66,6 +66,8 @@ class Space:
         yield from ({name: size} for name in sizes for size in _around(getattr(plan, name)))
         if self.sms is None:
             return
+        if isinstance(plan, AttentionPlan):
+            yield from self._attention_changes(plan)
         down, across = plan.warps
         yield from ({"stages": stages} for stages in (plan.stages + 1, plan.stages - 1) if stages >= 2)
         for warps in (down * 2, down * 3 // 2, down // 2):
@@ -79,6 +81,15 @@ class Space:
         yield {"blocks": None if plan.blocks else self.sms // 2 * 2}
         if isinstance(plan, MatmulPlan):
             yield from _wgmma_matmul_changes(plan)
+
+    def _attention_changes(self, plan: AttentionPlan) -> Iterator[Change]:
+        if self.problem["group"] > 1:
+            yield {"packed": not plan.packed}
+        if self.problem["indexed"]:
+            yield {"staged": not plan.staged}
+        if plan.engine == "wgmma":
+            yield {"cluster": 3 - plan.cluster}
+            yield from ({"keys": plan.keys + more} for more in (16, 32, 48, -16) if plan.keys + more > 0)
 
     def _splits(self, plan: Any) -> Iterator[Change]:
         if self.sms is not None and isinstance(plan, MatmulPlan):
