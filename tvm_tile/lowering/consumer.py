@@ -1,6 +1,6 @@
 """The consumers' side of the Hopper skeleton. Products run in the background until they are needed."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tvm import tirx
 
@@ -9,9 +9,11 @@ from ..engines.engine import CudaEngine
 from ..engines.instructions import ptx, sync_warp
 from ..engines.storage import Registers
 from ..ir import Code, Expr
-from ..tile.kernel import Assign, Loop, Node
+from ..tile.kernel import Loop, Node
 from ..tile.primitives import FILLED
+from .lifetimes import Lifetime
 from .memory import Memory
+from .ordering import Idle, need_scalars
 from .pingpong import PingPong
 from .rings import Ring
 from .rotation import Rotation
@@ -22,11 +24,7 @@ from .work import Work, is_kind, touched, works
 
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
-NEED = '__forceinline__ __device__ void tt_need(int r) { asm volatile("" :: "r"(r) : "memory"); }\n'
-TURNS = True
-LAG = 0
-PARTS = 2
-"""The parts of its depth in which a Query is computed while it is multiplied."""
+LAG_BARRIER = 8
 
 
 @dataclass
@@ -38,24 +36,15 @@ class Group:
     """What frees its operands' slots when it is done."""
 
 
-@dataclass(frozen=True)
-class Lifetime:
-    """A ring with the first and the last node that read it."""
-
-    ring: Ring
-    first: Node
-    last: Node
-
-
 class Consumer:
     def __init__(
-        self, memory: Memory, engine: CudaEngine, maps: TensorMaps, lifetimes: list[Lifetime]
+        self, memory: Memory, engine: CudaEngine, maps: TensorMaps, lifetimes: list[Lifetime], idle: Idle
     ) -> None:
         self.memory, self.engine, self.maps, self.lifetimes = memory, engine, maps, lifetimes
         self.overwriting: set[int] = set()
         self.groups = memory.arrangement.threads // 128
         self.takes_turns = False
-        self.idle_barrier: Expr | None = None
+        self.idle = idle
 
     def turn(self, action: str, ahead: int = 0) -> Expr:
         """Wait for a warpgroup's turn at the tensor cores ("sync"), or give it its turn ("arrive")."""
@@ -129,7 +118,7 @@ class Consumer:
             acquired = [each.ring for each in self.lifetimes if each.first is node]
             done = [each.ring for each in self.lifetimes if each.last is node]
             code += [
-                self.hold_back() if needed and overlapped else None,
+                self.idle.hold_back() if needed and overlapped else None,
                 self.finish(running, max(needed, default=0)),
             ]
             overlapped = bool(running) and not is_product
@@ -162,16 +151,6 @@ class Consumer:
             name for work in works(self.memory.kernel.body) if work.kind != "product" for name in work.reads
         }
         return ring.holds(read)
-
-    def hold_back(self) -> Code:
-        """Keep ptxas from hoisting the next wait above the work that should overlap the product.
-
-        It moves nothing across a spin loop, and this one ends at once: its barrier never leaves phase 0.
-        """
-        self.idle_barrier = tirx.address_of(
-            self.memory.shared("uint64")[self.memory.reserve("idle", 8, 8) // 8]
-        )
-        return ir.builder.cuda.mbarrier_wait(self.idle_barrier, 1)
 
     def must_wait(self, node: Node, group: Group) -> bool:
         if isinstance(node, Work) and node.kind == "product":
@@ -226,114 +205,44 @@ class Consumer:
         products = [work for work in own if work.kind == "product"]
         if loop.stages > 1 and products and len(works(nodes)) == len(products):
             return self.chain(loop, nodes, running)
-        if loop.stages > 1 and self.is_converting(nodes):
-            return self.convert(loop, nodes, running)
         if rotation := Rotation.of(self, loop):
             done[:] = [ring for ring in done if ring not in rotation.outer_rings]
             return rotation.code()
-        if (
-            TURNS
-            and loop.stages > 1
-            and len(products) == 1
-            and len(own) == len(works(nodes))
-            and own[0] is products[0]
-        ):
-            split = next(n for n, node in enumerate(nodes) if node is products[0]) + 1
-            mine: list[Group] = []
-            body = (
-                self.in_turn(self.sequence(nodes[:split], mine)),
-                self.sequence(nodes[split:], mine),
-                self.finish(mine, len(mine)),
-            )
-            return control(loop, lambda _: body)
         return control(loop, self.code)
 
     def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
-        """A loop of products alone. Each iteration's run on while the next iteration's start."""
+        """A loop of products alone. Each iteration's run on while the next iteration's start.
+
+        The last iteration's are `left` running.
+        """
         running: list[Group] = []
         body = self.sequence(nodes, running)
         earlier = [group.releases for group in running]
         step = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
-        if not (LAG and self.groups == 2 and loop.stages > LAG):
-            return self.run_on(loop, step, running, left)
-        # The second warpgroup's last steps then fill the first's epilogue, and the first's next ones its own.
-        is_long, is_second = loop.count > loop.stages, self.memory.warp >= 4
-        waits = tirx.all(is_long, is_second, loop.var == loop.start + loop.count - LAG)
-        step.insert(0, ir.when(waits, ptx("bar.sync", ir.u32(8), ir.u32(256))))
-        ahead = ir.when(tirx.all(is_long, tirx.Not(is_second)), ptx("bar.arrive", ir.u32(8), ir.u32(256)))
-        return self.run_on(loop, step, running, left), ahead
-
-    def is_converting(self, nodes: list[Node]) -> bool:
-        """Whether a loop only computes a Query from the tiles of one ring, and multiplies it."""
-        steps = [
-            node
-            for node in nodes
-            if not (isinstance(node, Assign) and node.stmt.buffer in self.memory.definitions)
-        ]
-        if len(steps) != 2 or not (is_kind(steps[0], "map") and is_kind(steps[1], "product")):
-            return False
-        query, product = works(steps)
-        spans = [
-            (each.first, each.last) for each in self.lifetimes if any(each.first is step for step in steps)
-        ]
-        is_one_ring = len(spans) == 1 and spans[0][0] is query and spans[0][1] is product
-        is_operand = set(self.in_registers(product)) - set(product.writes) == set(query.writes)
-        return (
-            is_one_ring
-            and is_operand
-            and not self.in_registers(query)
-            and query.shape[1] % (16 * PARTS) == 0
-            and PARTS > 1
-        )
-
-    def convert(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
-        """Compute each part of the Query's depth while the tensor cores multiply the part before it."""
-        query, product = works(nodes)
-        (ring,) = (each.ring for each in self.lifetimes if each.first is query)
-        step: list[Code] = [[node.stmt for node in nodes if isinstance(node, Assign)], ring.acquire()]
-        for part in range(PARTS):
-            step += [
-                ir.when(loop.var > loop.start, ring.release()) if part == PARTS - 1 else None,
-                compute(self.memory, self.engine, _part_of_map(query, part), self.maps),
-                self.start(_part_of_product(product, part)),
-                # This frees the next part's registers. Anywhere else, it makes ptxas serialise the products.
-                _wait(PARTS - 1),
-            ]
-        step += [fence(), sync_warp(), ring.advance()]
-        return self.run_on(loop, step, [Group(product, [ring.release()])], left)
-
-    def run_on(self, loop: Loop, step: Code, last: list[Group], left: list[Group]) -> Code:
-        """A loop whose `last` products, if it has any iteration, are `left` running."""
         set_ran, ran = ir.variable("ran", loop.count > 0)
-        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in last]
+        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in running]
         # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
-        pins = [self.pin(group.work) for group in last]
-        return pins, set_ran, iterate(loop, [], 0, lambda *_: step)
+        pins = [self.pin(group.work) for group in running]
+        behind, ahead = self.stagger(loop, running)
+        return pins, set_ran, iterate(loop, [], 0, lambda *_: [behind, step]), ahead
 
+    def stagger(self, loop: Loop, products: list[Group]) -> tuple[Code, Code]:
+        """Have the second warpgroup's last steps wait for the first's: (code for each step, for the end).
 
-def need_scalars(memory: Memory, earlier: list[Node], later: list[Node], copies: bool = False) -> Code:
-    """Have the grid's indices and the scalars of `earlier` ready, if `later`'s steps or `copies` use them."""
-    assigned = dict.fromkeys(node.stmt.buffer for node in earlier if isinstance(node, Assign))
-    used = [work.stmt for work in works(later) if (work.kind == "copy") == copies]
-    values = [axis for axis in memory.kernel.axes if ir.mentions(used, axis)]
-    values += [each[0] for each in assigned if each in memory.definitions and ir.mentions(used, each)]
-    return [
-        ir.builder.cuda.func_call("tt_need", value, source_code=NEED)
-        for value in values
-        if ir.dtype_of(value) == "int32"
-    ]
-
-
-def _part_of_map(work: Work, part: int) -> Work:
-    (i, j), width = work.position, work.shape[1] // PARTS
-    return replace(work, stmt=work.at(work.stmt, i, j + part * width), shape=(work.shape[0], width))
-
-
-def _part_of_product(work: Work, part: int) -> Work:
-    depth = work.stmt  # A scheduled product's outermost loop.
-    count = int(depth.extent) // PARTS
-    stmt = ir.unrolled(count, lambda k: ir.substitute(depth.body, {depth.loop_var: k + part * count}))
-    return replace(work, stmt=stmt)
+        They then fill the first's epilogue. Only a large tile's is worth the slots that this holds up.
+        """
+        lag = min(2, loop.stages - 2)
+        sums = sum(self.memory.arrangement.layout(group.work.writes[0]).registers for group in products)
+        if self.groups != 2 or lag < 1 or sums < 128 or not any(group.releases for group in products):
+            return None, None
+        # In a shorter loop, the first could arrive twice before the second has waited.
+        is_long, is_second = loop.count > loop.stages, self.memory.warp >= 4
+        waits = tirx.all(is_long, is_second, loop.var == loop.start + loop.count - lag)
+        barrier = ir.u32(LAG_BARRIER), ir.u32(256)
+        return (
+            ir.when(waits, ptx("bar.sync", *barrier)),
+            ir.when(tirx.all(is_long, tirx.Not(is_second)), ptx("bar.arrive", *barrier)),
+        )
 
 
 def _has_products(node: Node) -> bool:

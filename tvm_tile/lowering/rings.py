@@ -17,9 +17,9 @@ PRODUCERS = 128
 """The threads that fill a slot when TMA cannot."""
 
 
-def by_one_producer(memory: Memory, code: Code, warp: int = 0) -> Code:
-    """`code` in the one thread of a producer warp that drives TMA."""
-    return ir.when(memory.warp == memory.warps + warp, ir.when(elect(), code))
+def by_one_producer(memory: Memory, code: Code) -> Code:
+    """`code` in the one thread that drives TMA."""
+    return ir.when(memory.warp == memory.warps, ir.when(elect(), code))
 
 
 class Ring:

@@ -20,9 +20,6 @@ from .work import Work, is_kind, touched, works
 if TYPE_CHECKING:
     from .consumer import Consumer, Group
 
-CARRY = True
-IN_LOOP = True
-
 
 @dataclass(frozen=True)
 class Rotation:
@@ -78,8 +75,7 @@ class Rotation:
         """All from the end of the first product to the start of the very last."""
         consumer, loop, rings = self.consumer, self.loop, self.outer_rings
         # The next tile's Q then loads during the last softmax.
-        is_early = IN_LOOP and bool(consumer.memory.kernel.options.blocks)
-        early = [ring for ring in rings if is_early and ring.stages == 1]
+        early = [ring for ring in rings if consumer.memory.kernel.options.blocks and ring.stages == 1]
         is_last = loop.var == loop.start + loop.count - 1
         freed = ir.when(is_last, [ring.release() for ring in early]) if early else None
 
@@ -113,7 +109,7 @@ class Carry:
     def of(consumer: "Consumer") -> "Carry | None":
         options, nodes = consumer.memory.kernel.options, consumer.prune(consumer.memory.kernel.body)
         busy = [n for n, node in enumerate(nodes) if any(is_kind(work, "product") for work in works([node]))]
-        if not (CARRY and options.blocks and len(busy) == 1) or options.pingpong:
+        if not (options.blocks and len(busy) == 1) or options.pingpong:
             return None
         loop = nodes[busy[0]]
         rotation = Rotation.of(consumer, loop) if isinstance(loop, Loop) else None
@@ -155,7 +151,7 @@ class Carry:
             rotation.first(consumer.sequence(rotation.head, running)),
         ]
         together = [consumer.in_turn(products), epilogue(running), consumer.sequence(self.late, running)]
-        together += [consumer.hold_back(), consumer.finish(running, len(running))]
+        together += [consumer.idle.hold_back(), consumer.finish(running, len(running))]
         apart = [settle, consumer.run(self.late), acquire]
         apart.append(ir.when(has_steps, rotation.first(consumer.run(rotation.head))))
         tile = [
