@@ -121,3 +121,28 @@ def test_an_epilogue_that_runs_in_the_next_tile_keeps_its_own_scalars(stages):
         np.testing.assert_array_equal(y[x].T, q[x] @ keys.T @ keys + x + count)
     source = tt.toolchain.cuda_source(tvm.tirx.build(kernel, run.target))
     assert "owed" in source and "x4_trans" in source
+
+
+def test_rows_past_an_arrays_end_stay_zero_when_only_the_others_are_loaded():
+    """A block's tiles are ragged, whole, ragged and wholly outside. The sums take in every row of the Key."""
+    n = tvm.ir.Var("n", "int32")
+
+    @T.prim_func(s_tir=True)
+    def kernel(
+        A: T.Buffer((64, 160), "float16"), B: T.Buffer((n, 160), "float16"), S: T.Buffer((4, 64), "float32")
+    ):
+        for x in tt.grid(4, engine="wgmma", blocks=1):
+            c = tt.BounceTile((64, 32))
+            for z in tt.pipeline(5):
+                a = tt.Query(tt.Strided(A, (0, z * 32), (64, 32)))
+                c.add_product(a, tt.Key(tt.Strided(B, (T.max(x - 1, 1 - x) * 32, z * 32), (32, 32))))
+            c.row_sum().store(tt.Strided(S, (x, 0), 64))
+
+    run, a, sums = Runner("wgmma"), signs(0, 64, 160), np.empty((4, 64), "float32")
+    call = run.build(kernel)
+    for rows in (41, 64):
+        b = signs(1, rows, 160)
+        call(a, b, sums)
+        expected = [(a.astype(float) @ b[first : first + 32].T).sum(axis=1) for first in (32, 0, 32, 64)]
+        np.testing.assert_array_equal(sums, expected)
+    assert "B_short_map" in tt.toolchain.cuda_source(tvm.tirx.build(kernel, run.target))

@@ -76,7 +76,12 @@ def _join_staged(spans: dict[tuple[int, int, int], list[Work]], nodes: list[Node
 
 
 def _find_rings(
-    memory: Memory, maps: tma.TensorMaps, nodes: list[Node], stages: int, may_share: bool
+    memory: Memory,
+    maps: tma.TensorMaps,
+    nodes: list[Node],
+    stages: int,
+    may_share: bool,
+    loop: Loop | None = None,
 ) -> list[Lifetime]:
     spans: dict[tuple[int, int, int], list[Work]] = {}
     updates = 0  # A ring is filled all at once, so no scalar may change between its loads.
@@ -89,12 +94,12 @@ def _find_rings(
                 spans.setdefault((readers[0], readers[-1], updates), []).append(node)
     _join_staged(spans, nodes)
     found = [
-        Lifetime(Ring(memory, maps, loads, stages, may_share), nodes[first], nodes[last])
+        Lifetime(Ring(memory, maps, loads, stages, may_share, loop), nodes[first], nodes[last])
         for (first, last, _), loads in spans.items()
     ]
     for node in nodes:
         if isinstance(node, Loop):
-            found += _find_rings(memory, maps, node.body, node.stages, may_share)
+            found += _find_rings(memory, maps, node.body, node.stages, may_share, node)
         elif isinstance(node, Branch):
             found += [
                 each

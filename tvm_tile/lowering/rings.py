@@ -1,16 +1,17 @@
 """Rings of operand slots that a producer fills and consumers empty, ordered by mbarriers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from tvm import tirx
 
 from .. import ir
 from ..engines.instructions import elect, lane, ptx, thread
 from ..ir import Code, Expr
-from ..tile.kernel import resolve
+from ..tile.kernel import Loop, resolve
 from ..tile.primitives import OPERANDS
 from . import copies, tma
-from .memory import Memory, Region
+from .memory import Memory
+from .short_rows import ShortRows
 from .work import Work
 
 PRODUCERS = 128
@@ -25,10 +26,20 @@ def by_one_producer(memory: Memory, code: Code) -> Code:
 class Ring:
     """The operands that are first needed together and last needed together."""
 
-    def __init__(self, memory: Memory, maps: tma.TensorMaps, loads: list[Work], stages: int, may_share: bool):
+    def __init__(
+        self,
+        memory: Memory,
+        maps: tma.TensorMaps,
+        loads: list[Work],
+        stages: int,
+        may_share: bool,
+        loop: Loop | None,
+    ):
         self.memory, self.loads, self.stages = memory, loads, stages
         self.slot, self.phase, self.freed = (memory.variable(name, 0) for name in ("slot", "phase", "freed"))
         self.boxes: list[tuple[tma.Box | None, bool]] = []
+        self.short: dict[str, ShortRows] = {}
+        """By their tiles' names, the loads that may reach past their arrays' last rows."""
         for work in loads:
             storage = memory.region(work.writes[0], stages).storage
             memory.slots[work.writes[0]] = self.slot
@@ -40,6 +51,10 @@ class Ring:
             rows = storage.shape[0] // (1 + shared)
             box = maps.box(window, work.shape, storage, rows, self._is_tf32(work)) if window else None
             self.boxes.append((box, shared and box is not None))
+            if box and loop and not shared and ShortRows.suits(memory, box, rows, loop):
+                self.short[work.writes[0]] = ShortRows(
+                    memory, maps, box, memory.region(work.writes[0]), stages
+                )
         self.multicast = any(shared for _, shared in self.boxes)
         producer = thread() % PRODUCERS
         self.copies = [
@@ -122,7 +137,7 @@ class Ring:
         free = self._wait_until_free()
         if not self.needs_threads:
             # A lone slot is free only when the block's last tile is nearly done. Its data can be on the way.
-            early = self.prefetch(rank) if self.stages == 1 and self.memory.kernel.options.blocks else None
+            early = self._prefetch() if self.stages == 1 and self.memory.kernel.options.blocks else None
             return by_one([early, free, self._start_tma(rank, "arrive.expect_tx")]), self.advance()
         look_ups = [ir.when(needed, copy.look_up()) for needed, copy in self.copies]
         # A copy that only stands in for TMA at an edge is kept small.
@@ -137,28 +152,34 @@ class Ring:
         by_tma = self._start_tma(rank, "expect_tx")
         return look_ups, free, by_one(by_tma) if by_tma else None, started, done, self.advance()
 
-    def _panels(self, rank: Expr) -> Iterator[tuple[tma.Box, bool, Region, list[tuple[Expr, int]]]]:
-        """Each load by TMA, whether it is multicast, and the corners of this block's panels of it."""
+    def _prefetch(self) -> Code:
+        """Bring what TMA would load into the L2 cache."""
+        code = []
         for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
-            if box is not None:
+            storage = self.memory.region(work.writes[0]).storage
+            if box and not shared:
+                code += [box.prefetch(0, j) for j in range(0, storage.shape[1], storage.panel)]
+        return code
+
+    def _start_tma(self, rank: Expr, expect: str) -> Code:
+        choices, code, nbytes, full = [], [], ir.i32(0), self.full(self.slot)
+        for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
+            if short := self.short.get(work.writes[0]):
+                choice, size, load = short.load(self.slot, full)
+                choices.append(choice)
+                code.append(load)
+                nbytes += size
+            elif box:
                 region = self.memory.region(work.writes[0])
                 (rows, columns), panel = region.storage.shape, region.storage.panel
                 row = rank * (rows // 2) if shared else 0
-                yield box, shared, region, [(row, j) for j in range(0, columns, panel)]
-
-    def prefetch(self, rank: Expr) -> Code:
-        """Bring what TMA would load into the L2 cache."""
-        return [box.prefetch(*corner) for box, _, _, corners in self._panels(rank) for corner in corners]
-
-    def _start_tma(self, rank: Expr, expect: str) -> Code:
-        code, nbytes, full = [], ir.i32(0), self.full(self.slot)
-        for box, shared, region, corners in self._panels(rank):
-            panels = [
-                box.load(region.memory[region.corner(self.slot, *at)], *at, full, shared) for at in corners
-            ]
-            code.append(ir.when(box.clips, panels))
-            nbytes += ir.i32(box.clips) * region.storage.nbytes
-        return [ptx(f"mbarrier.{expect}.shared.b64", full, ir.u32(nbytes)), code] if code else None
+                panels = [
+                    box.load(region.memory[region.corner(self.slot, row, j)], row, j, full, shared)
+                    for j in range(0, columns, panel)
+                ]
+                code.append(ir.when(box.clips, panels))
+                nbytes += ir.i32(box.clips) * region.storage.nbytes
+        return [choices, ptx(f"mbarrier.{expect}.shared.b64", full, ir.u32(nbytes)), code] if code else None
 
     def acquire(self) -> Code:
         wait = ir.builder.cuda.mbarrier_wait(self.full(self.slot), self.phase)

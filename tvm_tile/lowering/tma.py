@@ -1,6 +1,8 @@
 """Move matrices with Hopper's tensor memory accelerator."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -74,6 +76,7 @@ class TensorMaps:
         self.arrays = arrays
         self.maps: dict[Any, Expr] = {}
         self.host: list[Code] = []
+        self._encoders: dict[Expr, Callable[..., Code]] = {}
 
     def box(
         self, window: Window, shape: tuple[int, ...], storage: Shared, rows: int, tf32: bool = False
@@ -97,7 +100,9 @@ class TensorMaps:
         if key not in self.maps:
             self.maps[key] = ir.builder.handle("tensormap")
             ir.IRBuilder.name(ir.identifier(array.name) + "_map", self.maps[key])
-            self.host.append(self._encode(self.maps[key], array, along, rows, storage, tf32))
+            encode = partial(self._encode, array=array, along=along, storage=storage, tf32=tf32)
+            self._encoders[self.maps[key]] = encode
+            self.host.append([tirx.Bind(self.maps[key], _new_map()), encode(self.maps[key], rows=rows)])
         clips = [
             tirx.any(window.valid(axis) >= shape[axis], window.valid(axis) == window.left(axis))
             for axis in (0, 1)
@@ -105,8 +110,23 @@ class TensorMaps:
         ]
         return Box(window, along, self.maps[key], ir.all_of(clips))
 
+    def shortened(self, box: Box, rows: Expr) -> Expr:
+        """A box's map for fewer rows. If they are 0 it is not used, and costs the host nothing."""
+        key = box.tensor_map, "short"
+        if key not in self.maps:
+            self.maps[key] = short = ir.builder.handle("tensormap")
+            ir.IRBuilder.name(ir.identifier(box.window.array.name) + "_short_map", short)
+            own = ir.Var("own", short.ty)
+            addresses = [tirx.reinterpret("uint64", each) for each in (own, box.tensor_map)]
+            self.host += [
+                tirx.Bind(own, _new_map()),
+                ir.when(rows > 0, self._encoders[box.tensor_map](own, rows=rows)),
+                tirx.Bind(short, tirx.reinterpret(short.ty, tirx.Select(rows > 0, *addresses))),
+            ]
+        return self.maps[key]
+
     def _encode(
-        self, tensor_map: Expr, array: ir.Buffer, along: RowAxes, rows: int, storage: Shared, tf32: bool
+        self, tensor_map: Expr, array: ir.Buffer, along: RowAxes, rows: Expr, storage: Shared, tf32: bool
     ) -> Code:
         extents, steps = [ir.i64(array.shape[-1])], []
         reach = extents[0] * storage.itemsize
@@ -126,10 +146,11 @@ class TensorMaps:
         options = 0, swizzle, L2_PROMOTION_128B, 0, *[TFLOAT32] * tf32
         dtype = "float32" if tf32 else f"uint{8 * storage.itemsize}"
         head = tensor_map, dtype, len(box), self.arrays.pointer(array)
-        return (
-            tirx.Bind(tensor_map, tirx.tvm_stack_alloca("tensormap", 1)),
-            tirx.call_packed("runtime.cuTensorMapEncodeTiled", *head, *sizes, *options),
-        )
+        return tirx.call_packed("runtime.cuTensorMapEncodeTiled", *head, *sizes, *options)
+
+
+def _new_map() -> Expr:
+    return tirx.tvm_stack_alloca("tensormap", 1)
 
 
 def fence() -> Expr:

@@ -86,8 +86,13 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     ]
     # No block of a cluster may start before the other's barriers exist. The fence has released them.
     meet = [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")] if memory.clustered else None
+    zeros = [
+        ir.when(short.remainder > 0, at_block(kernel, block, short.zero_ahead()))
+        for ring in rings
+        for short in ring.short.values()
+    ]
     body = [
-        [ir.when(thread() == 0, setup), meet or sync_block()],
+        [ir.when(thread() == 0, setup), zeros, meet or sync_block()],
         ir.when(memory.warp >= memory.warps, loading, computing),
     ]
     # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
