@@ -111,8 +111,8 @@ class LayerNorm(RmsNorm):
     def summarise(self, x: tt.BounceTile, count: Expr) -> Rows:
         pivot, number = x.row_sum(valid=count), tt.RowWise(x.shape[0], tt.Filled(count), dtype=self.dtype)
         pivot.load(lambda i: fast.divide(pivot[i], number[i]))
-        self.centre(x, pivot)
-        x.load(lambda i, j: tirx.Select(j < count, x[i, j], ir.cast(self.dtype, 0)))
+        # Past the end, x keeps its fill of 0.
+        x.load(lambda i, j: tirx.Select(j < count, ieee.subtract(x[i, j], pivot[i]), x[i, j]))
         squares = tt.BounceTile(x.shape, lambda i, j: x[i, j] * x[i, j])
         sums = [tt.RowWise(x.shape[0], dtype=self.dtype) for _ in range(2)]
         tt.reduce_rows(sums, [x, squares], lambda a, b: [ieee.add(a[0], b[0]), a[1] + b[1]], count)

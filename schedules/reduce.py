@@ -18,7 +18,7 @@ from . import operands as op
 from .devices import size_or
 from .plans import ENGINE, MANY, by_length
 from .reduce_custom import Traced
-from .reduce_plan import ReducePlan, checked_plan, plan_reduce
+from .reduce_plan import ReducePlan, blocks_to_fill, checked_plan, plan_reduce
 from .reduce_walk import Fold, Index, count_parts, take, without
 from .reductions import DTYPES, REDUCTIONS, Reduction, State, named, result_dtype
 
@@ -59,7 +59,8 @@ def reduce_axis(
         )
         if ir.constant(prod(others) * across) is None:
             # There may turn out to be few results.
-            plan = plan._replace(fill=plan_reduce(target, dtype, engine, 1, sizes[1], 1, False).fill)
+            alone = plan_reduce(target, dtype, engine, 1, sizes[1], 1, False)
+            plan = plan._replace(fill=blocks_to_fill(target) if alone.cluster > 1 else alone.fill)
     element = reduction.widen(dtype)
 
     def fold(flat: Callable[[Expr, Index], Expr]) -> Fold:

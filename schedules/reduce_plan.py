@@ -1,5 +1,6 @@
 """How many threads share each result of a reduction, and how much of a row a block holds."""
 
+from collections.abc import Sequence
 from math import ceil
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +62,9 @@ LEAST_STEPS = 8
 MOST_STEPS = 2048
 """And about this many at most, since a running sum drifts by a rounding error at each."""
 SEGMENT = 2**30
+FEW_ROWS = 128
+# Threads for each result, and the most vectors that they take. Merging the threads costs more than a load.
+_WALKS = ((1, 4), (4, 16), (8, 128), (32, 512), (64, 2048))
 
 
 def checked_plan(kind: type[P], args: Arguments) -> P | None:
@@ -101,17 +105,29 @@ def plan_reduce(
             threads = BLOCK // lanes
             if length <= 32:
                 lanes, threads = (BLOCK, 1) if lanes == 32 else (lanes, 4)
-            # The compiler groups the loads of a parallel walk by itself, but not these.
             plan = ReducePlan("simt", lanes * vector, threads, vector, steps=4)
         else:
-            classes = ((1, 2), (8, 32), (32, 512))
-            threads = next((n for n, vectors in classes if length <= vectors * vector), BLOCK)
-            plan = ReducePlan("simt", BLOCK // threads, threads, vector)
-        wanted = 8 * multiprocessors(target)
-        is_long = length // step_length(plan, perpendicular) >= 4 * LEAST_STEPS
+            plan = _plan_parallel(target, outer * across, ceil(length / vector), vector)
+        wanted = blocks_to_fill(target)
+        is_long = plan.cluster == 1 and length // step_length(plan, perpendicular) >= 4 * LEAST_STEPS
     is_starved = is_long and outer * ceil(across / plan.outputs) <= wanted // 4
     is_huge = length > SEGMENT
     return plan._replace(fill=wanted if is_starved or is_huge else plan.fill, segment=SEGMENT * is_huge)
+
+
+def blocks_to_fill(target: Any) -> int:
+    return 8 * multiprocessors(target)
+
+
+def _plan_parallel(target: Any, results: int, vectors: int, vector: int) -> ReducePlan:
+    """Few results get more threads each: a block, and then a cluster, which saves a split's second kernel."""
+    sms = multiprocessors(target)
+    threads, cluster = next((n for n, most in _WALKS if vectors <= most), BLOCK), 1
+    if vectors > 128 and results <= blocks_to_fill(target):
+        threads = BLOCK
+    if 2048 < vectors <= 65536 and results <= sms and has_clusters(str(target.arch)):
+        cluster = 8 if vectors > 8192 and results <= sms // 4 else 4
+    return ReducePlan("simt", BLOCK // threads, threads * cluster, vector, steps=4, cluster=cluster)
 
 
 def plan_merge(engine: str, is_long: bool) -> ReducePlan:
@@ -121,10 +137,18 @@ def plan_merge(engine: str, is_long: bool) -> ReducePlan:
     return ReducePlan(engine, 32, 8, 1, 256) if is_long else ReducePlan(engine, 8, 32, 1)
 
 
-# Threads for each row, and the elements that each of them holds.
-_ROWS = ((2, 8), (8, 8), (16, 16), (32, 32), (128, 32), (256, 32), (512, 32), (512, 64))
-# The same, and the blocks that those threads lie in. They take the place of the blocks of 512.
-_CLUSTERS = ((512, 32, 2), (1024, 32, 4), (2048, 32, 8), (4096, 32, 8), (4096, 64, 8))
+# Threads for each row, the elements that each of them holds, and the blocks that they lie in.
+# The widths that are no powers of two (6144, 12288, 163840) fit common layers and vocabularies.
+_SHORT_ROWS = [(2, 8), (8, 8), (16, 16), (32, 32), (128, 32), (256, 24), (256, 32)]
+_LONG_ROWS = [(512, 32), (512, 64)]
+# Several small blocks on an SM keep memory busy: some load while others compute.
+_IN_CLUSTERS = [(512, 24, 2), (512, 32, 2), (1024, 32, 8)]
+_WIDEST_IN_CLUSTERS = {
+    # By how many elements a thread of a block of 512 has room for.
+    64: [(1024, 64, 8), (1024, 128, 8), (2048, 80, 8), (4096, 64, 8)],
+    32: [(2048, 32, 8), (4096, 32, 8)],
+    16: [(2048, 32, 8)],
+}
 # Threads across neighbouring rows, threads for each row, and steps.
 _COLUMNS = ((32, 4, 4), (8, 32, 4), (4, 128, 4))
 
@@ -142,25 +166,7 @@ def plan_rows(
 
     `tiles` is how many tiles of a row's size the kernel needs at once.
     """
-    plans, spare = _row_plans(target, dtype, engine, perpendicular, aligned, tiles, may_cluster=True)
-    return _first_to_hold(plans, spare, length, perpendicular)
-
-
-def _first_to_hold(plans: list[RowPlan], spare: RowPlan, length: int, perpendicular: bool) -> RowPlan:
-    return next((each for each in plans if length <= each.width(perpendicular)), spare._replace(split=True))
-
-
-def _row_plans(
-    target: Any,
-    dtype: str,
-    engine: str | None,
-    perpendicular: bool,
-    aligned: bool,
-    tiles: int,
-    may_cluster: bool,
-) -> tuple[list[RowPlan], RowPlan]:
-    """The plans that hold whole rows, the narrowest first, and the one for the chunks of longer rows."""
-    vector = min(8, 16 // ir.itemsize(dtype)) if aligned else 1
+    vector = _vector(dtype, aligned)
     if engine_for(engine, target, None) == "cpu":
         plans = [RowPlan("cpu", *tile) for tile in cpu_plans.row_tiles(perpendicular)]
         spare = plans[-1]
@@ -171,27 +177,44 @@ def _row_plans(
         spare = plans[1]
     else:
         # A thread of a block of 512 has 128 registers, and one without vector loads spends more on addresses.
-        most = 64 // min(2, tiles) // (2 if ir.itemsize(dtype) == 8 or not aligned else 1)
-        shapes = [(threads, held, 1) for threads, held in _ROWS]
-        if may_cluster and has_clusters(str(target.arch)):
-            shapes = [*(each for each in shapes if each[0] < 512), *_CLUSTERS]
-        plans = [
-            RowPlan("simt", max(1, 128 // threads), threads, vector, held // vector, cluster=cluster)
-            for threads, held, cluster in shapes
-            if held <= most or threads // cluster < 512
-        ]
-        spare = plans[4]
-    return plans, spare
+        room = 64 // min(2, tiles) // (2 if ir.itemsize(dtype) == 8 or not aligned else 1)
+        longer: Sequence[tuple[int, ...]] = [each for each in _LONG_ROWS if each[1] <= room]
+        if has_clusters(str(target.arch)):
+            longer = [*_IN_CLUSTERS, *_WIDEST_IN_CLUSTERS[room]]
+            if not aligned and tiles == 1 and ir.itemsize(dtype) < 8:
+                longer = [*_IN_CLUSTERS, (1024, 64, 8), (2048, 64, 8), (2048, 80, 8)]
+        plans = [_row_plan(vector, *each) for each in (*_SHORT_ROWS, *longer)]
+        spare = _row_plan(vector, 128, 32)
+    return next((each for each in plans if length <= each.width(perpendicular)), spare._replace(split=True))
+
+
+def _vector(dtype: str, aligned: bool) -> int:
+    return min(8, 16 // ir.itemsize(dtype)) if aligned else 1
+
+
+def _row_plan(vector: int, threads: int, held: int, cluster: int = 1) -> RowPlan:
+    return RowPlan("simt", max(1, 128 // threads), threads, vector, held // vector, cluster=cluster)
 
 
 def plan_topk(
-    target: Any, dtype: str, engine: str | None, length: int, perpendicular: bool, aligned: bool = True
+    target: Any,
+    dtype: str,
+    engine: str | None,
+    length: int,
+    perpendicular: bool,
+    aligned: bool = True,
+    few: bool = False,
 ) -> RowPlan:
-    """A plan that holds a key and a place for each element, or if it splits, for each chunk."""
-    plans, spare = _row_plans(target, dtype, engine, perpendicular, aligned, tiles=2, may_cluster=False)
-    plan = _first_to_hold(plans, spare, length, perpendicular)
+    """A plan that holds a key and a place for each element, or if it splits, for each chunk.
+
+    `few` says that there are at most `FEW_ROWS` rows, so that a rank's latency counts, and not its work.
+    """
+    plan = plan_rows(target, dtype, engine, length, perpendicular, aligned, tiles=2)
     if plan.engine == "cpu":
         tile = cpu_plans.topk_tile(length, perpendicular)
         return plan if tile is None else RowPlan("cpu", *tile, split=True)
-    # Each rank goes through all that is held, so few chunks are the fastest.
-    return plan._replace(steps=max(1, 4 // plan.vector)) if plan.split and not perpendicular else plan
+    if perpendicular or length <= (8192 if few else 1024):
+        return plan
+    # Each rank goes through the best of every chunk and then one chunk, so the two are about as long.
+    threads = next((n for n, most in ((16, 0 if few else 2**14), (32, 2**18)) if length <= most), 128)
+    return _row_plan(plan.vector, threads, 8)._replace(split=True)

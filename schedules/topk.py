@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -14,9 +15,10 @@ from tvm_tile.ops import Arguments, OpDef
 
 from . import ieee
 from . import operands as op
-from .plans import ENGINE
+from .devices import size_or
+from .plans import ENGINE, MANY
 from .reduce_held import as_rows, one_axis, with_row_plans
-from .reduce_plan import ReducePlan, RowPlan, plan_topk, step_length
+from .reduce_plan import FEW_ROWS, ReducePlan, RowPlan, plan_topk, step_length
 from .reduce_walk import Block, Fold, blocks, steps_in_part, take, without
 from .reductions import DTYPES, State, comparable
 
@@ -194,7 +196,8 @@ def _describe(args: Arguments, target: Any) -> None:
     for rule in _rules(args):
         op.require(*rule)
     axis, (x, values, indices) = as_rows(one_axis(args.axis, args.X), args.X, args.values, args.indices)
-    with_row_plans(x, axis, args, target, partial(topk, x, values, indices, axis), plan_topk)
+    few = size_or(prod(map(ir.i64, without(list(x.shape), axis))), MANY) <= FEW_ROWS
+    with_row_plans(x, axis, args, target, partial(topk, x, values, indices, axis), plan_topk, few)
 
 
 TOPK = (

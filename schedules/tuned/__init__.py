@@ -16,6 +16,7 @@ from tvm_tile.ops.typecheck import matches, type_name
 from tvm_tile.toolchain.archs import capability
 
 from ..devices import local_card, multiprocessors
+from ..reduce_plan import RowPlan
 from .tables import Device, Entry, Table
 
 __all__ = [
@@ -58,6 +59,8 @@ def choose(planner: Callable[..., P], target: Any, *args: Any, **kwargs: Any) ->
         except (TypeError, ValueError) as error:
             _pass_over(path, error)
             continue
+        if _is_outgrown(plan, entry, problem):
+            continue
         if (serving := _serving.get()) is not None:
             serving.append(path)
         return cast(P, plan)
@@ -95,6 +98,13 @@ def _is_same_problem(planner: Callable[..., Any], entry: Entry, problem: Mapping
     return all(_frozen(measured[name]) == _frozen(value) for name, value in problem.items())
 
 
+def _is_outgrown(plan: Any, entry: Entry, problem: Mapping[str, Any]) -> bool:
+    """Whether a winner that held its own rows is too narrow for these, the longer ones of its class."""
+    if not isinstance(plan, RowPlan) or plan.split:
+        return False
+    return bool(entry.problem["length"] <= plan.width(problem["perpendicular"]) < problem["length"])
+
+
 def user_folder() -> Path:
     """Where `tt.tune` stores its tables. Unlike kernels, they do not come back by themselves if removed."""
     return Path(os.environ.get("TVM_TILE_CACHE_DIR") or platformdirs.user_data_dir("tvm-tile"), "tuned")
@@ -117,7 +127,8 @@ def shape_class(planner: Callable[..., Any], problem: Mapping[str, Any]) -> Hash
     """Equal for problems that share a winner: each size counts as the power of two at or above it."""
     return tuple(
         1 << (value - 1).bit_length() if type(value) is int and value > 0 else _frozen(value)
-        for value in problem_of(planner, **problem).values()
+        for name, value in problem_of(planner, **problem).items()
+        if name != "few"  # A winner for top-k serves any number of rows.
     )
 
 

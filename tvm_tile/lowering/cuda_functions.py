@@ -129,6 +129,15 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     return _function("select", ir.dtype_of(a), [a, b, condition], "return c ? a : b;")
 
 
+def reduce_warp(operation: str, x: Expr) -> Expr:
+    """The `min` or the `max` of a whole warp's integers. From sm_80 on it is one instruction."""
+    older = (
+        f"for (int bit = 1; bit < 32; bit *= 2) a = {operation}(a, __shfl_xor_sync(~0u, a, bit)); return a;"
+    )
+    body = _either("__CUDA_ARCH__ >= 800", f"return __reduce_{operation}_sync(~0u, a);", older)
+    return _function(f"warp_{operation}", ir.dtype_of(x), [x], body)
+
+
 def is_nan(x: Expr) -> Expr:
     return _function("isnan", "bool", [x], "return a != a;")
 

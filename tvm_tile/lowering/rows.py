@@ -10,11 +10,13 @@ from ..engines.instructions import lane, sync_block, thread
 from ..engines.layout import Layout
 from ..ir import Code, Expr
 from .cluster import Cluster, Exchange, from_word, to_word, word_dtype
+from .cuda_functions import reduce_warp
 from .memory import Memory
 from .work import Work
 
 FEW_PARTS = 8
 """Every thread reads up to this many parts of a row itself. More are dealt out to a warp's lanes."""
+FEW_PLACES = 32
 
 State = Sequence[Expr]
 
@@ -53,6 +55,7 @@ class _Reduction:
                 self.part += digit.of_thread() // lanes * self.parts
                 self.parts *= digit.extent // lanes
         self.places = self.parts * work.shape[0]
+        self.runs_once = any(node is work for node in memory.kernel.body)
 
     def own(self, i: Expr) -> State:
         return [each[self.rows.register(i)] for each in self.partial]
@@ -74,8 +77,19 @@ class _Reduction:
     def take(self, i: Expr, values: State, is_first: Expr) -> Code:
         return ir.when(is_first, _assign(self.own(i), values), self.merge(self.own(i), values))
 
+    def warp_operation(self) -> str | None:
+        """Which of `min` and `max` the merge is, if it is no more than that, and of int32."""
+        merged = self.merges[0].value
+        if self.dtypes != ["int32"] or not isinstance(merged, tirx.Min | tirx.Max):
+            return None
+        is_old = isinstance(merged.a, ir.Load) and merged.a.source.same_as(self.targets[0])
+        return type(merged).__name__.lower() if is_old and merged.b.same_as(self.elements[0].var) else None
+
     def shuffle(self, i: Expr, bits: Sequence[int]) -> Code:
         """Merge the lanes whose indices differ only in `bits`."""
+        if len(bits) == 5 and (operation := self.warp_operation()):
+            (own,) = self.own(i)
+            return ir.assign(own, reduce_warp(operation, own))
         code = []
         for bit in bits:
             shuffled = [tirx.op.tvm_warp_shuffle_xor(ir.u32(0xFFFFFFFF), x, bit, 32, 32) for x in self.own(i)]
@@ -125,12 +139,15 @@ class _Reduction:
         return self.rows.each(row)
 
     def across_warps(self) -> Code:
+        # A small one that runs once has memory of its own, which no thread can still be reading.
+        is_alone = self.runs_once and self.places <= FEW_PLACES
+
         def shared(part: Expr, i: Expr) -> State:
-            return self.shared("rows", self.dtypes, part, i)
+            return self.shared(self if is_alone else "rows", self.dtypes, part, i)
 
         post = self.rows.each(lambda i: _assign(shared(self.part, i), self.own(i)))
         is_first = thread() & sum(self.lane_bits) == 0
-        return sync_block(), ir.when(is_first, post), sync_block(), self.gather(shared)
+        return None if is_alone else sync_block(), ir.when(is_first, post), sync_block(), self.gather(shared)
 
     def across_blocks(self, cluster: Cluster) -> Code:
         exchange, words = Exchange(cluster), [word_dtype(dtype) for dtype in self.dtypes]

@@ -90,8 +90,9 @@ def at_block(kernel: Kernel, index: Expr, body: Code) -> Code:
         if ir.constant(extent) == 1:
             values[axis] = ir.i32(0)
             continue
+        is_slowest = all(ir.constant(each) == 1 for each in kernel.extents[:n])
         declaration, values[axis] = ir.variable(
-            ir.identifier(axis.name), ir.i32(tirx.truncmod(rest, ir.u32(extent)) if n else rest)
+            ir.identifier(axis.name), ir.i32(rest if is_slowest else tirx.truncmod(rest, ir.u32(extent)))
         )
         code.append(declaration)
         rest = tirx.truncdiv(rest, ir.u32(extent))

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..schedules.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
-from ..schedules.reduce_plan import RowPlan, plan_rows, plan_topk
+from ..schedules.reduce_plan import FEW_ROWS, RowPlan, plan_rows, plan_topk
 from ..schedules.reductions import DTYPES
 from ..schedules.topk import TOPK
 from .call import run
@@ -143,5 +143,6 @@ def _prepare_topk(job: Job) -> tuple[View, View]:
     views, perpendicular = _as_rows(
         axis, {"X": x, "values": values.unaligned(), "indices": indices.unaligned()}
     )
-    _launch(job, TOPK, perpendicular, plan_topk, **views, axis=-1 - perpendicular)
+    few = x.size <= FEW_ROWS * x.shape[axis]
+    _launch(job, TOPK, perpendicular, plan_topk, few, **views, axis=-1 - perpendicular)
     return values, indices

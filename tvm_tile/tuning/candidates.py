@@ -134,7 +134,7 @@ def _row_changes(plan: RowPlan) -> Iterator[Change]:
     """A block keeps its width unless rows are split, or it might not hold the longest rows of the class."""
     yield from ({"outputs": outputs} for outputs in _around(plan.outputs))
     yield {"threads": plan.threads // 2, "steps": plan.steps * 2}
-    if plan.steps > 1:
+    if plan.steps % 2 == 0:
         yield {"threads": plan.threads * 2, "steps": plan.steps // 2}
     if plan.split:
         yield from ({"steps": steps} for steps in _around(plan.steps))
