@@ -1,6 +1,6 @@
 """How long a matmul's plan takes on a GPU, by a model whose rates were fitted to timings of an H100."""
 
-from math import ceil
+from math import ceil, hypot
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -39,14 +39,16 @@ class EngineRates(NamedTuple):
     """Microseconds. Work counts millions of 16-bit multiply-adds, and data counts megabytes."""
 
     work: float
-    filling: float
+    loading: float
     """For data that is written to shared memory."""
     reading: float
     """For data that products read from there."""
+    padding: float
+    """For the zeros that stand in for what a tile has outside its matrix. TMA is slow to write them."""
     unpacking: float
     """For each million quantised weights."""
-    warp_share: float
-    """How much of a multiprocessor's speed one warp reaches alone."""
+    few_warps: float
+    """With this many warps on a multiprocessor, unpacking runs at half its speed."""
     step: float
     """What a block adds to each step, in barriers and waits."""
     latency: float
@@ -68,33 +70,41 @@ class Rates(NamedTuple):
     partial_sums: float
     finishing: float
     """For each million results with a scale, a bias or an epilogue."""
+    pingpong: float
+    """How many times as long an epilogue takes in ping-pong."""
+    unshared: float
+    zeros: float
+    inner: float
+    cluster: float
     sharpness: float
     """Limits that are nearly equal add a little to each other. The higher this is, the less."""
 
 
 _WGMMA = EngineRates(
-    work=0.232,
-    filling=3.98,
-    reading=2.23,
-    unpacking=20.1,
-    warp_share=0.366,
-    step=0.0344,
-    latency=0.926,
-    launch=1.92,
-    tile=0.298,
-    storing=30.5,
+    work=0.227,
+    loading=5.09,
+    reading=4.04,
+    padding=6.47,
+    unpacking=17.9,
+    few_warps=2.12,
+    step=0.00142,
+    latency=0.763,
+    launch=2.45,
+    tile=0.147,
+    storing=22.8,
 )
 _MMA = EngineRates(
-    work=0.553,
-    filling=1.48,
-    reading=5.17,
-    unpacking=18.5,
-    warp_share=0.31,
-    step=0.0465,
-    latency=0.709,
-    launch=1.76,
-    tile=0.179,
-    storing=19.2,
+    work=0.693,
+    loading=9.05,
+    reading=1.77,
+    padding=5.79,
+    unpacking=7.57,
+    few_warps=2.9,
+    step=0.0682,
+    latency=0.531,
+    launch=1.44,
+    tile=1.03,
+    storing=3.59,
 )
 RATES = Rates(
     {
@@ -103,13 +113,18 @@ RATES = Rates(
         "wmma": _MMA._replace(work=1.15 * _MMA.work),
         "simt": _MMA._replace(work=10 * _MMA.work),
     },
-    power=0.247,
-    l2=9.1,
-    dram=45.0,
-    merge=1.63,
-    partial_sums=90.9,
-    finishing=170.0,
-    sharpness=3.57,
+    power=0.154,
+    l2=8.56,
+    dram=40.5,
+    merge=1.44,
+    partial_sums=100.0,
+    finishing=56.8,
+    pingpong=2.12,
+    unshared=0.0233,
+    zeros=45.8,
+    inner=4.26,
+    cluster=0.0329,
+    sharpness=2.34,
 )
 
 
@@ -145,40 +160,61 @@ def divide(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> Divisi
 
 def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates = RATES) -> float:
     """The time of a call among others on one stream."""
-    own, sms = rates.engines[plan.engine], card.multiprocessors
+    own, sms, size = rates.engines[plan.engine], card.multiprocessors, problem.itemsize
     tiles, steps, rounds, longest, partial_sums = divide(plan, problem, sms)
+    in_turn = ceil(rounds / card.resident)
+    step = _step(plan, problem, card, rounds / in_turn, rates)
 
-    def slowest(*limits: float) -> float:
-        return float(sum(each**rates.sharpness for each in limits) ** (1 / rates.sharpness))
-
-    # One step of one block.
-    depth, size, warps = plan.depth / 1e6, problem.itemsize, plan.warps[0] * plan.warps[1]
-    work = plan.rows * plan.columns * depth * size / 2 * card.slowness
-    left, right = plan.rows * depth * problem.left_itemsize, plan.columns * depth * size
-    readers = plan.rows / 64 if plan.engine == "wgmma" else plan.warps[0]
-    shared = (left + right) * own.filling + (left * plan.warps[1] + right * readers) * own.reading
-    unpacking = plan.rows * depth * own.unpacking * bool(problem.weight_bits)
-    step = slowest(work * own.work, shared, unpacking)
-    # Alone on its multiprocessor, a block of few warps or few stages leaves it partly idle.
-    alone = (max(work * own.work, shared) + unpacking) / max(1, warps * own.warp_share)
-    alone = slowest(alone / min(1, warps * own.warp_share) + own.step, own.latency / max(plan.stages - 1, 1))
-    in_turn = longest * ceil(rounds / card.resident) / rounds
-
-    left *= min(1, problem.rows / plan.rows) / (plan.cluster if plan.across else 1)
-    right *= min(1, problem.columns / plan.columns) / (1 if plan.across else plan.cluster)
-    results = problem.batch * problem.rows * problem.columns / 1e6
-    operands = problem.rows * problem.left_itemsize + problem.columns * size
-    arrays = problem.batch * operands * problem.depth / 1e6 + results * size
     finishing = own.storing + rates.finishing * (problem.fused and not plan.fill)
     epilogue = own.tile + plan.rows * plan.columns / 1e6 * finishing
-    # Another block's main loop hides an epilogue, and so does the other consumer's in ping-pong.
-    exposed = 1 if plan.pingpong else ceil(rounds / card.resident)
-    main = slowest(
-        slowest(longest * step, in_turn * alone) + (exposed - 1) * epilogue,
-        rounds * epilogue * plan.pingpong / 2,
-        results * problem.depth * size / 2 * card.slowness * rates.power / sms,
-        tiles * steps * (left + right) * rates.l2 / sms,
-        arrays * rates.dram / sms,
+    if plan.pingpong:  # One consumer has the whole tile to store, but the other's main loop hides that.
+        epilogue *= rates.pingpong
+        busiest = _slowest(rates, longest * step, (rounds - 1) * epilogue / 2)
+    else:
+        busiest = longest * step + (in_turn - 1) * epilogue
+
+    rows, columns = min(plan.cluster_shape[0], problem.rows), min(plan.cluster_shape[1], problem.columns)
+    loaded = tiles / plan.cluster * steps * plan.depth * (rows * problem.left_itemsize + columns * size)
+    results = problem.batch * problem.rows * problem.columns
+    operands = problem.batch * problem.depth * (problem.rows * problem.left_itemsize + problem.columns * size)
+    power = results * problem.depth * size / 2 * card.slowness * rates.power
+    # The workers of stream-K are at different depths, so they find little of each other's data in L2.
+    unshared = loaded * (longest % steps if plan.stream else 0) / longest * rates.unshared
+    padded = tiles / plan.cluster * (plan.cluster_shape[0] + plan.cluster_shape[1])
+    bands, places = ceil(problem.rows / plan.cluster_shape[0]), ceil(problem.columns / plan.cluster_shape[1])
+    zeros = (
+        (padded - problem.batch * (problem.rows * places + problem.columns * bands)) * problem.depth * size
     )
+    dram = (operands + results * size + unshared) * rates.dram
+    whole_card = power, loaded * rates.l2, dram, zeros * rates.zeros * (plan.engine == "wgmma")
+    main = _slowest(rates, busiest, *(each / 1e6 / sms for each in whole_card))
+
     merging = rates.merge + 4 * partial_sums / 1e6 * rates.partial_sums / sms if partial_sums else 0
-    return own.launch + main + epilogue + merging
+    return own.launch + rates.cluster * (plan.cluster > 1) + main + epilogue + merging
+
+
+def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:
+    """A multiprocessor's time for one step of one block, while it runs `together` blocks."""
+    own, depth, size = rates.engines[plan.engine], plan.depth / 1e6, problem.itemsize
+    multiplying = plan.rows * plan.columns * depth * size / 2 * card.slowness * own.work
+    unpacking = plan.rows * depth * own.unpacking * bool(problem.weight_bits)
+    warps = plan.warps[0] * plan.warps[1] * together
+    computing = hypot(multiplying, unpacking * (1 + own.few_warps / warps)) + own.step / together
+
+    left, right = plan.rows * depth * problem.left_itemsize, plan.columns * depth * size
+    readers = plan.rows / 64 if plan.engine == "wgmma" else plan.warps[0]
+    reading = (left * plan.warps[1] + right * readers) * own.reading
+    below = min(-problem.rows % plan.cluster_shape[0] / plan.rows, 1)
+    beyond = min(-problem.columns % plan.cluster_shape[1] / plan.columns, 1)
+    loading = (left + right) * own.loading + (left * below + right * beyond) * own.padding
+    return _slowest(
+        rates._replace(sharpness=rates.inner),
+        computing,
+        reading,
+        loading,
+        own.latency / max(plan.stages - 1, 1) / together,
+    )
+
+
+def _slowest(rates: Rates, *limits: float) -> float:
+    return float(sum(each**rates.sharpness for each in limits) ** (1 / rates.sharpness))
