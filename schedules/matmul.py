@@ -64,6 +64,8 @@ class Product:
     k: Expr
     plan: MatmulPlan
     precision: Literal["full", "tf32"]
+    transposed: bool
+    """Whether it is the transpose of the caller's product, so that its columns run along M."""
 
     @property
     def steps(self) -> Expr:
@@ -72,6 +74,13 @@ class Product:
     @property
     def sum_dtype(self) -> str:
         return accumulator_dtype(ir.dtype_of(self.b.buffer))
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether a thread's sums leave it half as many registers again."""
+        plan, warps = self.plan, prod(self.plan.warps)
+        most = 80 if warps > 8 or plan.pingpong or self.transposed else 128
+        return plan.rows * plan.columns // (32 * warps) <= most
 
     @property
     def clusters(self) -> tuple[Expr, Expr]:
@@ -97,7 +106,11 @@ class Product:
     def corner(self, index: Expr, rank: Expr) -> Corner:
         """Where a block's tile starts, in the `index`th cluster of a matrix."""
         plan = self.plan
-        band, place = op.in_groups(index, *self.clusters, max(1, GROUP_ROWS // plan.cluster_shape[0]))
+        (bands, places), (height, width) = self.clusters, plan.cluster_shape
+        if self.transposed and not plan.across:
+            place, band = op.in_groups(index, places, bands, max(1, GROUP_ROWS // width))
+        else:
+            band, place = op.in_groups(index, bands, places, max(1, GROUP_ROWS // height))
         if plan.across:
             return band * plan.rows, (place * plan.cluster + rank) * plan.columns
         return (band * plan.cluster + rank) * plan.rows, place * plan.columns
@@ -124,16 +137,18 @@ def whole_tiles(product: Product, c: Matrices, finish: Finish) -> None:
     """`c = finish(a @ b)`, in which each block sums over all of K."""
     with product.grid(*c.batch, prod(product.clusters)) as (*outer, index, rank):
         corner = product.corner(index, rank)
-        store(product.sums(outer, corner, 0, product.steps), c, outer, corner, finish)
+        store(product.sums(outer, corner, 0, product.steps), c, outer, corner, finish, product.is_roomy)
 
 
-def store(total: tt.Tile, c: Matrices, outer: Sequence[Expr], corner: Corner, finish: Finish) -> None:
-    """Finish a tile of sums, and write it to `c`."""
+def store(
+    total: tt.Tile, c: Matrices, outer: Sequence[Expr], corner: Corner, finish: Finish, is_roomy: bool = True
+) -> None:
+    """Finish a tile of sums, and write it to `c`. If `is_roomy`, registers are left for a tile of bias."""
     bias: Callable[[Expr, Expr], Expr] | None = None
     if finish.has_matrix_bias:
         window = replace(c, buffer=finish.bias).window(outer, corner, total.shape)
         # A tile loads in vectors, but only one of 16 bits fits the registers beside the sums.
-        held = tt.Tile(window, name="bias") if ir.itemsize(window.dtype) == 2 else None
+        held = tt.Tile(window, name="bias") if is_roomy and ir.itemsize(window.dtype) == 2 else None
         bias = window.element if held is None else lambda i, j: held[i, j]
 
     def affine(i: Expr, j: Expr) -> Expr:

@@ -43,8 +43,6 @@ class EngineRates(NamedTuple):
     """For data that is written to shared memory."""
     reading: float
     """For data that products read from there."""
-    padding: float
-    """For the zeros that stand in for what a tile has outside its matrix. TMA is slow to write them."""
     unpacking: float
     """For each million quantised weights."""
     few_warps: float
@@ -74,37 +72,35 @@ class Rates(NamedTuple):
     """How many times as long an epilogue takes in ping-pong."""
     unshared: float
     zeros: float
-    inner: float
+    step_sharpness: float
     cluster: float
     sharpness: float
     """Limits that are nearly equal add a little to each other. The higher this is, the less."""
 
 
 _WGMMA = EngineRates(
-    work=0.227,
-    loading=5.09,
-    reading=4.04,
-    padding=6.47,
-    unpacking=17.9,
-    few_warps=2.12,
-    step=0.00142,
-    latency=0.763,
-    launch=2.45,
-    tile=0.147,
-    storing=22.8,
+    work=0.256,
+    loading=7.6,
+    reading=5.79,
+    unpacking=22.9,
+    few_warps=0.155,
+    step=0.00171,
+    latency=1.22,
+    launch=1.92,
+    tile=0.343,
+    storing=21.9,
 )
 _MMA = EngineRates(
-    work=0.693,
-    loading=9.05,
+    work=0.768,
+    loading=11.4,
     reading=1.77,
-    padding=5.79,
-    unpacking=7.57,
-    few_warps=2.9,
-    step=0.0682,
-    latency=0.531,
-    launch=1.44,
+    unpacking=12.9,
+    few_warps=0.437,
+    step=0.0471,
+    latency=0.704,
+    launch=1.52,
     tile=1.03,
-    storing=3.59,
+    storing=1.68,
 )
 RATES = Rates(
     {
@@ -113,18 +109,18 @@ RATES = Rates(
         "wmma": _MMA._replace(work=1.15 * _MMA.work),
         "simt": _MMA._replace(work=10 * _MMA.work),
     },
-    power=0.154,
-    l2=8.56,
-    dram=40.5,
-    merge=1.44,
-    partial_sums=100.0,
-    finishing=56.8,
-    pingpong=2.12,
-    unshared=0.0233,
-    zeros=45.8,
-    inner=4.26,
-    cluster=0.0329,
-    sharpness=2.34,
+    power=0.231,
+    l2=8.64,
+    dram=42.6,
+    merge=1.3,
+    partial_sums=92.0,
+    finishing=53.0,
+    pingpong=2.34,
+    unshared=0.0283,
+    zeros=163.0,
+    step_sharpness=173.0,
+    cluster=0.139,
+    sharpness=3.01,
 )
 
 
@@ -169,7 +165,7 @@ def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates 
     epilogue = own.tile + plan.rows * plan.columns / 1e6 * finishing
     if plan.pingpong:  # One consumer has the whole tile to store, but the other's main loop hides that.
         epilogue *= rates.pingpong
-        busiest = _slowest(rates, longest * step, (rounds - 1) * epilogue / 2)
+        busiest = _slowest(rates.sharpness, longest * step, (rounds - 1) * epilogue / 2)
     else:
         busiest = longest * step + (in_turn - 1) * epilogue
 
@@ -180,14 +176,9 @@ def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates 
     power = results * problem.depth * size / 2 * card.slowness * rates.power
     # The workers of stream-K are at different depths, so they find little of each other's data in L2.
     unshared = loaded * (longest % steps if plan.stream else 0) / longest * rates.unshared
-    padded = tiles / plan.cluster * (plan.cluster_shape[0] + plan.cluster_shape[1])
-    bands, places = ceil(problem.rows / plan.cluster_shape[0]), ceil(problem.columns / plan.cluster_shape[1])
-    zeros = (
-        (padded - problem.batch * (problem.rows * places + problem.columns * bands)) * problem.depth * size
-    )
     dram = (operands + results * size + unshared) * rates.dram
-    whole_card = power, loaded * rates.l2, dram, zeros * rates.zeros * (plan.engine == "wgmma")
-    main = _slowest(rates, busiest, *(each / 1e6 / sms for each in whole_card))
+    whole_card = power, loaded * rates.l2, dram, _zeros(plan, problem, rounds) * rates.zeros
+    main = _slowest(rates.sharpness, busiest, *(each / 1e6 / sms for each in whole_card))
 
     merging = rates.merge + 4 * partial_sums / 1e6 * rates.partial_sums / sms if partial_sums else 0
     return own.launch + rates.cluster * (plan.cluster > 1) + main + epilogue + merging
@@ -204,17 +195,22 @@ def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rat
     left, right = plan.rows * depth * problem.left_itemsize, plan.columns * depth * size
     readers = plan.rows / 64 if plan.engine == "wgmma" else plan.warps[0]
     reading = (left * plan.warps[1] + right * readers) * own.reading
-    below = min(-problem.rows % plan.cluster_shape[0] / plan.rows, 1)
-    beyond = min(-problem.columns % plan.cluster_shape[1] / plan.columns, 1)
-    loading = (left + right) * own.loading + (left * below + right * beyond) * own.padding
-    return _slowest(
-        rates._replace(sharpness=rates.inner),
-        computing,
-        reading,
-        loading,
-        own.latency / max(plan.stages - 1, 1) / together,
-    )
+    waiting = own.latency / max(plan.stages - 1, 1) / together
+    return _slowest(rates.step_sharpness, computing, reading, (left + right) * own.loading, waiting)
 
 
-def _slowest(rates: Rates, *limits: float) -> float:
-    return float(sum(each**rates.sharpness for each in limits) ** (1 / rates.sharpness))
+def _zeros(plan: "MatmulPlan", problem: Problem, rounds: int) -> float:
+    """The bytes that TMA fills in for rows outside an operand, which it is slow to do."""
+    if plan.engine != "wgmma":
+        return 0
+    height, width = plan.cluster_shape
+    left = -problem.rows % height * ceil(problem.columns / width) * problem.left_itemsize
+    right = -problem.columns % width * ceil(problem.rows / height) * problem.itemsize
+    # A slot keeps its zeros from one step to the next, except in the operand that a pair shares.
+    shared = 0 if plan.cluster == 1 else left if plan.across else right
+    first_steps = min(problem.depth, plan.stages * plan.depth) if rounds > 1 else 0
+    return problem.batch * (shared * problem.depth + (left + right - shared) * first_steps)
+
+
+def _slowest(sharpness: float, *limits: float) -> float:
+    return float(sum(each**sharpness for each in limits) ** (1 / sharpness))

@@ -31,7 +31,7 @@ def multiply(
 ) -> None:
     """`c = finish(a @ b)`, in one kernel, or in two if the plan splits K."""
     m, n = c.shape
-    product = Product(a, b, m, n, k, plan, precision)
+    product = Product(a, b, m, n, k, plan, precision, c.transposed)
     if not plan.fill:
         whole_tiles(product, c, finish)
     elif plan.stream:

@@ -79,16 +79,17 @@ _WGMMA_TILES = [
     _wgmma(128, 64, "pairs whole split"),
     *(_wgmma(192, columns, "whole") for columns in (192, 160, 128, 96)),
     _wgmma(256, 160, "whole"),
-    _wgmma(256, 96, "whole"),
     _wgmma(128, 192, "pairs+pingpong pingpong"),
     _wgmma(128, 128, "pairs+pingpong pingpong"),
-    _wgmma(64, 192, "whole"),
+    _wgmma(64, 192, "whole split"),
     _wgmma(64, 128, "whole split"),
     _wgmma(64, 96, "whole"),
     _wgmma(64, 64, "whole split", 256),
     _wgmma(64, 32, "whole split", 256),
-    *(_wgmma(256, columns, "transposed") for columns in (176, 144, 112)),
-    *(_wgmma(128, columns, "transposed") for columns in (208, 176, 144, 112, 80, 48)),
+    *(_wgmma(256, columns, "transposed") for columns in (160, 144, 112)),
+    *(_wgmma(128, columns, "transposed transposed+split") for columns in (208, 144)),
+    *(_wgmma(128, columns, "transposed") for columns in (224, 192, 176, 160, 112, 96, 80, 48)),
+    *(_wgmma(64, columns, "transposed") for columns in (208, 144, 80)),
     *(_wgmma(64, columns, "transposed transposed+split", 256) for columns in (112, 48, 32, 16)),
 ]
 _THIN_TILES = [
@@ -110,12 +111,12 @@ _TILES = {
     "simt": [_Tile(128, 128, 64, (4, 2), 3), _Tile(64, 64, 64, (2, 2), 3), _Tile(8, 128, 128, (1, 4), 3)],
 }
 # float64 sums take two registers each, and those of fp8 need more for their short sums.
-_MOST_SUMS = {"float64": 64 * 64, "float8_e4m3fn": 128 * 128, "float8_e5m2": 128 * 128}
+_MOST_SUMS = {"float64": 64 * 64, "float8_e4m3fn": 128 * 192, "float8_e5m2": 128 * 192}
 # Rows of weights by columns of activations. The depth is that of a packed block.
 _WEIGHT_TILES = {
     "wgmma": [_Tile(128, columns, 0, (8, 1), 6) for columns in (256, 192, 128, 96, 64)]
     + [_Tile(256, columns, 0, (8, 1), 5) for columns in (128, 64, 32, 16)]
-    + [_Tile(64, columns, 0, (4, 1), 5) for columns in (128, 64, 32, 16)],
+    + [_Tile(64, 64, 0, (4, 1), 5), _Tile(64, 32, 0, (4, 1), 4), _Tile(64, 16, 0, (4, 1), 6)],
     "mma": [_Tile(128, columns, 0, (4, 1), 4) for columns in (64, 32, 16)]
     + [_Tile(64, columns, 0, (4, 1), 6) for columns in (32, 16)],
     "wmma": [_Tile(64, columns, 0, (4, 1), 4) for columns in (64, 32, 16)],
@@ -143,7 +144,7 @@ def matmul_plans(
     table = _WEIGHT_TILES if weight_bits else _TILES
     tiles = [(chosen, each) for each in table[chosen]]
     if engine is None and chosen == "wgmma":
-        tiles += [("mma", each) for each in (table["mma"][1:] if weight_bits else _THIN_TILES)]
+        tiles += [("mma", each) for each in (table["mma"][2::2] if weight_bits else _THIN_TILES)]
     device = str(target.arch), shared_room(target), multiprocessors(target)
     return [plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, *device)]
 
@@ -157,8 +158,8 @@ def _plans_of(
     if rows * columns * (2 if "pingpong" in ways else 1) > _MOST_SUMS.get(dtype, 2 * rows * columns):
         return []
     # Two blocks on an SM hide each other's barriers. On wgmma, the producer does that.
-    is_alone = engine == "wgmma" and not (weight_bits and columns <= 32)
-    if "float8" in dtype and engine == "mma" and rows * columns == _MOST_SUMS[dtype]:
+    is_alone = engine == "wgmma" and not (weight_bits and rows * columns <= 64 * 32)
+    if "float8" in dtype and engine == "mma" and rows * columns == 128 * 128:
         warps, is_alone = (4, 2), True
     depth = WEIGHT_DEPTH if weight_bits else depth_bytes // ir.itemsize(dtype)
     blocks = sms // 2 * 2 if engine == "wgmma" and is_alone else None

@@ -93,7 +93,7 @@ def stream_k(product: Product, c: Matrices, finish: Finish) -> None:
             total = product.sums(outer, corner, start * (1 - turn), tirx.min(stop - turn * steps, steps))
             with ir.builder.If(is_whole):
                 with ir.builder.Then():
-                    store(total, c, outer, corner, finish)
+                    store(total, c, outer, corner, finish, product.is_roomy)
                 with ir.builder.Else():
                     total.store(tt.Strided(slots, (worker + first_tile + turn, rank, 0, 0), tile_shape))
 
