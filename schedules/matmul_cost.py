@@ -72,7 +72,6 @@ class Rates(NamedTuple):
     """How many times as long an epilogue takes in ping-pong."""
     unshared: float
     zeros: float
-    step_sharpness: float
     cluster: float
     sharpness: float
     """Limits that are nearly equal add a little to each other. The higher this is, the less."""
@@ -118,7 +117,6 @@ RATES = Rates(
     pingpong=2.34,
     unshared=0.0283,
     zeros=163.0,
-    step_sharpness=173.0,
     cluster=0.139,
     sharpness=3.01,
 )
@@ -196,7 +194,7 @@ def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rat
     readers = plan.rows / 64 if plan.engine == "wgmma" else plan.warps[0]
     reading = (left * plan.warps[1] + right * readers) * own.reading
     waiting = own.latency / max(plan.stages - 1, 1) / together
-    return _slowest(rates.step_sharpness, computing, reading, (left + right) * own.loading, waiting)
+    return max(computing, reading, (left + right) * own.loading, waiting)
 
 
 def _zeros(plan: "MatmulPlan", problem: Problem, rounds: int) -> float:
