@@ -140,15 +140,6 @@ def plan_merge(engine: str, is_long: bool) -> ReducePlan:
 # Threads for each row, the elements that each of them holds, and the blocks that they lie in.
 # The widths that are no powers of two (6144, 12288, 163840) fit common layers and vocabularies.
 _SHORT_ROWS = [(2, 8), (8, 8), (16, 16), (32, 32), (128, 32), (256, 24), (256, 32)]
-_LONG_ROWS = [(512, 32), (512, 64)]
-# Several small blocks on an SM keep memory busy: some load while others compute.
-_IN_CLUSTERS = [(512, 24, 2), (512, 32, 2), (1024, 32, 8)]
-_WIDEST_IN_CLUSTERS = {
-    # By how many elements a thread of a block of 512 has room for.
-    64: [(1024, 64, 8), (1024, 128, 8), (2048, 80, 8), (4096, 64, 8)],
-    32: [(2048, 32, 8), (4096, 32, 8)],
-    16: [(2048, 32, 8)],
-}
 # Threads across neighbouring rows, threads for each row, and steps.
 _COLUMNS = ((32, 4, 4), (8, 32, 4), (4, 128, 4))
 
@@ -166,7 +157,7 @@ def plan_rows(
 
     `tiles` is how many tiles of a row's size the kernel needs at once.
     """
-    vector = _vector(dtype, aligned)
+    vector = min(8, 16 // ir.itemsize(dtype)) if aligned else 1
     if engine_for(engine, target, None) == "cpu":
         plans = [RowPlan("cpu", *tile) for tile in cpu_plans.row_tiles(perpendicular)]
         spare = plans[-1]
@@ -176,20 +167,26 @@ def plan_rows(
         ]
         spare = plans[1]
     else:
-        # A thread of a block of 512 has 128 registers, and one without vector loads spends more on addresses.
-        room = 64 // min(2, tiles) // (2 if ir.itemsize(dtype) == 8 or not aligned else 1)
-        longer: Sequence[tuple[int, ...]] = [each for each in _LONG_ROWS if each[1] <= room]
-        if has_clusters(str(target.arch)):
-            longer = [*_IN_CLUSTERS, *_WIDEST_IN_CLUSTERS[room]]
-            if not aligned and tiles == 1 and ir.itemsize(dtype) < 8:
-                longer = [*_IN_CLUSTERS, (1024, 64, 8), (2048, 64, 8), (2048, 80, 8)]
-        plans = [_row_plan(vector, *each) for each in (*_SHORT_ROWS, *longer)]
+        shapes = *_SHORT_ROWS, *_long_rows(target, dtype, aligned, tiles)
+        plans = [_row_plan(vector, *each) for each in shapes]
         spare = _row_plan(vector, 128, 32)
     return next((each for each in plans if length <= each.width(perpendicular)), spare._replace(split=True))
 
 
-def _vector(dtype: str, aligned: bool) -> int:
-    return min(8, 16 // ir.itemsize(dtype)) if aligned else 1
+def _long_rows(target: Any, dtype: str, aligned: bool, tiles: int) -> Sequence[tuple[int, ...]]:
+    """What follows `_SHORT_ROWS`, as far as registers allow."""
+    # A thread of a block of 512 has 128 registers, and one without vector loads spends more on addresses.
+    is_heavy = ir.itemsize(dtype) == 8 or not aligned
+    room = 64 // min(2, tiles) // (2 if is_heavy else 1)
+    if not has_clusters(str(target.arch)):
+        return [(512, held) for held in (32, 64) if held <= room]
+    # Several small blocks on an SM keep memory busy: some load while others compute.
+    first = [(512, 24, 2), (512, 32, 2), (1024, 32, 8)]
+    if tiles > 1 or ir.itemsize(dtype) == 8:
+        return [*first, (2048, 32, 8), *([(4096, 32, 8)] if room >= 32 else [])]
+    if not aligned:
+        return [*first, (1024, 64, 8), (2048, 64, 8), (2048, 80, 8)]
+    return [*first, (1024, 64, 8), (1024, 128, 8), (2048, 80, 8), (4096, 64, 8)]
 
 
 def _row_plan(vector: int, threads: int, held: int, cluster: int = 1) -> RowPlan:

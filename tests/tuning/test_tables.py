@@ -18,6 +18,7 @@ from tvm_tile.runtime import Runner, places
 from tvm_tile.schedules import MatmulPlan, tuned
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
 from tvm_tile.schedules.matmul_plan import plan_matmul
+from tvm_tile.schedules.reduce_plan import RowPlan, plan_rows
 
 ROOT = Path(__file__).parents[2]
 SM_80 = places.cuda("sm_80").target
@@ -65,6 +66,17 @@ def test_a_winner_serves_its_class_and_no_other(user_folder):
 
     assert attention((80, 80), True) == AttentionPlan("mma", 16, 32)
     assert AttentionPlan("mma", 16, 32) not in (attention((96, 96), True), attention((80, 80), False))
+
+
+def test_a_row_plan_serves_only_the_rows_that_it_holds(user_folder):
+    plan = RowPlan("simt", 1, 128, 8, 5)
+    problem = {"dtype": "float16", "engine": None, "length": 5000, "perpendicular": False}
+    table = json.loads(FORMAT_1)
+    table["entries"][0] |= {"planner": "plan_rows", "problem": problem, "plan": plan._asdict()}
+    (user_folder / "card.json").write_text(json.dumps(table))
+    tuned.forget()
+    plans = [tuned.choose(plan_rows, SM_80, "float16", None, length, False) for length in (5120, 5128)]
+    assert plans == [plan, plan_rows(SM_80, "float16", None, 5128, False)]
 
 
 def test_a_shipped_winner_serves_only_the_sizes_that_were_timed():
