@@ -20,7 +20,8 @@ class Problem(NamedTuple):
     itemsize: int
     weight_bits: int = 0
     """If not 0, the left operand is quantised."""
-    fused: bool = False
+    finishing: float = 0
+    """What a result costs beyond a plain store, in units of a bias and GELU."""
 
     @property
     def left_itemsize(self) -> float:
@@ -105,8 +106,8 @@ RATES = Rates(
     {
         "wgmma": _WGMMA,
         "mma": _MMA,
-        "wmma": _MMA._replace(work=1.15 * _MMA.work),
-        "simt": _MMA._replace(work=10 * _MMA.work),
+        "wmma": _MMA._replace(work=1.1 * _MMA.work),
+        "simt": _MMA._replace(work=5 * _MMA.work),
     },
     power=0.231,
     l2=8.64,
@@ -159,7 +160,7 @@ def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates 
     in_turn = ceil(rounds / card.resident)
     step = _step(plan, problem, card, rounds / in_turn, rates)
 
-    finishing = own.storing + rates.finishing * (problem.fused and not plan.fill)
+    finishing = own.storing + rates.finishing * (0 if plan.fill else problem.finishing)
     epilogue = own.tile + plan.rows * plan.columns / 1e6 * finishing
     if plan.pingpong:  # One consumer has the whole tile to store, but the other's main loop hides that.
         epilogue *= rates.pingpong

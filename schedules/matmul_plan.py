@@ -220,8 +220,11 @@ def as_seen_by(
 ) -> tuple[Problem, Card]:
     """What the cost model needs to know beside the plan."""
     arch = str(target.arch)
-    rows, columns = (n, m) if weight_bits or plan.transposed else (m, n)
-    problem = Problem(batch, rows, columns, k, ir.itemsize(dtype), weight_bits, fused)
+    is_transposed = weight_bits > 0 or plan.transposed
+    rows, columns = (n, m) if is_transposed else (m, n)
+    # Rows that are not whole vectors are stored a word at a time, and transposed, an element at a time.
+    unaligned = 0 if n * ir.itemsize(dtype) % 16 == 0 else 4 if is_transposed else 1
+    problem = Problem(batch, rows, columns, k, ir.itemsize(dtype), weight_bits, fused + unaligned)
     slowness = 2 if capability(arch) in (75, 86, 89) else 1
     return problem, Card(multiprocessors(target), _resident(plan, dtype, weight_bits, arch), slowness)
 

@@ -17,6 +17,8 @@ Pair = tuple[bool, bool]
 """A fact about A and about B."""
 LEAST_DEPTH, LEAST_PRODUCTS = 128, 2**27
 """Below these, slow loads cost less than another launch."""
+_CACHE_LINE = 128
+"""A tile's row that starts inside one takes two from L2."""
 
 
 def is_known_unaligned(buffer: Buffer) -> bool:
@@ -48,12 +50,13 @@ def choose_repack(
 
 
 def repacked(name: str, source: Matrices, transposed: bool) -> Matrices:
-    """The same matrices, stored in the given order, with each line padded by zeros to whole vectors."""
+    """The same matrices, stored in the given order, with each line padded by zeros to whole cache lines."""
     dtype, own_batch = ir.dtype_of(source.buffer), list(source.buffer.shape)[:-2]
     turns, vector = transposed != source.transposed, 16 // ir.itemsize(dtype)
     stored = Matrices(source.buffer, turns, own_batch)
     lines, length = stored.shape
-    copy = op.scratch(name, (*own_batch, lines, op.ceildiv(length, vector) * vector), dtype)
+    unit = _CACHE_LINE // ir.itemsize(dtype)
+    copy = op.scratch(name, (*own_batch, lines, op.ceildiv(length, unit) * unit), dtype)
     # Each thread writes whole vectors, and a warp's lanes read along the source's contiguous axis.
     outputs, threads = (128, 2) if turns else (16, 16)
     shape = (outputs, 4 * threads * vector) if turns else (4 * outputs, threads * vector)
