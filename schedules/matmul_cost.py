@@ -11,21 +11,18 @@ LEAST_STEPS = 4
 
 
 class Problem(NamedTuple):
-    """A product as a kernel sees it: its rows are those of the left operand, which may be B's transpose."""
-
     batch: int
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
     itemsize: int
     weight_bits: int = 0
-    """If not 0, the left operand is quantised."""
-    finishing: float = 0
-    """What a result costs beyond a plain store, in units of a bias and GELU."""
+    """If not 0, B is quantised."""
+    fused: bool = False
 
-    @property
-    def left_itemsize(self) -> float:
-        return self.weight_bits / 8 or self.itemsize
+    def sides(self, plan: "MatmulPlan") -> tuple[int, int]:
+        """The lengths along the plan's rows and along its columns."""
+        return (self.n, self.m) if plan.transposed or self.weight_bits else (self.m, self.n)
 
 
 class Card(NamedTuple):
@@ -72,7 +69,9 @@ class Rates(NamedTuple):
     pingpong: float
     """How many times as long an epilogue takes in ping-pong."""
     unshared: float
+    """The share of stream-K's loads that miss L2, because its workers are at different depths."""
     zeros: float
+    """For data that TMA fills in outside an array."""
     cluster: float
     sharpness: float
     """Limits that are nearly equal add a little to each other. The higher this is, the less."""
@@ -137,13 +136,15 @@ class Division(NamedTuple):
 
 
 def divide(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> Division:
-    rows, columns = plan.cluster_shape
-    tiles = problem.batch * ceil(problem.rows / rows) * ceil(problem.columns / columns) * plan.cluster
-    tiles, steps = max(tiles, 1), max(ceil(problem.depth / plan.depth), 1)
-    if not (plan.fill and plan.stream):
-        parts = max(1, min(plan.fill // tiles, steps // LEAST_STEPS))
-        rounds = ceil(tiles * parts / multiprocessors)
-        partial_sums = parts * problem.batch * problem.rows * problem.columns if plan.fill else 0
+    (rows, columns), (height, width) = problem.sides(plan), plan.cluster_shape
+    tiles = problem.batch * ceil(rows / height) * ceil(columns / width) * plan.cluster or 1
+    steps = ceil(problem.k / plan.depth) or 1
+    if not plan.fill:
+        rounds = ceil(tiles / multiprocessors)
+        return Division(tiles, steps, rounds, rounds * steps, 0)
+    if not plan.stream:
+        parts = min(plan.fill // tiles, steps // LEAST_STEPS) or 1
+        rounds, partial_sums = ceil(tiles * parts / multiprocessors), parts * problem.batch * rows * columns
         return Division(tiles, steps, rounds, rounds * ceil(steps / parts), partial_sums)
     left_over = tiles % plan.fill
     run = max(ceil(left_over * steps / plan.fill), min(LEAST_STEPS, steps))
@@ -155,61 +156,66 @@ def divide(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> Divisi
 
 def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates = RATES) -> float:
     """The time of a call among others on one stream."""
-    own, sms, size = rates.engines[plan.engine], card.multiprocessors, problem.itemsize
-    tiles, steps, rounds, longest, partial_sums = divide(plan, problem, sms)
-    in_turn = ceil(rounds / card.resident)
-    step = _step(plan, problem, card, rounds / in_turn, rates)
-
-    finishing = own.storing + rates.finishing * (0 if plan.fill else problem.finishing)
-    epilogue = own.tile + plan.rows * plan.columns / 1e6 * finishing
-    if plan.pingpong:  # One consumer has the whole tile to store, but the other's main loop hides that.
-        epilogue *= rates.pingpong
-        busiest = _slowest(rates.sharpness, longest * step, (rounds - 1) * epilogue / 2)
+    division, sharpness = divide(plan, problem, card.multiprocessors), rates.sharpness
+    in_turn = ceil(division.rounds / card.resident)
+    main_loops = division.longest * _step(plan, problem, card, division.rounds / in_turn, rates)
+    epilogue = _epilogue(plan, problem, rates)
+    if plan.pingpong:  # Each consumer's epilogues overlap the other's main loops.
+        busiest = max(main_loops, (division.rounds - 1) * epilogue / 2)
     else:
-        busiest = longest * step + (in_turn - 1) * epilogue
+        busiest = main_loops + (in_turn - 1) * epilogue
+    limits = busiest, *_limits_of_the_card(plan, problem, card, division, rates)
+    main = float(sum([each**sharpness for each in limits]) ** (1 / sharpness))
 
-    rows, columns = min(plan.cluster_shape[0], problem.rows), min(plan.cluster_shape[1], problem.columns)
-    loaded = tiles / plan.cluster * steps * plan.depth * (rows * problem.left_itemsize + columns * size)
-    results = problem.batch * problem.rows * problem.columns
-    operands = problem.batch * problem.depth * (problem.rows * problem.left_itemsize + problem.columns * size)
-    power = results * problem.depth * size / 2 * card.slowness * rates.power
-    # The workers of stream-K are at different depths, so they find little of each other's data in L2.
-    unshared = loaded * (longest % steps if plan.stream else 0) / longest * rates.unshared
-    dram = (operands + results * size + unshared) * rates.dram
-    whole_card = power, loaded * rates.l2, dram, _zeros(plan, problem, rounds) * rates.zeros
-    main = _slowest(rates.sharpness, busiest, *(each / 1e6 / sms for each in whole_card))
-
-    merging = rates.merge + 4 * partial_sums / 1e6 * rates.partial_sums / sms if partial_sums else 0
-    return own.launch + rates.cluster * (plan.cluster > 1) + main + epilogue + merging
+    launch = rates.engines[plan.engine].launch + rates.cluster * (plan.cluster > 1)
+    workspace = 4 * division.partial_sums / 1e6 / card.multiprocessors
+    merging = rates.merge + workspace * rates.partial_sums if workspace else 0
+    return launch + main + epilogue + merging
 
 
 def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:
     """A multiprocessor's time for one step of one block, while it runs `together` blocks."""
     own, depth, size = rates.engines[plan.engine], plan.depth / 1e6, problem.itemsize
-    multiplying = plan.rows * plan.columns * depth * size / 2 * card.slowness * own.work
-    unpacking = plan.rows * depth * own.unpacking * bool(problem.weight_bits)
-    warps = plan.warps[0] * plan.warps[1] * together
-    computing = hypot(multiplying, unpacking * (1 + own.few_warps / warps)) + own.step / together
+    computing = plan.rows * plan.columns * depth * size / 2 * card.slowness * own.work
+    if problem.weight_bits:  # Unpacking partly overlaps the products.
+        warps = plan.warps[0] * plan.warps[1] * together
+        computing = hypot(computing, plan.rows * depth * own.unpacking * (1 + own.few_warps / warps))
 
-    left, right = plan.rows * depth * problem.left_itemsize, plan.columns * depth * size
+    left, right = plan.rows * depth * (problem.weight_bits / 8 or size), plan.columns * depth * size
     readers = plan.rows / 64 if plan.engine == "wgmma" else plan.warps[0]
     reading = (left * plan.warps[1] + right * readers) * own.reading
-    waiting = own.latency / max(plan.stages - 1, 1) / together
-    return max(computing, reading, (left + right) * own.loading, waiting)
+    waiting = own.latency / (plan.stages - 1 or 1) / together
+    return max(computing + own.step / together, reading, (left + right) * own.loading, waiting)
 
 
-def _zeros(plan: "MatmulPlan", problem: Problem, rounds: int) -> float:
-    """The bytes that TMA fills in for rows outside an operand, which it is slow to do."""
-    if plan.engine != "wgmma":
-        return 0
-    height, width = plan.cluster_shape
-    left = -problem.rows % height * ceil(problem.columns / width) * problem.left_itemsize
-    right = -problem.columns % width * ceil(problem.rows / height) * problem.itemsize
-    # A slot keeps its zeros from one step to the next, except in the operand that a pair shares.
-    shared = 0 if plan.cluster == 1 else left if plan.across else right
-    first_steps = min(problem.depth, plan.stages * plan.depth) if rounds > 1 else 0
-    return problem.batch * (shared * problem.depth + (left + right - shared) * first_steps)
+def _epilogue(plan: "MatmulPlan", problem: Problem, rates: Rates) -> float:
+    own, finishing = rates.engines[plan.engine], int(problem.fused)
+    if problem.n * problem.itemsize % 16:
+        # Rows that are not whole vectors are stored a word at a time, and transposed, an element at a time.
+        finishing += 4 if plan.transposed or problem.weight_bits else 1
+    each = own.storing if plan.fill else own.storing + finishing * rates.finishing
+    return (own.tile + plan.rows * plan.columns / 1e6 * each) * (rates.pingpong if plan.pingpong else 1)
 
 
-def _slowest(sharpness: float, *limits: float) -> float:
-    return float(sum(each**sharpness for each in limits) ** (1 / sharpness))
+def _limits_of_the_card(
+    plan: "MatmulPlan", problem: Problem, card: Card, division: Division, rates: Rates
+) -> list[float]:
+    """The times that the card's power, its L2, its DRAM and TMA's zeros each allow."""
+    (rows, columns), (height, width) = problem.sides(plan), plan.cluster_shape
+    batch, depth, size = problem.batch, problem.k, problem.itemsize
+    bands, places, left_size = ceil(rows / height), ceil(columns / width), problem.weight_bits / 8 or size
+    work = batch * rows * columns * depth * size / 2 * card.slowness
+    loaded = batch * depth * (rows * places * left_size + columns * bands * size)
+    arrays = batch * (depth * (rows * left_size + columns * size) + rows * columns * size)
+    if plan.stream:
+        arrays += loaded * (division.longest % division.steps) / division.longest * rates.unshared
+
+    zeros = 0.0
+    if plan.engine == "wgmma":
+        # A slot keeps its zeros from one step to the next, except in the operand that a pair shares.
+        left, right = -rows % height * places * left_size, -columns % width * bands * size
+        shared = 0 if plan.cluster == 1 else left if plan.across else right
+        first_steps = min(depth, plan.stages * plan.depth) if division.rounds > 1 else 0
+        zeros = batch * (shared * depth + (left + right - shared) * first_steps)
+    times = work * rates.power, loaded * rates.l2, arrays * rates.dram, zeros * rates.zeros
+    return [each / 1e6 / card.multiprocessors for each in times]

@@ -11,6 +11,7 @@ from tvm_tile.toolchain.archs import capability, limits
 from . import cpu_plans
 from .devices import multiprocessors, shared_bytes, shared_room
 from .matmul_cost import Card, Problem, microseconds
+from .matmul_tiles import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
 
 
 class MatmulPlan(NamedTuple):
@@ -50,80 +51,10 @@ class MatmulPlan(NamedTuple):
 
 WEIGHT_DEPTH = 128
 """Quantised weights along K in one packed block, which is one step of the kernel."""
-
-
-class _Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth_bytes: int
-    warps: tuple[int, int]
-    stages: int
-    """The most that are of use."""
-    ways: str = "whole split"
-    """The plans made of it. Each is "whole", or some of pairs, split, stream, pingpong and transposed."""
-
-
-def _wgmma(rows: int, columns: int, ways: str, depth_bytes: int = 128) -> _Tile:
-    warps = {64: 4, 192: 12}.get(rows, 8)
-    return _Tile(rows, columns, depth_bytes, (4 if "pingpong" in ways else warps, 1), 8, ways)
-
-
-# The largest first. Many widths let some plan fill the last wave, whatever the sizes.
-_WGMMA_TILES = [
-    _wgmma(128, 256, "pairs whole split pairs+split pairs+stream"),
-    _wgmma(128, 224, "pairs whole"),
-    _wgmma(128, 192, "pairs whole"),
-    _wgmma(128, 160, "pairs whole"),
-    _wgmma(128, 128, "pairs whole split pairs+stream stream"),
-    _wgmma(128, 96, "pairs whole"),
-    _wgmma(128, 64, "pairs whole split"),
-    *(_wgmma(192, columns, "whole") for columns in (192, 160, 128, 96)),
-    _wgmma(256, 160, "whole"),
-    _wgmma(128, 192, "pairs+pingpong pingpong"),
-    _wgmma(128, 128, "pairs+pingpong pingpong"),
-    _wgmma(64, 192, "whole split"),
-    _wgmma(64, 128, "whole split"),
-    _wgmma(64, 96, "whole"),
-    _wgmma(64, 64, "whole split", 256),
-    _wgmma(64, 32, "whole split", 256),
-    *(_wgmma(256, columns, "transposed") for columns in (160, 144, 112)),
-    *(_wgmma(128, columns, "transposed transposed+split") for columns in (208, 144)),
-    *(_wgmma(128, columns, "transposed") for columns in (224, 192, 176, 160, 112, 96, 80, 48)),
-    *(_wgmma(64, columns, "transposed") for columns in (208, 144, 80)),
-    *(_wgmma(64, columns, "transposed transposed+split", 256) for columns in (112, 48, 32, 16)),
-]
-_THIN_TILES = [
-    _Tile(16, 64, 256, (1, 4), 4),
-    _Tile(16, 32, 512, (1, 2), 4),
-    _Tile(16, 16, 512, (1, 1), 6),
-    _Tile(32, 32, 512, (2, 2), 4),
-    _Tile(128, 16, 128, (4, 1), 4),
-]
-_FRAGMENT_TILES = [
-    _Tile(128, 128, 64, (2, 2), 4, "whole split stream"),
-    _Tile(64, 64, 128, (2, 2), 4),
-    *_THIN_TILES,
-]
-_TILES = {
-    "wgmma": _WGMMA_TILES,
-    "mma": _FRAGMENT_TILES,
-    "wmma": _FRAGMENT_TILES,
-    "simt": [_Tile(128, 128, 64, (4, 2), 3), _Tile(64, 64, 64, (2, 2), 3), _Tile(8, 128, 128, (1, 4), 3)],
-}
-# float64 sums take two registers each, and those of fp8 need more for their short sums.
-_MOST_SUMS = {"float64": 64 * 64, "float8_e4m3fn": 128 * 192, "float8_e5m2": 128 * 192}
-# Rows of weights by columns of activations. The depth is that of a packed block.
-_WEIGHT_TILES = {
-    "wgmma": [_Tile(128, columns, 0, (8, 1), 6) for columns in (256, 192, 128, 96, 64)]
-    + [_Tile(256, columns, 0, (8, 1), 5) for columns in (128, 64, 32, 16)]
-    + [_Tile(64, 64, 0, (4, 1), 5), _Tile(64, 32, 0, (4, 1), 4), _Tile(64, 16, 0, (4, 1), 6)],
-    "mma": [_Tile(128, columns, 0, (4, 1), 4) for columns in (64, 32, 16)]
-    + [_Tile(64, columns, 0, (4, 1), 6) for columns in (32, 16)],
-    "wmma": [_Tile(64, columns, 0, (4, 1), 4) for columns in (64, 32, 16)],
-    "simt": [_Tile(64, 64, 0, (4, 1), 3), _Tile(32, 32, 0, (4, 1), 3), _Tile(32, 16, 0, (4, 1), 3)],
-}
 _MOST_RESIDENT = 4
 """More blocks than this on a multiprocessor hide nothing further."""
+_CLEAR_GAIN = 1.05
+"""Stream-K takes workspace and a second kernel, so it must be this much faster."""
 _OTHER_REGISTERS = 64
 """About how many a thread needs beside its sums."""
 
@@ -141,21 +72,21 @@ def matmul_plans(
     if chosen == "cpu":
         plans = [MatmulPlan("cpu", *tile) for tile in cpu_plans.MATMUL_TILES]
         return [plan._replace(depth=WEIGHT_DEPTH) for plan in plans] if weight_bits else plans
-    table = _WEIGHT_TILES if weight_bits else _TILES
+    table = WEIGHT_TILES if weight_bits else TILES
     tiles = [(chosen, each) for each in table[chosen]]
     if engine is None and chosen == "wgmma":
-        tiles += [("mma", each) for each in (table["mma"][2::2] if weight_bits else _THIN_TILES)]
+        tiles += [("mma", each) for each in (table["mma"][2::2] if weight_bits else THIN_TILES)]
     device = str(target.arch), shared_room(target), multiprocessors(target)
     return [plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, *device)]
 
 
 @lru_cache(maxsize=4096)
 def _plans_of(
-    engine: str, tile: _Tile, dtype: str, weight_bits: int, arch: str, most: int, sms: int
+    engine: str, tile: Tile, dtype: str, weight_bits: int, arch: str, most: int, sms: int
 ) -> list[MatmulPlan]:
     """A tile's plans, with as many stages as fit `most` bytes of shared memory."""
     rows, columns, depth_bytes, warps, stages, ways = tile
-    if rows * columns * (2 if "pingpong" in ways else 1) > _MOST_SUMS.get(dtype, 2 * rows * columns):
+    if rows * columns * (2 if "pingpong" in ways else 1) > MOST_SUMS.get(dtype, 2 * rows * columns):
         return []
     # Two blocks on an SM hide each other's barriers. On wgmma, the producer does that.
     is_alone = engine == "wgmma" and not (weight_bits and rows * columns <= 64 * 32)
@@ -169,7 +100,7 @@ def _plans_of(
         plan = plan._replace(stages=plan.stages - 1)
     if matmul_shared_bytes(plan, dtype, weight_bits) > most:
         return []
-    fill = blocks or sms * _resident(plan, dtype, weight_bits, arch)
+    fill = blocks or sms * card_for(plan, dtype, weight_bits, arch, sms).resident
     return [
         plan._replace(
             cluster=2 if "pairs" in way else 1,
@@ -196,37 +127,14 @@ def matmul_shared_bytes(plan: MatmulPlan, dtype: str, weight_bits: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _resident(plan: MatmulPlan, dtype: str, weight_bits: int, arch: str) -> int:
-    """About how many of a plan's blocks a multiprocessor runs at once."""
-    if plan.blocks:
-        return 1
-    threads = 32 * plan.warps[0] * plan.warps[1]
-    registers = min(plan.rows * plan.columns // threads + _OTHER_REGISTERS, limits(arch).registers_per_thread)
+def card_for(plan: MatmulPlan, dtype: str, weight_bits: int, arch: str, sms: int) -> Card:
+    """What the cost model needs to know of a card that runs this plan."""
+    threads, limit = 32 * plan.warps[0] * plan.warps[1], limits(arch)
+    registers = min(plan.rows * plan.columns // threads + _OTHER_REGISTERS, limit.registers_per_thread)
     threads += 32 * (plan.engine == "wgmma")
-    fitting = limits(arch).resident_blocks(threads, registers, matmul_shared_bytes(plan, dtype, weight_bits))
-    return max(1, min(fitting, _MOST_RESIDENT))
-
-
-def as_seen_by(
-    plan: MatmulPlan,
-    target: Any,
-    dtype: str,
-    batch: int,
-    m: int,
-    n: int,
-    k: int,
-    fused: bool = False,
-    weight_bits: int = 0,
-) -> tuple[Problem, Card]:
-    """What the cost model needs to know beside the plan."""
-    arch = str(target.arch)
-    is_transposed = weight_bits > 0 or plan.transposed
-    rows, columns = (n, m) if is_transposed else (m, n)
-    # Rows that are not whole vectors are stored a word at a time, and transposed, an element at a time.
-    unaligned = 0 if n * ir.itemsize(dtype) % 16 == 0 else 4 if is_transposed else 1
-    problem = Problem(batch, rows, columns, k, ir.itemsize(dtype), weight_bits, fused + unaligned)
-    slowness = 2 if capability(arch) in (75, 86, 89) else 1
-    return problem, Card(multiprocessors(target), _resident(plan, dtype, weight_bits, arch), slowness)
+    fitting = limit.resident_blocks(threads, registers, matmul_shared_bytes(plan, dtype, weight_bits))
+    resident = 1 if plan.blocks else max(1, min(fitting, _MOST_RESIDENT))
+    return Card(sms, resident, slowness=2 if capability(arch) in (75, 86, 89) else 1)
 
 
 def plan_matmul(
@@ -266,9 +174,12 @@ def ranked_plans(
     weight_bits: int = 0,
 ) -> list[MatmulPlan]:
     """A GPU's plans for `plan_matmul`'s arguments, the fastest first by the cost model."""
+    problem = Problem(batch, m, n, k, ir.itemsize(dtype), weight_bits, fused)
+    arch, sms = str(target.arch), multiprocessors(target)
 
     def time(plan: MatmulPlan) -> float:
-        return microseconds(plan, *as_seen_by(plan, target, dtype, batch, m, n, k, fused, weight_bits))
+        estimate = microseconds(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
+        return estimate * _CLEAR_GAIN if plan.stream else estimate
 
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
     # Up to 32 rows of A meet each quantised weight in one pass.

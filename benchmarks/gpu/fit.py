@@ -9,9 +9,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from tvm_tile.schedules.matmul_cost import RATES, Card, EngineRates, Problem, Rates, microseconds
-from tvm_tile.schedules.matmul_plan import MatmulPlan, as_seen_by
+from tvm_tile.schedules.matmul_plan import MatmulPlan, card_for
 
-from ..occupancy.usage import H100
+from ..occupancy.usage import H100, SMS
 
 _ENGINES = ("wgmma", "mma")
 _STIFFNESS = 0.02
@@ -33,8 +33,8 @@ def read(path: Path) -> list[list[Timing]]:
         timings = []
         for fields, seconds in row.get("plans", []):
             plan = MatmulPlan(*(tuple(each) if isinstance(each, list) else each for each in fields))
-            seen = as_seen_by(plan, H100, "bfloat16", 1, m, n, k, fused, bits)
-            timings.append(Timing(plan, *seen, seconds * 1e6))
+            card = card_for(plan, "bfloat16", bits, str(H100.arch), SMS)
+            timings.append(Timing(plan, Problem(1, m, n, k, 2, bits, fused), card, seconds * 1e6))
         layers += [timings] if timings else []
     return layers
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from math import ceil
 
-from tvm_tile.schedules.matmul_cost import divide
-from tvm_tile.schedules.matmul_plan import MatmulPlan, as_seen_by, plan_matmul
+from tvm_tile.schedules.matmul_cost import Problem, divide
+from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
 
 from .models import MODELS, TOKENS
 from .usage import H100, SMS, Usage, is_worth_sharing
@@ -24,11 +24,10 @@ def usages() -> Iterator[Usage]:
 
 def usage(name: str, plan: MatmulPlan, m: int, n: int, k: int, weight_bits: int = 0) -> Usage:
     moved = 2 * m * (k + n) + n * k * (weight_bits or 16) / 8
-    problem, _ = as_seen_by(plan, H100, "bfloat16", 1, m, n, k, weight_bits=weight_bits)
+    problem = Problem(1, m, n, k, 2, weight_bits)
+    rows, columns = problem.sides(plan)
     tiles, steps, _, longest, partial_sums = divide(plan, problem, SMS)
     least_rows, least_columns = _SMALLEST_TILE[plan.engine]
-    forced = (
-        ceil(problem.rows / least_rows) * least_rows * ceil(problem.columns / least_columns) * least_columns
-    )
+    forced = ceil(rows / least_rows) * least_rows * ceil(columns / least_columns) * least_columns
     busy = tiles * steps / (SMS * longest) if is_worth_sharing(2 * m * n * k, moved) else None
     return Usage(name, plan, busy, tiles * plan.rows * plan.columns / forced, 1 + 8 * partial_sums / moved)
