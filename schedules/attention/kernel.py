@@ -48,14 +48,9 @@ def flash_attention(
         keys = Keys(problem, shared, plan.keys, rows, is_aligned)
         steps = Steps(keys, block_map, [entry, line, tile])
 
-        q = rows.window(problem.Q, depth, clip=False)
-        if plan.held:
-            staged = tt.Staged(q, name="staged")
-            query = tt.Query(q.shape, lambda i, j: staged[i, j], name="q")
-        else:
-            query = tt.Query(q, name="q")
+        query = tt.Query(rows.window(problem.Q, depth, clip=False), name="q")
         result = tt.BounceTile((plan.rows, width), dtype=wide, name="result")
-        softmax = OnlineSoftmax(plan.rows, wide, scoring.folded)
+        softmax = OnlineSoftmax(plan.rows, wide, scoring.folded, lags=wide != dtype)
         with tt.pipeline(*steps.part(part, split), stages=plan.stages) as step:
             first = keys.base + steps.block(step) * plan.keys
             k, v = keys.windows(kv_head, first, depth, width)

@@ -81,10 +81,12 @@ class Keys:
         """Whether a row keeps the key `first + column`: by position and, if asked, by `mask` and mask_mod."""
         query, place = self.rows.query(row), self.place(row, first + column)
         start, stop = self._start(query), self._stop(query)
-        if self._left is None:
-            conditions = [column < stop - first]
-        else:  # One unsigned comparison tests both ends.
-            conditions = [ir.u32(first - start + column) < ir.u32(tirx.max(stop - start, 0))]
+        # On tensor cores these bits of a column are the lane's and the rest are constants, so with them in
+        # the bounds, each test is one instruction.
+        own, rest = column & 6, column & ~6
+        conditions = [rest < stop - first - own]
+        if self._left is not None:
+            conditions.append(rest >= start - first - own)
         if mask_mod and self.problem.mask_mod is not None:
             conditions.append(self.problem.mask_mod.unchecked(*place))
         if mask and self.problem.mask is not None:

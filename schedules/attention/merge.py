@@ -44,10 +44,9 @@ class _Mean:
     def __init__(self, shape: tuple[int, ...], weights: tuple[int, ...], dtype: str) -> None:
         self._rank, self._dtype = len(weights), dtype
         self.zero, self.no_key = ir.cast(dtype, 0), ir.cast(dtype, -math.inf)
-        self.make: Callable[..., Any] = partial(
-            tt.RowWise if self._rank == 1 else tt.BounceTile, weights, dtype=dtype
-        )
-        self.top, self.total = self.make(tt.Filled(self.no_key)), self.make(tt.Filled(0))
+        self.make = partial(tt.RowWise if self._rank == 1 else tt.BounceTile, weights, dtype=dtype)
+        self.top: Any = self.make(tt.Filled(self.no_key))
+        self.total: Any = self.make(tt.Filled(0))
         self.sums = tt.BounceTile(shape, dtype=dtype)
 
     def _weight(self, lse: Expr, top: Expr) -> Expr:

@@ -123,9 +123,10 @@ def _describe(args: Arguments, target: Any) -> None:
     for rule in _rules(args):
         op.require(*rule)
     sizes, dtype = _sizes(args), op.dtype_of(args.Q)
+    mask_dtype = None if args.mask is None else op.dtype_of(args.mask)
 
     def choose(queries: int) -> AttentionPlan:
-        problem = sizes.problem(args.score_mod, args.mask_mod, queries)
+        problem = sizes.problem(args.score_mod, args.mask_mod, mask_dtype, queries)
         return given_plan(AttentionPlan, args) or tuned.choose(
             plan_attention, target, dtype, args.engine, *problem
         )

@@ -29,8 +29,6 @@ class AttentionPlan(NamedTuple):
     """On wgmma, how many persistent blocks share the tiles."""
     cluster: int = 1
     """On wgmma, 2 gives neighbouring rows to a pair of blocks, which load K and V once for both."""
-    held: bool = False
-    """Whether Q waits in registers, and not in shared memory."""
     staged: bool = False
     """Whether blocks of a mask array are loaded ahead, as K and V are. Packed rows read it directly."""
 
@@ -50,7 +48,13 @@ def padded(dim: int, warps: int = 1) -> int:
 
 # (rows, keys, warps, stages), the best first.
 _LONG = {
-    "wgmma": [(128, 128, (8, 1), 2), (128, 64, (8, 1), 2), (128, 32, (8, 1), 3)],
+    "wgmma": [
+        (128, 128, (8, 1), 2),
+        (192, 128, (12, 1), 3),
+        (128, 96, (8, 1), 2),
+        (128, 64, (8, 1), 2),
+        (128, 32, (8, 1), 3),
+    ],
     "mma": [
         (128, 64, (4, 1), 2),
         (128, 64, (8, 1), 2),
@@ -60,6 +64,8 @@ _LONG = {
         (64, 16, (4, 1), 2),
     ],
     "wmma": [
+        (128, 64, (4, 1), 2),
+        (128, 32, (4, 1), 2),
         (128, 64, (8, 1), 2),
         (64, 32, (4, 1), 2),
         (64, 16, (4, 1), 2),
@@ -84,11 +90,13 @@ _SHORT = {
     "wmma": _FEW_ROWS,
     "simt": [(8, 64, (1, 4), 2), (8, 32, (1, 2), 2), (8, 32, (1, 2), 1)],
 }
-_REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 152, "simt": 160}
+_REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 168, "simt": 160}
 """How many a thread's scores and output may take before the compiler spills."""
 
 
-def attention_fits(target: Any, dtype: str, dims: tuple[int, int], plan: AttentionPlan) -> bool:
+def attention_fits(
+    target: Any, dtype: str, dims: tuple[int, int], plan: AttentionPlan, mask_bytes: int = 0
+) -> bool:
     depth, width = padded(dims[0]), padded(dims[1], plan.warps[1])
     operands = [(plan.rows, depth), *[(plan.keys, depth), (plan.keys, width)] * plan.stages]
     if plan.engine in ("wmma", "simt") or plan.warps[1] > 1:
@@ -97,8 +105,9 @@ def attention_fits(target: Any, dtype: str, dims: tuple[int, int], plan: Attenti
     if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
         words += plan.keys * (depth + width) * ir.itemsize(dtype) / 4
     staging = (0, 0) if plan.engine == "wgmma" else plan.warps  # Its stores make do with what is left.
+    masks = plan.stages * plan.rows * plan.keys * mask_bytes if plan.staged and not plan.packed else 0
     return (
-        shared_bytes(plan.engine, dtype, staging, operands) <= shared_room(target)
+        shared_bytes(plan.engine, dtype, staging, operands) + masks <= shared_room(target)
         and words / (32 * plan.warps[0] * plan.warps[1]) <= _REGISTERS[plan.engine]
     )
 
@@ -113,7 +122,7 @@ def attention_plans(
             AttentionPlan("cpu", *tile, packed=packed) for tile, packed in cpu_plans.attention_tiles(rows)
         ]
     # A few queries cannot fill wgmma's 64 rows, and are bound by memory on any engine.
-    short = "mma" if engine is None and chosen == "wgmma" else chosen
+    short = "mma" if engine is None and chosen == "wgmma" and rows <= 32 else chosen
     plans = [AttentionPlan(short, *each, packed=True) for each in _SHORT[short] if rows <= each[0]]
     plans += [AttentionPlan(chosen, *each) for each in _LONG[chosen]]
     return [plan for plan in plans if attention_fits(target, dtype, dims, plan)] or plans[-1:]

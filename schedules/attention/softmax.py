@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 from tvm import tirx
 
 from tvm_tile import ir
@@ -13,6 +14,8 @@ from tvm_tile.tile import fast
 LOG2_E = math.log2(math.e)
 EXACT = 2.0**23
 """Below this, rounding a row's scaled maximum moves its exponents by less than one."""
+SLACK = 8
+"""Under a top that lags, weights reach at most 2 to this power."""
 
 
 def can_fold(scale: Expr) -> bool:
@@ -21,13 +24,20 @@ def can_fold(scale: Expr) -> bool:
 
 
 class OnlineSoftmax:
-    """The softmax of rows of scores. With `folded`, of the scores times that, at one multiply-add each."""
+    """The softmax of rows of scores. With `folded`, of the scores times that, at one multiply-add each.
 
-    def __init__(self, rows: int, dtype: str, folded: float | None) -> None:
-        self.rows, self.dtype, self.folded = rows, dtype, folded
-        self.top = tt.RowWise(rows, tt.Filled(-math.inf), dtype=dtype, name="top")
-        self.shift = tt.RowWise(self.top, name="shift")
-        """What each row's weights are relative to, or -inf before its first key."""
+    With `lags`, a row's top follows its maximum only in large steps, so most blocks need no rescaling.
+    """
+
+    def __init__(self, rows: int, dtype: str, folded: float | None, lags: bool) -> None:
+        self.rows, self.dtype, self.folded, self.lags = rows, dtype, folded, lags
+        self._power = 2.0 ** math.ceil(math.log2((folded or 1) * LOG2_E))
+        """The power of two at or above what turns a score into an exponent of 2."""
+        # A top of -inf would make NaN of a dropped key's weight.
+        lowest, gain = float(np.finfo(dtype).min), max(self._power, 1) if folded else 1
+        self.top = tt.RowWise(rows, tt.Filled(lowest / gain), dtype=dtype, name="top")
+        self.shift = tt.RowWise(rows, tt.Filled(lowest), dtype=dtype, name="shift")
+        """What each row's weights are relative to."""
         self.total = tt.RowWise(rows, dtype=dtype, name="total")
         self.sink: tt.RowWise | None = None
 
@@ -39,19 +49,19 @@ class OnlineSoftmax:
         assert self.folded is not None
         factor = self.folded * LOG2_E
         # Scores so large that their own rounding decides the result take a power of two, which is exact.
-        power = self._number(2.0 ** math.ceil(math.log2(factor)))
+        power = self._number(self._power)
         return tirx.Select(tirx.abs(top) < self._number(EXACT / factor), self._number(factor), power)
 
     def update(self, scores: tt.BounceTile) -> tt.RowWise:
         """Turn scores into weights, in place. Returns what the earlier weights must be multiplied by."""
-        top, old = self.top, tt.RowWise(self.shift, name="old")
+        top, shift, old = self.top, self.shift, tt.RowWise(self.shift, name="old")
         # A NaN reaches the total, whatever becomes of the maximum.
-        tt.reduce_rows([top], [scores], lambda a, b: [fast.maximum(a[0], b[0])])
-        self.shift.load((lambda i: top[i] * self._factor(top[i])) if self.folded else top)
-        no_key = self._number(-math.inf)
-        shift = tt.RowWise(
-            self.rows, lambda i: tirx.Select(self.shift[i] == no_key, self._number(0), self.shift[i])
-        )
+        largest = tt.RowWise(top, name="largest") if self.lags else top
+        tt.reduce_rows([largest], [scores], lambda a, b: [fast.maximum(a[0], b[0])])
+        if self.lags:
+            slack = self._number(SLACK / self._power)
+            top.load(lambda i: tirx.Select(largest[i] - top[i] > slack, largest[i], top[i]))
+        shift.load((lambda i: top[i] * self._factor(top[i])) if self.folded else top)
 
         def power(exponent: Expr) -> Expr:
             return fast.exp2(exponent if self.folded else exponent * self._number(LOG2_E))
@@ -87,7 +97,4 @@ class OnlineSoftmax:
         if self.sink is None:
             return self._largest(i) + tirx.log(self.total[i])
         top = tirx.max(self._largest(i), self.sink[i])
-        shift = tirx.Select(top == self._number(-math.inf), self._number(0), top)
-        return top + tirx.log(
-            self.total[i] * tirx.exp(self._largest(i) - shift) + tirx.exp(self.sink[i] - shift)
-        )
+        return top + tirx.log(self.total[i] * tirx.exp(self._largest(i) - top) + tirx.exp(self.sink[i] - top))

@@ -19,6 +19,7 @@ from ..tile.ranges import MAX_EXTENT
 from ..toolchain.archs import limits
 from . import async_copy, cpu, warp_roles
 from .arrays import Arrays
+from .running import defer_sums
 from .schedule import Planned
 from .skeleton import Launch
 from .work import open_body, works
@@ -57,6 +58,8 @@ def make_launcher(planned: Planned, nest: Stmt, func: Any, target: Any) -> Launc
         scalars=scalars,
     )
     kernel.body = open_body(kernel, read_body(kernel, nest.block.body))
+    if planned.engine.pipeline != "host":
+        kernel.body = defer_sums(kernel)
     planned = replace(planned, kernel=kernel)
 
     used = [region.source for region in (*nest.block.reads, *nest.block.writes)]

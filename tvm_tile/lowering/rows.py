@@ -22,7 +22,7 @@ State = Sequence[Expr]
 
 
 def reduce_rows(memory: Memory, work: Work, cluster: Cluster | None = None) -> Code:
-    reduction = _Reduction(memory, work)
+    reduction = Reduction(memory, work)
     code = [[tirx.AllocBuffer(each) for each in reduction.partial], reduction.rows.each(reduction.in_warp)]
     if cluster:
         return code, reduction.across_blocks(cluster)
@@ -31,7 +31,7 @@ def reduce_rows(memory: Memory, work: Work, cluster: Cluster | None = None) -> C
     return code, reduction.rows.each(lambda i: reduction.merge(reduction.results(i), reduction.own(i)))
 
 
-class _Reduction:
+class Reduction:
     """Each warp that holds some of a row's columns makes one part of its result."""
 
     def __init__(self, memory: Memory, work: Work) -> None:

@@ -13,6 +13,7 @@ from .cluster import Cluster
 from .copies import write_run
 from .memory import Memory
 from .rows import reduce_rows
+from .running import own_sums, total_sums, unless_by_one
 from .staged import map_with_matrices
 from .stores import store
 from .tma import TensorMaps
@@ -35,6 +36,8 @@ def compute(
         return memory.place(work.stmt)
     if work.kind == "reduce":
         return memory.place(reduce_rows(memory, work, cluster))
+    if work.kind in ("own sums", "total sums"):
+        return memory.place((own_sums if work.kind == "own sums" else total_sums)(memory, work))
     layout = engine.layout(memory.kernel, arrangement.warps, work.shape)
     layout = layout.rows() if len(work.shape) == 1 else layout
     if work.kind == "store":
@@ -53,7 +56,7 @@ def compute(
         sync = sync_warp() if arrangement.warps[1] == 1 else sync_block()
         return memory.place([sync, _map_to_shared(work, layout), sync])
     code = map_with_matrices(memory, work, layout) if engine.register_operands else None
-    return memory.place(code or _map(memory, work, layout))
+    return memory.place(code or unless_by_one(work, layout, _map(memory, work, layout)))
 
 
 def _is_stored_again(nodes: list[Node], array: ir.Buffer) -> bool:

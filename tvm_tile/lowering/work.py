@@ -11,7 +11,7 @@ from ..engines.intrinsics import THREAD_STRIDE
 from ..ir import Expr, Stmt
 from ..tile.integers import define_integers
 from ..tile.kernel import OP, Branch, Kernel, Loop, Node, Step, steps
-from ..tile.primitives import PRODUCT, READ_ONLY, REDUCE_ROWS, STORE
+from ..tile.primitives import FILLED, PRODUCT, READ_ONLY, REDUCE_ROWS, STORE
 from .schedule import TENSORIZED
 
 
@@ -19,8 +19,10 @@ from .schedule import TENSORIZED
 class Work(Step):
     """A step after scheduling. Unless it is tensorized, `stmt` handles the one element at `position`."""
 
-    kind: Literal["product", "tensorized", "copy", "map", "store", "reduce"]
-    """A copy fills an operand from outside the kernel's tiles. A map computes any other tile."""
+    kind: Literal["product", "tensorized", "copy", "map", "store", "reduce", "own sums", "total sums"]
+    """A copy fills an operand from outside the kernel's tiles. A map computes any other tile.
+
+    The sums are the two halves of a reduction that is finished only after its loop."""
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     position: tuple[Expr, ...] = ()
@@ -42,6 +44,12 @@ def touched(*nodes: Node) -> set[str]:
 
 def is_kind(node: Node, kind: str) -> bool:
     return isinstance(node, Work) and node.kind == kind
+
+
+def is_zero_fill(node: Node) -> bool:
+    if not isinstance(node, Work) or node.kind != "map":
+        return False
+    return ir.is_call(node.stmt.value, FILLED) and ir.is_zero(node.stmt.value.args[0])
 
 
 def open_body(kernel: Kernel, nodes: list[Node]) -> list[Node]:
