@@ -94,6 +94,23 @@ def _load_vectors(memory: Memory, work: Work, layout: Layout, axis: int, run: in
     value = work.stmt.value
     element, inside, fill = (value.value if isinstance(value, tirx.Cast) else value).args
 
+    def read_pairs(*at: Expr) -> Code:
+        """A bfloat16 widens from its word in one instruction. By way of 16-bit registers it takes more."""
+        words = ir.buffer("words", (run // 2,), "uint32", data_alignment=16)
+        fills = ir.buffer("fills", (run,), "bfloat16", data_alignment=16)
+
+        def widen(e: int) -> Code:
+            bits = words[e // 2] & ir.u32(0xFFFF0000) if e % 2 else words[e // 2] << ir.u32(16)
+            return ir.assign(work.stmt.buffer[tuple(moved(at, axis, e))], tirx.reinterpret("float32", bits))
+
+        return (
+            [tirx.AllocBuffer(words), tirx.AllocBuffer(fills)],
+            ir.unrolled(run, lambda e: ir.assign(fills[e], fill)),
+            move(words[0], fills[0], run),
+            ir.when(work.at(inside, *at), move(words[0], work.at(element, *at), run)),
+            [widen(e) for e in range(run)],
+        )
+
     def read(*at: Expr) -> Code:
         values = ir.buffer("values", (run,), ir.dtype_of(element), data_alignment=16)
         return (
@@ -103,4 +120,5 @@ def _load_vectors(memory: Memory, work: Work, layout: Layout, axis: int, run: in
             ir.unrolled(run, lambda e: ir.assign(work.stmt.buffer[tuple(moved(at, axis, e))], values[e])),
         )
 
-    return layout.each_run(axis, run, read)
+    widens = (ir.dtype_of(element), ir.dtype_of(value)) == ("bfloat16", "float32")
+    return layout.each_run(axis, run, read_pairs if widens else read)
