@@ -18,6 +18,9 @@ NARROW = 384
 """Under a window of up to this many keys, a large tile's corners outside it cost more than the tile saves."""
 OVERHEAD = 2
 """A block's start and end take about as long as this many steps."""
+WORTH_PACKING = 1.3
+WORTH_SPLITTING = 384
+"""Fewer keys take less time than a merge."""
 WAVES = (1, 2, 3, 4, 6, 8)
 """The counts of waves that a split aims at."""
 
@@ -76,6 +79,11 @@ class Workload(NamedTuple):
         """How many there are before any split."""
         lines, rows = (1, self.group * self.queries) if plan.packed else (self.group, self.queries)
         return self.kv_heads * lines * ceil(rows / plan.tile_rows) * plan.cluster
+
+    def gains_by_packing(self, plan: AttentionPlan) -> bool:
+        """Whether fuller tiles repay the gathering of their rows."""
+        apart, together = (self.blocks(plan._replace(packed=each)) for each in (False, True))
+        return apart > WORTH_PACKING * together
 
     def steps(self, plan: AttentionPlan) -> tuple[int, int]:
         """Those of the shortest tile, and those of the longest."""
@@ -151,25 +159,21 @@ def _wgmma_plans(
     # Three warpgroups have no register to spare for a function, or for threads that copy.
     is_light = plain and all(dim <= 64 and dim % 8 == 0 for dim in work.dims)
     is_free = work.group in INTERLEAVED
-    packings = (
-        [False] if work.group == 1 else [True] if is_free and not (work.ragged or staged) else [False, True]
-    )
-    for packed in packings:
-        plans = tiles(128, widths) + (tiles(192, widths) if is_light and (is_free or not packed) else [])
-        if not is_fitted:
-            plans = [plan for plan in plans if plan.keys == plans[0].keys]
-        plans += tiles(64, (128, 64, 32))[:2]
-        if staged and packed:
-            plans = [plan._replace(keys=min(plan.keys, 64), staged=False) for plan in plans]
-        for plan in (each._replace(packed=packed) for each in plans):
-            yield plan
-            if (
-                plain
-                and (plan.rows, plan.keys) == (128, 128)
-                and work.columns >= 256
-                and (is_free or not packed)
-            ):
-                yield plan._replace(cluster=2)
+    plans = tiles(128, widths) + (tiles(192, widths) if is_light else [])
+    if not is_fitted:
+        plans = [plan for plan in plans if plan.keys == plans[0].keys]
+    is_by_tma = work.group in INTERLEAVED
+    for plan in plans + tiles(64, (128, 64, 32))[:2]:
+        # Packing by TMA costs nothing, and a window's tiles then need fewer keys.
+        if (is_by_tma and not (work.ragged or staged)) or work.gains_by_packing(plan):
+            if plan.rows == 192 and not is_by_tma:
+                continue
+            plan = plan._replace(packed=True)
+            if staged:
+                plan = plan._replace(keys=min(plan.keys, 64), staged=False)
+        yield plan
+        if plain and (plan.rows, plan.keys) == (128, 128) and work.columns >= 256:
+            yield plan._replace(cluster=2)
 
 
 def plan_attention(
@@ -215,11 +219,12 @@ def plan_attention(
     else:
         if span is not None and span <= NARROW:
             first = _smaller(plans, 64, 64)
-        options = [first] if first.packed or group <= 1 else [first, first._replace(packed=True)]
+        options = [first._replace(packed=first.packed or work.gains_by_packing(first))]
         # On Hopper one block with wide heads has enough loads in flight to use its SM's share of DRAM.
         is_one_enough = is_decoding and capability(str(target.arch)) >= 90 and work.columns >= 256
         fill = sms if is_one_enough else 2 * sms
     if is_decoding and ragged and sms / 4 <= kv_heads <= 4 * sms and work.steps(first)[1] >= 32:
         return first._replace(fill=8 * sms)  # Small parts even out sequences of any lengths.
-    options += [plan._replace(fill=fill) for plan in options if plan.cluster == 1]
+    if keys >= WORTH_SPLITTING:
+        options += [plan._replace(fill=fill) for plan in options if plan.cluster == 1]
     return min(options, key=partial(work.time, sms))
