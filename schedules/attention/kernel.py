@@ -13,7 +13,7 @@ from .keys import Keys
 from .order import Order
 from .plan import AttentionPlan, padded
 from .problem import Problem
-from .rows import find_rows
+from .rows import Rows, find_rows
 from .scalars import Divisor
 from .scores import Scores
 from .softmax import OnlineSoftmax
@@ -33,8 +33,11 @@ def flash_attention(
     depth, width = padded(sizes.dims[0]), padded(sizes.dims[1], plan.warps[1])
 
     group, split = Divisor(sizes.group), Divisor(1 if parts is None else parts)
-    order = Order(sizes, plan, (depth + width) * ir.itemsize(dtype), split)
+    order, again = (Order(sizes, plan, (depth + width) * ir.itemsize(dtype), split) for _ in range(2))
     options = {name: getattr(plan, name) for name in ("engine", "warps", "blocks", "cluster")}
+
+    def rows_of(entry: Expr, line: Expr, tile: Expr) -> Rows:
+        return find_rows(problem, entry, line, tile, plan.tile_rows, group if plan.packed else None)
 
     with tt.grid(order.count, plan.cluster, lanes="interleaved", name="attention", **options) as (
         index,
@@ -42,7 +45,7 @@ def flash_attention(
     ):
         entry, line, tile, part = order.cell(index)
         kv_head = line if plan.packed else tt.scalar(group.quotient(line), "kv_head")
-        shared = find_rows(problem, entry, line, tile, plan.tile_rows, group if plan.packed else None)
+        shared = rows_of(entry, line, tile)
         rows = shared.share(rank, plan.rows)
         is_aligned = block_map is not None or problem.page_table is not None
         keys = Keys(problem, shared, plan.keys, rows, is_aligned)
@@ -64,6 +67,11 @@ def flash_attention(
             result.load(lambda i, j: result[i, j] * fade[i])
             result.add_product(tt.Query(scores, dtype=dtype, name="weights"), value)
 
+        if problem.q_offsets is None:
+            # Worked out again, from values that the compiler cannot tell are the same, the tile's place
+            # takes no registers during the loop. The largest tiles would spill it.
+            entry, line, tile, part = again.cell(index)
+            rows = rows_of(entry, line, tile).share(rank, plan.rows)
         if (sinks := problem.sinks) is not None:
             none = ir.cast(wide, -math.inf)
             softmax.add_sink(lambda i: tirx.Select(part == 0, ir.cast(wide, sinks[rows.head(i)]), none))

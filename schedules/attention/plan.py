@@ -90,7 +90,7 @@ _SHORT = {
     "wmma": _FEW_ROWS,
     "simt": [(8, 64, (1, 4), 2), (8, 32, (1, 2), 2), (8, 32, (1, 2), 1)],
 }
-_REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 168, "simt": 160}
+_REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 176, "simt": 160}
 """How many a thread's scores and output may take before the compiler spills."""
 
 

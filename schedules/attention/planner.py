@@ -158,7 +158,6 @@ def _wgmma_plans(
     widths = (128, 112, 96, 80, 64, 32) if is_fitted else (128, 64, 32) if page else (128, 96, 64, 32)
     # Three warpgroups have no register to spare for a function, or for threads that copy.
     is_light = plain and all(dim <= 64 and dim % 8 == 0 for dim in work.dims)
-    is_free = work.group in INTERLEAVED
     plans = tiles(128, widths) + (tiles(192, widths) if is_light else [])
     if not is_fitted:
         plans = [plan for plan in plans if plan.keys == plans[0].keys]
@@ -213,7 +212,7 @@ def plan_attention(
 
     if first.engine == "wgmma":
         options = list(_wgmma_plans(work, fits, indexed, page, plain, mask_bytes > 0)) or [first]
-        if dims[1] <= 192:  # Wider results leave no registers for a next tile's state.
+        if dims[1] <= 192 or plain:  # Beside wider results, options and the next tile do not both fit.
             options = [plan._replace(blocks=sms) for plan in options]
         fill = sms
     else:
