@@ -102,6 +102,14 @@ def test_extreme_scores(run):
         np.testing.assert_allclose(result, means, atol=2**-8)
 
 
+@pytest.mark.parametrize("engine", ["mma", "wgmma"])
+def test_a_maximum_that_creeps_up_overflows_no_weight(run):
+    """Each row's scores rise at a rate of its own, so its top lags for a different count of blocks."""
+    q, k, v = inputs(17, 1000)
+    q[..., 0], k[..., 0] = np.arange(17) * 2, np.arange(1000) / 64
+    check(run, q, k, v, long_plan(run), causal=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 2.0])
 @pytest.mark.parametrize("engine", ["mma", "cpu"])
