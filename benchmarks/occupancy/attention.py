@@ -6,7 +6,7 @@ from itertools import product
 from math import ceil
 
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
-from tvm_tile.schedules.attention.planner import Workload
+from tvm_tile.schedules.attention.cost import Workload
 
 from .models import MODELS, SEQUENCES, TOKENS, Model
 from .usage import H100, SMS, Usage, is_worth_sharing

@@ -35,14 +35,12 @@ def flash_attention(
     group, split = Divisor(sizes.group), Divisor(1 if parts is None else parts)
     order, again = (Order(sizes, plan, (depth + width) * ir.itemsize(dtype), split) for _ in range(2))
     options = {name: getattr(plan, name) for name in ("engine", "warps", "blocks", "cluster")}
+    options |= {"lanes": "interleaved", "name": "attention"}
 
     def rows_of(entry: Expr, line: Expr, tile: Expr) -> Rows:
         return find_rows(problem, entry, line, tile, plan.tile_rows, group if plan.packed else None)
 
-    with tt.grid(order.count, plan.cluster, lanes="interleaved", name="attention", **options) as (
-        index,
-        rank,
-    ):
+    with tt.grid(order.count, plan.cluster, **options) as (index, rank):
         entry, line, tile, part = order.cell(index)
         kv_head = line if plan.packed else tt.scalar(group.quotient(line), "kv_head")
         shared = rows_of(entry, line, tile)

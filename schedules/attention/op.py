@@ -18,10 +18,11 @@ from .. import operands as op
 from ..plans import ENGINE, MOST, by_length, by_rows, given_plan
 from .blocks import find_blocks
 from .checks import check_entries, check_places
+from .cost import best_parts
 from .kernel import flash_attention
 from .merge import FEW_PARTS, FLOATS, merge_many_parts, merge_parts
 from .plan import AttentionPlan
-from .planner import best_parts, plan_attention
+from .planner import plan_attention
 from .problem import Problem
 from .sizes import Sizes
 
