@@ -143,8 +143,11 @@ def test_a_softmax_with_its_small_entries_zeroed_is_not_timed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", {probe[:2]: name for name, (_, probe) in probes.PROBES.items()}.values())
-def test_each_kind_of_probe_agrees_with_its_reference(name):
+def test_each_kind_of_probe_agrees_with_its_reference(name, monkeypatch):
     """On the CPU engine, which is the quickest. The GPU's engines have their own tests."""
+    engine, probe = probes.PROBES[name]
+    options = {key: value for key, value in probe.options.items() if key != "plan"}
+    monkeypatch.setitem(probes.PROBES, name, (engine, probe._replace(options=options)))
     fixture = probes.run(name, lambda _: Runner("cpu"))
     assert probes.replay(fixture._replace(engine="cpu")) == 0
 
