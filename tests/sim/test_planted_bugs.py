@@ -15,6 +15,7 @@ from tests.sim.planting import dropped, main_loop, only_kernels, shifted, verdic
 from tests.sim.references import attention_error, normal, product, whole_numbers
 from tvm_tile import sim
 from tvm_tile.runtime import Runner
+from tvm_tile.schedules import AttentionPlan, MatmulPlan
 from tvm_tile.schedules.matmul_plan import matmul_plans
 
 pytestmark = pytest.mark.slow
@@ -37,12 +38,14 @@ def launched(module: Any, is_right: Check) -> str:
 @cache
 def matmul(engine: str) -> tuple[str, Check]:
     m, n, k = 136, 136, 520
+    # With these plans the sizes reach all the code, which they might not with the planner's.
+    plan = MatmulPlan(engine, 64, 128, 64, (4, 1), 6) if engine == "wgmma" else None
 
     @T.prim_func(s_tir=True)
     def kernel(
         A: T.Buffer((m, k), "float16"), B: T.Buffer((k, n), "float16"), C: T.Buffer((m, n), "float16")
     ):
-        T.tt.matmul(A, B, C, engine=engine)
+        T.tt.matmul(A, B, C, engine=engine, plan=plan)
 
     module, a, b = build(kernel, engine), whole_numbers((m, k), "f2"), whole_numbers((k, n), "f2")
 
@@ -75,6 +78,7 @@ def quantized_matmul(engine: str, bits: int) -> tuple[str, Check]:
 @cache
 def attention(engine: str) -> tuple[str, Check]:
     shape = (1, 1, 400, 64)
+    plan = AttentionPlan(engine, 128, 128, (8, 1), 2) if engine == "wgmma" else None
 
     @T.prim_func(s_tir=True)
     def kernel(
@@ -83,9 +87,10 @@ def attention(engine: str) -> tuple[str, Check]:
         V: T.Buffer(shape, "float16"),
         Y: T.Buffer(shape, "float16"),
     ):
-        T.tt.attention(Q, K, V, Y, causal=True, engine=engine)
+        T.tt.attention(Q, K, V, Y, causal=True, engine=engine, plan=plan)
 
     module, (q, k, v) = build(kernel, engine), (normal(shape, "f2", seed) for seed in range(3))
+    k[..., 384:, :] = 2 * q[..., 384:, :]  # These scores leap, so the last block must rescale the sums.
 
     def is_right(ptx: str) -> bool:
         out = np.full_like(q, np.nan)

@@ -86,9 +86,9 @@ def grid_dependency(d: Decoder) -> Run:
     waits = d.choice("wait", "launch_dependents") == "wait"
 
     def run(m: Machine) -> None:
-        memory, block = m.global_memory, m.batch.block
+        memory = m.global_memory
         if waits and memory.early is not None:
-            early = memory.early & ~np.isin(block, block[m.group.threads])
+            early = memory.early & ~m.group.mask
             memory.early = early if early.any() else None
 
     return run

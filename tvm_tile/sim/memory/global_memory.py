@@ -23,7 +23,7 @@ class GlobalMemory:
         self._launch = launch
         self.races = races
         self.early: Array | None = None
-        """In a dependent launch, the batch's threads whose block has not yet waited for earlier kernels."""
+        """In a dependent launch, the batch's threads that have not yet waited for earlier kernels."""
 
     def load(
         self, addresses: Array, size: int, threads: Array, actor: Actor, lengths: Array | None = None
