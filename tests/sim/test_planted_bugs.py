@@ -39,7 +39,7 @@ def launched(module: Any, is_right: Check) -> str:
 def matmul(engine: str) -> tuple[str, Check]:
     m, n, k = 136, 136, 520
     # With these plans the sizes reach all the code, which they might not with the planner's.
-    plan = MatmulPlan(engine, 64, 128, 64, (4, 1), 6) if engine == "wgmma" else None
+    plan = MatmulPlan(engine, 64, 128, 64, (4, 1), 6 if engine == "wgmma" else 4)
 
     @T.prim_func(s_tir=True)
     def kernel(
@@ -78,7 +78,7 @@ def quantized_matmul(engine: str, bits: int) -> tuple[str, Check]:
 @cache
 def attention(engine: str) -> tuple[str, Check]:
     shape = (1, 1, 400, 64)
-    plan = AttentionPlan(engine, 128, 128, (8, 1), 2) if engine == "wgmma" else None
+    plan = AttentionPlan(engine, 128, 128 if engine == "wgmma" else 64, (8, 1), 2)
 
     @T.prim_func(s_tir=True)
     def kernel(

@@ -25,6 +25,7 @@ from .work import Work, is_kind, touched, works
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
 LAG_BARRIER = 8
+"""The named barriers from 1 pass turns, those from 4 join a warpgroup, and the last two order stores."""
 
 
 @dataclass
