@@ -96,6 +96,14 @@ def _in_pages(run: Runner, q: Array, k: Array, v: Array, kv_lengths: list[int], 
     )
 
 
+def _topk(run: Runner, x: Array, k: int, out: Array) -> Any:
+    return run(tt.topk, x, k, out=(out, np.empty(out.shape, "int64")))
+
+
+def _largest(x: Array, k: int) -> Array:
+    return -np.sort(-x)[:, :k]
+
+
 def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda x, dtype, **options: function(x.astype(np.float64), **options).astype(dtype)
 
@@ -110,6 +118,7 @@ KINDS = {
     "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention),
     "reduce": Kind(_on(tt.reduce), _in_float64(reductions.reduce)),
+    "topk": Kind(_topk, _in_float64(_largest)),
     "softmax": Kind(_on(tt.softmax), _in_float64(reductions.softmax)),
     "layer_norm": Kind(_on(tt.layer_norm), _in_float64(reductions.layer_norm)),
 }

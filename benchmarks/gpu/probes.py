@@ -107,6 +107,8 @@ _PROBES = {
     "float32 matmul": Probe("matmul", "float32", ((70, 100), (100, 52)), {}, _SIMT),
     "split sum": Probe("reduce", "float16", ((100_000,),), {"op": "sum", "axis": 0, "keepdims": True}, _SIMT),
     "softmax": Probe("softmax", "float16", ((6, 3000),), {}, _SIMT),
+    "sum in a cluster": Probe("reduce", "float16", ((2, 17_000),), {"op": "sum", "axis": 1}, _SIMT),
+    "top-k in chunks": Probe("topk", "float16", ((2, 9000),), {"k": 5}, _SIMT),
     "softmax in a cluster": Probe("softmax", "float16", ((2, 20_000),), {}, _SIMT),
     "layer_norm": Probe("layer_norm", "bfloat16", ((6, 3000),), {}, _SIMT),
 }
