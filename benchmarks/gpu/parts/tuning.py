@@ -1,8 +1,10 @@
 """Tune the plain cases, the furthest behind its peers first, and write the table that can ship."""
 
 import tempfile
+from pathlib import Path
 
 from tvm_tile.runtime import Runner
+from tvm_tile.schedules.tuned import Table
 from tvm_tile.tuning import Tuner
 from tvm_tile.tuning.workers import summary
 
@@ -52,3 +54,12 @@ def run(session: Session) -> None:
                 continue
             tried = [{**trial._asdict(), "plan": str(trial.plan)} for trial in found.trials]
             session.finish(row, plan=str(found.plan), speedup=found.speedup, trials=tried)
+    if not session.is_rehearsal:
+        for path in (session.out / "tuned").glob("*.json"):
+            _drop_defaults(path)
+
+
+def _drop_defaults(path: Path) -> None:
+    """An entry whose winner is the default would only keep a later, better default from being used."""
+    table = Table.read(path)
+    Table(table.device, tuple(x for x in table.entries if x.seconds < x.default_seconds)).write(path)
