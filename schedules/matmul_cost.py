@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 LEAST_STEPS = 4
 """A part of a split K takes at least this many steps."""
+_FULL = 0.85
+"""The share of the multiprocessors' time at which a card counts as full."""
 
 
 class Problem(NamedTuple):
@@ -171,6 +173,18 @@ def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates 
     workspace = 4 * division.partial_sums / 1e6 / card.multiprocessors
     merging = rates.merge + workspace * rates.partial_sums if workspace else 0
     return launch + main + epilogue + merging
+
+
+def handicap(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> float:
+    """A factor near 1. Of plans that the model can hardly tell apart, the least wasteful is the safest.
+
+    It needs no workspace, draws less power, and keeps up on a card with faster memory.
+    """
+    tiles, steps, _, longest, _ = divide(plan, problem, multiprocessors)
+    idle = max(0, _FULL - tiles * steps / (multiprocessors * longest))
+    rows, columns = problem.sides(plan)
+    padding = 1 - problem.batch * rows * columns / (tiles * plan.rows * plan.columns)
+    return 1 + 0.2 * idle + 0.05 * padding + 0.05 * plan.stream
 
 
 def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:

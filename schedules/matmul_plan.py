@@ -1,6 +1,8 @@
 """The plans that a matmul may take, and the choice among them."""
 
+from collections import defaultdict
 from functools import lru_cache
+from math import inf
 from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
@@ -10,7 +12,7 @@ from tvm_tile.toolchain.archs import capability, limits
 
 from . import cpu_plans
 from .devices import multiprocessors, shared_bytes, shared_room
-from .matmul_cost import Card, Problem, microseconds
+from .matmul_cost import Card, Problem, handicap, microseconds
 from .matmul_tiles import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
 
 
@@ -53,8 +55,6 @@ WEIGHT_DEPTH = 128
 """Quantised weights along K in one packed block, which is one step of the kernel."""
 _MOST_RESIDENT = 4
 """More blocks than this on a multiprocessor hide nothing further."""
-_CLEAR_GAIN = 1.05
-"""Stream-K takes workspace and a second kernel, so it must be this much faster."""
 _OTHER_REGISTERS = 64
 """About how many a thread needs beside its sums."""
 
@@ -74,8 +74,8 @@ def matmul_plans(
         return [plan._replace(depth=WEIGHT_DEPTH) for plan in plans] if weight_bits else plans
     table = WEIGHT_TILES if weight_bits else TILES
     tiles = [(chosen, each) for each in table[chosen]]
-    if engine is None and chosen == "wgmma":
-        tiles += [("mma", each) for each in (table["mma"][2::2] if weight_bits else THIN_TILES)]
+    if engine is None and chosen == "wgmma" and not weight_bits:
+        tiles += [("mma", each) for each in THIN_TILES]
     device = str(target.arch), shared_room(target), multiprocessors(target)
     return [plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, *device)]
 
@@ -179,8 +179,19 @@ def ranked_plans(
 
     def time(plan: MatmulPlan) -> float:
         estimate = microseconds(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
-        return estimate * _CLEAR_GAIN if plan.stream else estimate
+        return estimate * handicap(plan, problem, sms)
 
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
+    return sorted(_suited_to_m(plans, problem), key=time)
+
+
+def _suited_to_m(plans: list[MatmulPlan], problem: Problem) -> list[MatmulPlan]:
+    """Without tiles twice as long along M as one of their engine's that holds all of it."""
+    lengths = {plan: plan.columns if plan.transposed or problem.weight_bits else plan.rows for plan in plans}
+    enough: dict[str, float] = defaultdict(lambda: inf)
+    for plan, length in lengths.items():
+        if length >= problem.m:
+            enough[plan.engine] = min(enough[plan.engine], length)
     # Up to 32 rows of A meet each quantised weight in one pass.
-    return sorted((plan for plan in plans if not weight_bits or plan.columns >= min(m, 32)), key=time)
+    least = min(problem.m, 32) if problem.weight_bits else 0
+    return [plan for plan, length in lengths.items() if least <= length < 2 * enough[plan.engine]]

@@ -19,35 +19,29 @@ def _wgmma(rows: int, columns: int, ways: str, depth_bytes: int = 128) -> Tile:
     return Tile(rows, columns, depth_bytes, (4 if "pingpong" in ways else warps, 1), 8, ways)
 
 
-# The largest first. Many widths let some plan fill the last wave, whatever the sizes.
+# The largest first. Many widths let some plan fill the last wave, and each plan is a kernel to compile.
 _WGMMA_TILES = [
-    _wgmma(128, 256, "pairs whole split pairs+split pairs+stream"),
-    _wgmma(128, 224, "pairs whole"),
-    _wgmma(128, 192, "pairs whole"),
-    _wgmma(128, 160, "pairs whole"),
-    _wgmma(128, 128, "pairs whole split pairs+stream stream"),
-    _wgmma(128, 96, "pairs whole"),
-    _wgmma(128, 64, "pairs whole split"),
-    *(_wgmma(192, columns, "whole") for columns in (192, 160, 128, 96)),
-    _wgmma(256, 160, "whole"),
-    _wgmma(128, 192, "pairs+pingpong pingpong"),
-    _wgmma(128, 128, "pairs+pingpong pingpong"),
-    _wgmma(64, 192, "whole split"),
+    _wgmma(128, 256, "pairs whole split pairs+stream"),
+    _wgmma(192, 192, "whole"),
+    *(_wgmma(128, columns, "pairs") for columns in (224, 160, 96)),
+    _wgmma(128, 192, "whole"),
+    _wgmma(128, 192, "pingpong"),
+    _wgmma(128, 128, "whole split"),
+    _wgmma(128, 128, "pingpong"),
+    _wgmma(128, 64, "whole"),
+    *(_wgmma(64, columns, "whole") for columns in (192, 96)),
     _wgmma(64, 128, "whole split"),
-    _wgmma(64, 96, "whole"),
     _wgmma(64, 64, "whole split", 256),
     _wgmma(64, 32, "whole split", 256),
-    *(_wgmma(256, columns, "transposed") for columns in (160, 144, 112)),
-    *(_wgmma(128, columns, "transposed transposed+split") for columns in (208, 144)),
-    *(_wgmma(128, columns, "transposed") for columns in (224, 192, 176, 160, 112, 96, 80, 48)),
-    *(_wgmma(64, columns, "transposed") for columns in (208, 144, 80)),
-    *(_wgmma(64, columns, "transposed transposed+split", 256) for columns in (112, 48, 32, 16)),
+    *(_wgmma(256, columns, "transposed") for columns in (160, 144)),
+    _wgmma(128, 144, "transposed transposed+split"),
+    *(_wgmma(128, columns, "transposed") for columns in (208, 176, 112, 80)),
+    _wgmma(64, 48, "transposed", 256),
+    *(_wgmma(64, columns, "transposed transposed+split", 256) for columns in (32, 16)),
 ]
 THIN_TILES = [
     Tile(16, 64, 256, (1, 4), 4),
-    Tile(16, 32, 512, (1, 2), 4),
-    Tile(16, 16, 512, (1, 1), 6),
-    Tile(32, 32, 512, (2, 2), 4),
+    Tile(16, 32, 512, (1, 2), 4, "split"),
     Tile(128, 16, 128, (4, 1), 4),
 ]
 _FRAGMENT_TILES = [
@@ -65,8 +59,9 @@ TILES = {
 MOST_SUMS = {"float64": 64 * 64, "float8_e4m3fn": 128 * 192, "float8_e5m2": 128 * 192}
 # Rows of weights by columns of activations. The depth is that of a packed block.
 WEIGHT_TILES = {
-    "wgmma": [Tile(128, columns, 0, (8, 1), 6) for columns in (256, 192, 128, 96, 64)]
-    + [Tile(256, columns, 0, (8, 1), 5) for columns in (128, 64, 32, 16)]
+    "wgmma": [Tile(128, columns, 0, (8, 1), 6, "whole") for columns in (256, 192)]
+    + [Tile(128, columns, 0, (8, 1), 6) for columns in (128, 96, 64)]
+    + [Tile(256, columns, 0, (8, 1), 5, "whole") for columns in (128, 64, 32, 16)]
     + [Tile(64, 64, 0, (4, 1), 5), Tile(64, 32, 0, (4, 1), 4), Tile(64, 16, 0, (4, 1), 6)],
     "mma": [Tile(128, columns, 0, (4, 1), 4) for columns in (64, 32, 16)]
     + [Tile(64, columns, 0, (4, 1), 6) for columns in (32, 16)],
