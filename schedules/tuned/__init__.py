@@ -34,6 +34,8 @@ __all__ = [
 
 P = TypeVar("P")
 SHIPPED = Path(__file__).parent
+_ADDED = ("few", "mask_bytes")
+"""Planners' arguments that the first release lacked. An entry without one serves every value of it."""
 _serving: ContextVar[list[Path] | None] = ContextVar("tvm_tile.tuned.serving", default=None)
 """Inside `or_default`, the tables whose winners have been chosen."""
 _is_ignored: ContextVar[bool] = ContextVar("tvm_tile.tuned.is_ignored", default=False)
@@ -50,6 +52,8 @@ def choose(planner: Callable[..., P], target: Any, *args: Any, **kwargs: Any) ->
     for path, entry in reversed(winners.get(shape_class(planner, problem), [])):
         # A tile that fills the card at one size may leave it half empty at the next.
         if path.parent == SHIPPED and not _is_same_problem(planner, entry, problem):
+            continue
+        if any(entry.problem[name] != problem[name] for name in _ADDED if name in entry.problem):
             continue
         try:
             plan = _plan(type(default), entry.plan)
@@ -84,8 +88,10 @@ def or_default(call: Callable[[], P]) -> P:
 
 
 def is_same_class(planner: Callable[..., Any], entry: Entry, problem: Mapping[str, Any]) -> bool:
-    """Whether the entry's winner would serve this problem."""
+    """Whether the entry is for this problem's class, so that a new winner takes its place."""
     if entry.planner != planner.__name__:
+        return False
+    if any(entry.problem.get(name) != problem.get(name) for name in _ADDED):
         return False
     try:
         return shape_class(planner, entry.problem) == shape_class(planner, problem)
@@ -128,7 +134,7 @@ def shape_class(planner: Callable[..., Any], problem: Mapping[str, Any]) -> Hash
     return tuple(
         1 << (value - 1).bit_length() if type(value) is int and value > 0 else _frozen(value)
         for name, value in problem_of(planner, **problem).items()
-        if name != "few"  # A winner for top-k serves any number of rows.
+        if name not in _ADDED
     )
 
 

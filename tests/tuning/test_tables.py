@@ -68,6 +68,17 @@ def test_a_winner_serves_its_class_and_no_other(user_folder):
     assert AttentionPlan("mma", 16, 32) not in (attention((96, 96), True), attention((80, 80), False))
 
 
+@pytest.mark.parametrize(("stored", "served"), [({}, [0, 1, 2]), ({"mask_bytes": 1}, [1])])
+def test_an_entry_without_a_later_argument_serves_every_value_of_it(user_folder, stored, served):
+    table = json.loads(FORMAT_1)
+    table["entries"][1]["problem"] |= stored
+    (user_folder / "card.json").write_text(json.dumps(table))
+    tuned.forget()
+    problem = "float16", None, (80, 80), 8, 4, 512, 512, True
+    plans = [tuned.choose(plan_attention, SM_80, *problem, mask_bytes=size) for size in range(3)]
+    assert [size for size, plan in enumerate(plans) if plan == AttentionPlan("mma", 16, 32)] == served
+
+
 def test_a_row_plan_serves_only_the_rows_that_it_holds(user_folder):
     plan = RowPlan("simt", 1, 128, 8, 5)
     problem = {"dtype": "float16", "engine": None, "length": 5000, "perpendicular": False}
