@@ -29,9 +29,9 @@ def _wgmma_plans(
 ) -> Iterator[AttentionPlan]:
     """The plans worth weighing. They are few, since each is a kernel to compile as the lengths change."""
     most_keys = 128
-    has_function = not (plain or work.span or work.ragged)
-    if work.dims[1] > 192 and (indexed or page or has_function):
-        most_keys = 32  # With 64 keys, the tiles leave no register for those.
+    is_fitted = work.span is not None and not (page or indexed)
+    if work.dims[1] > 192 and not plain and (work.ragged or not is_fitted):
+        most_keys = 32  # With 64 keys, the tiles leave registers for no more than a window.
     elif (indexed and not (staged or work.ragged)) or page % 128 == 64:
         most_keys = 64  # Only a block that lies within one page can be loaded by TMA.
 
@@ -45,7 +45,6 @@ def _wgmma_plans(
         return [plan for plan in plans if plan.keys <= most_keys and fits(plan)]
 
     # A window is compiled in, so a tile that it just fills makes no more kernels.
-    is_fitted = work.span is not None and not (page or indexed)
     widths = (128, 112, 96, 80, 64, 32) if is_fitted else (128, 64, 32) if page else (128, 96, 64, 32)
     # Three warpgroups have no register to spare for a function, or for threads that copy.
     is_light = plain and all(dim <= 64 and dim % 8 == 0 for dim in work.dims)
