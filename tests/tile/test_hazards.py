@@ -1,5 +1,7 @@
 """Kernels that a careless lowering would let touch other memory, race or hang."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -8,6 +10,7 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.tile.test_kernels import signs
 from tests.tile.test_misuse import build, window
+from tvm_tile.lowering.threads import STORE_BARRIER
 
 pytestmark = pytest.mark.slow
 SKELETONS = pytest.mark.parametrize("engine", ["wgmma", "mma", "cpu"])
@@ -207,7 +210,8 @@ def barriers(body, **options):
         body(c, y)
 
     source = tt.toolchain.cuda_source(build(kernel, "sm_90a", **options))
-    return "bar.sync" in source, "bulk.commit_group" in source
+    # A transposed store has barriers of its own, for each warpgroup.
+    return bool(re.search(rf"bar_sync\w*\(\(uint\){STORE_BARRIER},", source)), "bulk.commit_group" in source
 
 
 def test_stores_that_may_overlap_are_ordered():

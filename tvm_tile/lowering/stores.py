@@ -95,15 +95,13 @@ def _store_staged(
         start = memory.per_warp(storage.nbytes, storage.alignment, "staging")
     region = Region(storage, memory.shared(dtype), start // size)
     vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
-    # The value may read arrays, which end where the window does.
-    guarded = bool(ir.array_reads(work.stmt.then_case.value))
-    run = 1 if guarded and not vectors else within.run(1)
+    value, run = _staged_value(work, window), within.run(1)
 
     def fill(slot: Expr, row: Expr, column: Expr) -> Code:
         def write(i: Expr, j: Expr) -> Code:
-            at = (row + i, column + j)
-            code = _write_run(work, region.element(slot, i, j), at, 1, run)
-            return ir.when(not guarded or work.at(window.inside, *at), code)
+            return write_run(
+                region.element(slot, i, j), run, lambda e: work.at(value, row + i, column + j + e)
+            )
 
         def square(n: Expr) -> Code:
             # Lanes 8q to 8q+7 name the rows of quarter q.
@@ -132,13 +130,18 @@ def _store_staged(
     return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
 
 
+def _staged_value(work: Work, window: Window) -> Expr:
+    """A whole piece is staged, but the value may read arrays, which end where the window does."""
+    value = work.stmt.then_case.value
+    zero = ir.cast(ir.dtype_of(value), 0)
+    return tirx.if_then_else(window.inside, value, zero) if ir.array_reads(value) else value
+
+
 def _stmatrix(
     work: Work, window: Window, target: Expr, row: Expr, column: Expr, turned: bool = False
 ) -> Code:
     """Write a warp's 16x16 values from (row, column) on. Each lane names a `target` of 16 bytes."""
-    dtype, value = ir.dtype_of(window.array), work.stmt.then_case.value
-    if ir.array_reads(value):
-        value = tirx.if_then_else(window.inside, value, ir.cast(dtype, 0))
+    dtype, value = ir.dtype_of(window.array), _staged_value(work, window)
     values, words = ir.buffer("values", (8,), dtype, data_alignment=16), ir.buffer("words", (4,), "uint32")
     instruction = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
     return (
