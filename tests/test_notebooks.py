@@ -51,16 +51,17 @@ def test_those_that_use_a_gpu_run_on_a_t4(path, stand_in, tmp_path_factory, monk
 
 @pytest.mark.slow
 @each_notebook
-def test_every_cell_runs_twice(path, tmp_path_factory, monkeypatch, request):
+@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.long)], ids=["once", "twice"])
+def test_every_cell_runs(path, times, tmp_path_factory, monkeypatch, request):
     if "torch" not in path.read_text():
         request.getfixturevalue("without_torch")
     notebook = nbformat.read(path, as_version=4)
     saved = code_cells(notebook)
     skip_without_its_model(saved)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # PyTorch's threads crawl when other tests share the cores.
-    notebook.cells = [deepcopy(cell) for cell in saved for _ in range(2)]
+    notebook.cells = [deepcopy(cell) for cell in saved for _ in range(times)]
     execute(notebook, tmp_path_factory)
-    for cell, again in zip(saved, notebook.cells[1::2], strict=True):
+    for cell, again in zip(saved, notebook.cells[times - 1 :: times], strict=True):
         assert kinds_of_output(again) == kinds_of_output(cell), cell.source
 
 

@@ -124,7 +124,7 @@ def test_a_property(x): pass
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_test_that_hangs_costs_its_own_row(session, tmp_path):
     (tmp_path / "test_device.py").write_text(DEVICE_TESTS)
     (tmp_path / "test_other.py").write_text("import a_package_that_is_missing")

@@ -56,8 +56,8 @@ def test_softmax_overlaps_the_second_product():
 @pytest.mark.parametrize(
     "arch, engine",
     [
-        ("sm_80", "mma"),
         ("sm_90a", None),
+        pytest.param("sm_80", "mma", marks=pytest.mark.long),
         pytest.param("sm_75", None, marks=pytest.mark.long),
         pytest.param("sm_80", "wmma", marks=pytest.mark.long),
         pytest.param("sm_86", None, marks=pytest.mark.long),

@@ -17,7 +17,7 @@ def must_run(program, engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 40), marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.long)], ids=str)
 def test_random_kernels(seeds):
     records = list(results(every_engine(seeds)))
     assert [each for each in records if each["outcome"] in FAULTS] == []

@@ -44,7 +44,9 @@ def views(draw, array):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "engine", [pytest.param(x, marks=pytest.mark.long if x in ("wmma", "simt") else ()) for x in ENGINES]
+)
 # Nearly every example compiles a kernel.
 @settings(max_examples=max(1, settings().max_examples // 3))
 @given(data=st.data(), options=options)

@@ -100,11 +100,10 @@ def attention(engine: str) -> tuple[str, Check]:
     return launched(module, is_right), is_right
 
 
-# wmma shares mma's skeleton.
 each_kernel = pytest.mark.parametrize(
     "op, engine",
     [
-        pytest.param(op, engine, marks=pytest.mark.long if (op, engine) == (attention, "wmma") else ())
+        pytest.param(op, engine, marks=pytest.mark.long if op is attention and engine != "mma" else ())
         for op in (matmul, attention)
         for engine in ARCHS
     ],

@@ -29,6 +29,7 @@ def run(session: "Session", tests: str = "tests") -> None:
         settings["one of each"] = session.simulate
         options = ["-p", __name__, f"--device-tests={json.dumps(settings)}", "-p", "no:cacheprovider", "-q"]
         options += ["-n", str(session.jobs), "--max-worker-restart=1000", "--continue-on-collection-errors"]
+        options += ["-m", ""]  # Long tests too: on a device they are quick.
         options += ["--maxschedchunk=1"]  # Or else the first tests would all go to one worker.
         status = session.command([sys.executable, "-m", "pytest", *options, tests], session.seconds_left)
         statuses = dict(map(json.loads, record.read_text().splitlines()))
