@@ -10,7 +10,6 @@ from ..engines.instructions import ptx, sync_warp
 from ..engines.storage import Registers
 from ..ir import Code, Expr
 from ..tile.kernel import Loop, Node
-from ..tile.primitives import FILLED
 from .lifetimes import Lifetime
 from .memory import Memory
 from .ordering import Idle, need_scalars
@@ -20,7 +19,7 @@ from .rotation import Rotation
 from .skeleton import control, iterate
 from .threads import compute
 from .tma import TensorMaps, fence
-from .work import Work, is_kind, touched, works
+from .work import Work, is_kind, is_zero_fill, touched, works
 
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
@@ -102,7 +101,7 @@ class Consumer:
         """The consumers' nodes, less any fill with zeros that the next product can do for free."""
         kept = []
         for n, node in enumerate(nodes):
-            if isinstance(node, Work) and _is_zero_fill(node):
+            if isinstance(node, Work) and is_zero_fill(node):
                 user = next((later for later in nodes[n + 1 :] if node.writes[0] in touched(later)), None)
                 if user is not None and is_kind(user, "product"):
                     self.overwriting.add(id(user))
@@ -252,7 +251,3 @@ def _has_products(node: Node) -> bool:
 
 def _wait(running: int) -> Expr:
     return ptx("wgmma.wait_group.sync.aligned", running)
-
-
-def _is_zero_fill(work: Work) -> bool:
-    return work.kind == "map" and ir.is_call(work.stmt.value, FILLED) and ir.is_zero(work.stmt.value.args[0])
