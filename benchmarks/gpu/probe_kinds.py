@@ -19,8 +19,13 @@ Shapes = Sequence[tuple[int, ...]]
 _GROUP, _PAGE = 64, 16
 
 
+def _normal(seed: int, shape: Sequence[int], dtype: str) -> Array:
+    """Releases of ml_dtypes round float64 differently, and a replay needs the very same inputs."""
+    return normal(seed, *shape, dtype=dtype if dtype == "float16" else "float32").astype(dtype)
+
+
 def _random(shapes: Shapes, dtype: str) -> list[Array]:
-    return [integers(n, *s) if dtype == "int8" else normal(n, *s, dtype=dtype) for n, s in enumerate(shapes)]
+    return [integers(n, *s) if dtype == "int8" else _normal(n, s, dtype) for n, s in enumerate(shapes)]
 
 
 class Kind(NamedTuple):
@@ -61,9 +66,9 @@ def _fused(a: Array, b: Array, bias: Array, dtype: Any, epilogue: str) -> Array:
 def _weights(shapes: Shapes, dtype: str) -> list[Array]:
     depth, columns = shapes[1]
     return [
-        normal(0, *shapes[0], dtype=dtype),
+        _normal(0, shapes[0], dtype),
         integers(1, depth, columns),
-        normal(2, depth // _GROUP, columns, dtype=dtype),
+        _normal(2, (depth // _GROUP, columns), dtype),
     ]
 
 
