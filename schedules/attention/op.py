@@ -129,7 +129,7 @@ def _describe(args: Arguments, target: Any) -> None:
     def choose(queries: int) -> AttentionPlan:
         problem = sizes.problem(args.score_mod, args.mask_mod, mask_dtype, queries)
         return given_plan(AttentionPlan, args) or tuned.choose(
-            plan_attention, target, dtype, args.engine, *problem
+            plan_attention, target, dtype, args.engine, *problem, args.softcap is not None
         )
 
     queries = sizes.mean(sizes.queries, "q_offsets")

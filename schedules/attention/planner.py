@@ -25,7 +25,13 @@ def _smaller(plans: list[AttentionPlan], rows: int, keys: int) -> AttentionPlan:
 
 
 def _wgmma_plans(
-    work: Workload, fits: Callable[[AttentionPlan], bool], indexed: bool, page: int, plain: bool, staged: bool
+    work: Workload,
+    fits: Callable[[AttentionPlan], bool],
+    indexed: bool,
+    page: int,
+    plain: bool,
+    staged: bool,
+    capped: bool,
 ) -> Iterator[AttentionPlan]:
     """The plans worth weighing. They are few, since each is a kernel to compile as the lengths change."""
     most_keys = 128
@@ -46,8 +52,8 @@ def _wgmma_plans(
 
     # A window is compiled in, so a tile that it just fills makes no more kernels.
     widths = (128, 112, 96, 80, 64, 32) if is_fitted else (128, 64, 32) if page else (128, 96, 64, 32)
-    # Three warpgroups have no register to spare for a function, or for threads that copy.
-    is_light = plain and all(dim <= 64 and dim % 8 == 0 for dim in work.dims)
+    # Three warpgroups have no register to spare for a function or a cap, or for threads that copy.
+    is_light = plain and not capped and all(dim <= 64 and dim % 8 == 0 for dim in work.dims)
     plans = tiles(128, widths) + (tiles(192, widths) if is_light else [])
     if not is_fitted:
         plans = [plan for plan in plans if plan.keys == plans[0].keys]
@@ -81,13 +87,14 @@ def plan_attention(
     page: int = 0,
     plain: bool = True,
     mask_bytes: int = 0,
+    capped: bool = False,
 ) -> AttentionPlan:
     """The plan for these sizes. `kv_heads` counts those of the whole batch.
 
     `span` is the most keys that a window keeps. `ragged` says that tiles' work depends on data, and `indexed`
     that each score reads an array, which takes registers. `page` is the page size of a paged cache.
     `plain` says that only `causal` drops keys, and that no function changes the scores. `mask_bytes` is the
-    size of a mask's entries, if its rows are whole vectors.
+    size of a mask's entries, if its rows are whole vectors. `capped` says that there is a softcap.
     """
     plans = attention_plans(target, dtype, engine, dims, group * queries)
     first = plans[0]
@@ -101,8 +108,8 @@ def plan_attention(
         return attention_fits(target, dtype, dims, plan, mask_bytes)
 
     if first.engine == "wgmma":
-        options = list(_wgmma_plans(work, fits, indexed, page, plain, mask_bytes > 0)) or [first]
-        if dims[1] <= 192 or plain:  # Beside wider results, options and the next tile do not both fit.
+        options = list(_wgmma_plans(work, fits, indexed, page, plain, mask_bytes > 0, capped)) or [first]
+        if dims[1] <= 192:  # Wider results leave no registers for the next tile.
             options = [plan._replace(blocks=sms) for plan in options]
         fill = sms
     else:

@@ -34,7 +34,7 @@ __all__ = [
 
 P = TypeVar("P")
 SHIPPED = Path(__file__).parent
-_ADDED = ("few", "mask_bytes")
+_ADDED = ("few", "mask_bytes", "capped")
 """Planners' arguments that the first release lacked. An entry without one serves every value of it."""
 _serving: ContextVar[list[Path] | None] = ContextVar("tvm_tile.tuned.serving", default=None)
 """Inside `or_default`, the tables whose winners have been chosen."""

@@ -163,3 +163,12 @@ def test_wgmma_has_registers_for_the_options(dim, paged):
     check, attention = tt.report(tvm.build(function, target=target)).kernels  # The first checks the lengths.
     assert "HGMMA" in attention.loop
     assert not any(kernel.spill_bytes or kernel.warnings for kernel in (check, attention))
+
+
+@slow
+@pytest.mark.parametrize("dim, options", [(64, {"softcap": 30}), (256, {"return_lse": True})], ids=str)
+def test_wgmma_has_registers_for_one_option_at_the_narrowest_and_widest_heads(dim, options):
+    target, q = Runner("wgmma").target, np.empty((4, 16, 4096, dim), "float16")
+    (function,) = trace(target, tt.attention, q, q[:, :8], q[:, :8], causal=True, **options)
+    (kernel,) = tt.report(tvm.build(function, target=target)).kernels
+    assert not (kernel.spill_bytes or kernel.warnings)

@@ -76,7 +76,8 @@ def _prepare(job: Job) -> Results:
     job.check(ATTENTION, **arrays, **options)
     score_mod, mask_mod = (options[name] and options[name][0].value for name in ("score_mod", "mask_mod"))
     mask_dtype = arrays["mask"].dtype if "mask" in arrays else None
-    plan = job.plan(plan_attention, q.dtype, *sizes.problem(score_mod, mask_mod, mask_dtype))
+    problem = sizes.problem(score_mod, mask_mod, mask_dtype)
+    plan = job.plan(plan_attention, q.dtype, *problem, job["softcap"] is not None)
     if (blocks := job.optional("blocks")) is not None:
         options |= {"blocks": blocks.unaligned(), "reuse_blocks": True}
     elif job["return_blocks"]:
