@@ -1,11 +1,8 @@
-from collections import Counter
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import tvm_tile as tt
-from benchmarks.occupancy import attention as occupancy
 from tests.references import normal
 from tests.references.attention import check_attention, inputs
 from tvm_tile.runtime import Runner
@@ -205,12 +202,3 @@ def test_a_mask_with_offsets_beyond_32_bits(run):
     with tt.simulate(run.arch, blocks=[0]):
         result, _ = tt.attention(q, k, v, mask=mask, return_lse=True, engine=run.engine, plan=long_plan(run))
     check_attention(result[:, :, -128:], q[:, :, -128:], k, v, mask=mask[-128:])
-
-
-@pytest.mark.slow
-def test_default_plans_use_the_card_on_the_shapes_of_open_models():
-    """A plan misses a goal where the model finds the remedy slower, such as a split of a short cache."""
-    usages = [each for each in occupancy.usages() if each.busy is not None]
-    missed = Counter(name for each in usages for name in each.misses)
-    assert len(usages) == 998 and missed <= Counter(busy=146, work=5, traffic=81)
-    assert min(each.busy for each in usages) > 0.48 and max(each.work for each in usages) < 1.5

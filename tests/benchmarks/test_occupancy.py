@@ -1,0 +1,42 @@
+"""Default plans use an H100 no worse than the manual says."""
+
+from collections import Counter
+
+import pytest
+
+import tvm_tile as tt
+from benchmarks.occupancy import attention, matmul
+from tests.references import normal
+from tvm_tile.runtime import Runner
+from tvm_tile.schedules import MatmulPlan
+from tvm_tile.schedules.matmul_cost import Problem, divide
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sweep, shapes, most_missed, least_busy",
+    [
+        (matmul, 2725, Counter(busy=667, work=44, traffic=35), 0.36),
+        (attention, 998, Counter(busy=146, work=5, traffic=81), 0.48),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_on_the_shapes_of_open_models(sweep, shapes, most_missed, least_busy):
+    """A plan misses a goal where the cost model finds the remedy slower, such as a split of a short cache."""
+    usages = [each for each in sweep.usages() if each.busy is not None]
+    assert len(usages) == shapes
+    assert Counter(name for each in usages for name in each.misses) <= most_missed
+    assert min(each.busy for each in usages) > least_busy and max(each.work for each in usages) < 1.5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_counts_are_those_of_the_kernel(stream):
+    run, (m, n, k) = Runner("mma", simulate=True), (64, 96, 640)
+    plan = MatmulPlan("mma", 32, 32, 32, (2, 1), 2, fill=20, stream=stream)
+    run(tt.matmul, normal(0, m, k), normal(1, k, n), plan=plan)
+    product, _ = run.launches
+    counts = divide(plan, Problem(1, m, n, k, 2), multiprocessors=20)
+    assert product.tensor_core_flops == 2 * counts.tiles * counts.steps * 32**3
+    assert product.grid[0] == -(-counts.tiles * counts.steps // counts.longest)
+    # Stream-K leaves a slot unused wherever a run ends with its tile.
+    assert 0.75 * 4 * counts.partial_sums <= product.global_write_bytes <= 4 * counts.partial_sums
