@@ -142,9 +142,9 @@ def replay(fixture: Fixture) -> float:
     assert _checksum(inputs) == fixture.checksum, "the seeds no longer give the inputs that the device had"
     if "plan" in options:
         options["plan"] = kind.plan(*(tuple(x) if isinstance(x, list) else x for x in options["plan"]))
-    runner, result = Runner(fixture.engine, fixture.arch, simulate=True), np.zeros(fixture.result_shape)
-    result = _sample(kind.call(runner, *inputs, **options, out=result.astype(saved.dtype)))
-    expected = saved.astype(np.float64)
+    out = np.zeros(fixture.result_shape, saved.dtype)
+    kind.call(Runner(fixture.engine, fixture.arch, simulate=True), *inputs, **options, out=out)
+    result, expected = _sample(out), saved.astype(np.float64)
     assert_close(result, expected, expected + fixture.plain_error)
     if saved.dtype.kind == "i":
         return 0.0
