@@ -94,7 +94,7 @@ _WGMMA = EngineRates(
 _MMA = EngineRates(
     work=0.768,
     loading=11.4,
-    reading=1.77,
+    reading=4.2,
     unpacking=12.9,
     few_warps=0.437,
     step=0.0471,
@@ -184,7 +184,10 @@ def handicap(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> floa
     idle = max(0, _FULL - tiles * steps / (multiprocessors * longest))
     rows, columns = problem.sides(plan)
     padding = 1 - problem.batch * rows * columns / (tiles * plan.rows * plan.columns)
-    return 1 + 0.2 * idle + 0.05 * padding + 0.05 * plan.stream
+    # The other engines serve cards whose caches are slower than those that the rates were fitted to.
+    rereads = plan.engine != "wgmma" and rows > plan.rows and columns > plan.columns
+    loads = 1 / plan.rows + 1 / plan.columns if rereads else 0
+    return 1 + 0.2 * idle + 0.05 * padding + 0.05 * plan.stream + 6 * loads
 
 
 def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:
@@ -198,6 +201,8 @@ def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rat
     left, right = plan.rows * depth * (problem.weight_bits / 8 or size), plan.columns * depth * size
     readers = plan.rows / 64 if plan.engine == "wgmma" else plan.warps[0]
     reading = (left * plan.warps[1] + right * readers) * own.reading
+    if plan.engine != "wgmma":  # The warps that multiply also read the operands.
+        computing = hypot(computing, reading)
     waiting = own.latency / (plan.stages - 1 or 1) / together
     return max(computing + own.step / together, reading, (left + right) * own.loading, waiting)
 

@@ -45,7 +45,7 @@ THIN_TILES = [
     Tile(128, 16, 128, (4, 1), 4),
 ]
 _FRAGMENT_TILES = [
-    Tile(128, 128, 64, (2, 2), 4, "whole split stream"),
+    Tile(128, 128, 64, (2, 2), 4),
     Tile(64, 64, 128, (2, 2), 4),
     *THIN_TILES,
 ]

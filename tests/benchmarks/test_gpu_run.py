@@ -41,7 +41,17 @@ def session(tmp_path):
 @pytest.mark.slow
 def test_a_rehearsal_checks_times_tunes_and_saves(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    options = "--simulate", "--jobs", "1", "--minutes", "30", "--only", SQUARE, "--only", "simt split sum"
+    options = (
+        "--simulate",
+        "--jobs",
+        "1",
+        "--minutes",
+        "30",
+        "--only",
+        SQUARE,
+        "--only",
+        "simt softmax in a cluster",
+    )
     options += "--only", "plans of 8x64x256 int4"
     parts = [f"--part={name}" for name in harness.PARTS if name != "tests"]
     assert harness.main(["--out", str(tmp_path), *options, *parts]) == 0
@@ -56,9 +66,9 @@ def test_a_rehearsal_checks_times_tunes_and_saves(tmp_path, monkeypatch, capsys)
     (table,) = map(tuned.Table.read, (tmp_path / "tuned").iterdir())
     assert [entry.planner for entry in table.entries] == ["plan_matmul"]
 
-    fixture = probes.load(tmp_path / "fixtures.npz")["simt split sum"]
+    fixture = probes.load(tmp_path / "fixtures.npz")["simt softmax in a cluster"]
     assert not fixture.is_from_hardware and probes.replay(fixture) == 0
-    fixture.sample[0] += 100
+    fixture.sample[3] += 1
     with pytest.raises(AssertionError, match="the error is"):
         probes.replay(fixture)
 
