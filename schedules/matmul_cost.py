@@ -185,8 +185,9 @@ def handicap(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> floa
     rows, columns = problem.sides(plan)
     padding = 1 - problem.batch * rows * columns / (tiles * plan.rows * plan.columns)
     # The other engines serve cards whose caches are slower than those that the rates were fitted to.
-    rereads = plan.engine != "wgmma" and rows > plan.rows and columns > plan.columns
-    loads = 1 / plan.rows + 1 / plan.columns if rereads else 0
+    loads = 0.0
+    if plan.engine != "wgmma" and min(rows, columns) > 16:
+        loads = (rows > plan.rows) / plan.rows + (columns > plan.columns) / plan.columns
     return 1 + 0.2 * idle + 0.05 * padding + 0.05 * plan.stream + 6 * loads
 
 
