@@ -13,8 +13,8 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules import operands as op
 
-from .. import operands as op
 from .keys import Keys
 from .plan import AttentionPlan
 from .problem import Problem

@@ -9,10 +9,10 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.hooks import reads_argument
 from tvm_tile.tile.checks import checked
 
-from .. import operands as op
-from ..hooks import reads_argument
 from .blocks import TOGETHER, each_group
 from .keys import Keys
 from .plan import AttentionPlan

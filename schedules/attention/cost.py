@@ -5,8 +5,8 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from tvm_tile.lowering.arrays import INTERLEAVED
+from tvm_tile.schedules.operands import ceildiv
 
-from ..operands import ceildiv
 from .plan import AttentionPlan, padded
 
 OVERHEAD = 2

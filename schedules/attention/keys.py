@@ -5,9 +5,9 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.hooks import reads_argument
 
-from .. import operands as op
-from ..hooks import reads_argument
 from .problem import Problem
 from .rows import Rows
 from .scalars import clamp

@@ -11,11 +11,11 @@ from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.ops.signature import SIGNATURE
+from tvm_tile.schedules import hooks, tuned
+from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.plans import ENGINE, MOST, by_length, by_rows, given_plan
 from tvm_tile.tile.primitives import accumulator_dtype
 
-from .. import hooks, tuned
-from .. import operands as op
-from ..plans import ENGINE, MOST, by_length, by_rows, given_plan
 from .blocks import find_blocks
 from .checks import check_entries, check_places
 from .cost import best_parts

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
+from tvm_tile.schedules import cpu_plans
+from tvm_tile.schedules.devices import shared_bytes, shared_room
 from tvm_tile.toolchain.archs import capability
-
-from .. import cpu_plans
-from ..devices import shared_bytes, shared_room
 
 MAX_DIM = 256
 

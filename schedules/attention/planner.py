@@ -6,10 +6,10 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.lowering.arrays import INTERLEAVED
+from tvm_tile.schedules import cpu_plans
+from tvm_tile.schedules.devices import multiprocessors
 from tvm_tile.toolchain.archs import capability
 
-from .. import cpu_plans
-from ..devices import multiprocessors
 from .cost import Workload
 from .plan import AttentionPlan, attention_fits, attention_plans
 

@@ -7,8 +7,8 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.hooks import Function
 
-from ..hooks import Function
 from .sizes import Sizes
 
 

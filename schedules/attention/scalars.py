@@ -5,8 +5,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
-
-from .. import operands as op
+from tvm_tile.schedules import operands as op
 
 
 def variable(name: str) -> Expr:

@@ -8,11 +8,11 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules import operands as op
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 from tvm_tile.tile.reduce_range import strides_of
 
-from .. import operands as op
 from .keys import Keys
 from .plan import AttentionPlan
 from .problem import Problem

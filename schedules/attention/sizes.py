@@ -9,11 +9,11 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
+from tvm_tile.schedules import hooks
+from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.devices import size_or
+from tvm_tile.schedules.plans import MANY
 
-from .. import hooks
-from .. import operands as op
-from ..devices import size_or
-from ..plans import MANY
 from .plan import MAX_DIM, AttentionPlan
 
 HEADER = 2

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from tvm.error import DiagnosticError
 
-from ..engines import Unsupported
+from tvm_tile.engines import Unsupported
+
 from . import cache, demo, export, report, tune
 
 COMMANDS = {"demo": demo, "report": report, "tune": tune, "export": export, "cache": cache}

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..runtime import cache
+from tvm_tile.runtime import cache
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -16,8 +16,8 @@ import tvm
 from numpy.typing import NDArray
 from tvm.script import tirx as T
 
-from ..lowering import schedule
-from ..runtime import Runner
+from tvm_tile.lowering import schedule
+from tvm_tile.runtime import Runner
 
 Array = NDArray[Any]
 

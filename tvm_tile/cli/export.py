@@ -6,9 +6,10 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..lowering.launcher import UNALIGNED
-from ..runtime import export_library
+from tvm_tile import ir
+from tvm_tile.lowering.launcher import UNALIGNED
+from tvm_tile.runtime import export_library
+
 from . import workload
 
 

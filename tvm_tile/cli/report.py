@@ -2,8 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..toolchain import compile_cuda, cuda_arch, cuda_source
-from ..toolchain.report import report
+from tvm_tile.toolchain import compile_cuda, cuda_arch, cuda_source
+from tvm_tile.toolchain.report import report
+
 from . import workload
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..tuning import Tuner
+from tvm_tile.tuning import Tuner
+
 from . import workload
 
 

@@ -10,12 +10,11 @@ from typing import Any
 import tvm
 
 import tvm_tile
-
-from ..engines import ENGINES
-from ..runtime import Runner, trace
-from ..runtime.dtypes import dtype_name
-from ..runtime.memory import alias
-from ..runtime.views import View
+from tvm_tile.engines import ENGINES
+from tvm_tile.runtime import Runner, trace
+from tvm_tile.runtime.dtypes import dtype_name
+from tvm_tile.runtime.memory import alias
+from tvm_tile.runtime.views import View
 
 _NOWHERE = 4096
 """An aligned address for arrays that are never read."""

@@ -7,13 +7,13 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Expr, Stmt
-from ..ops import OpDef, arguments, call
-from ..tile import primitives
-from ..tile.blocks import load_block, shape_of
-from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, is_call_of, steps
-from ..tile.keys import EXPAND
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.ops import OpDef, arguments, call
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import load_block, shape_of
+from tvm_tile.tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, is_call_of, steps
+from tvm_tile.tile.keys import EXPAND
 
 BOUNCE = (
     OpDef("tt.bounce", "Copy between an accumulator's fragments and its registers.")

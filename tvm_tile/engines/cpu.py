@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
-from .. import ir
-from ..ir import Expr
-from ..ops import Arguments
-from ..tile import primitives
-from ..tile.blocks import shape_of
-from ..tile.kernel import Assign, Branch, Kernel, Loop, is_call_of, steps, walk
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import Arguments
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.kernel import Assign, Branch, Kernel, Loop, is_call_of, steps, walk
+
 from .cpu_isa import isa_of
 from .cpu_layout import Lines, Vectors, memory_axis, slope, window_of
 from .cpu_microkernel import Microkernel, panel_vectors

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Code, Expr, Stmt
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+
 from .cpu_vectors import element_type, lanes_of, vector_type
 
 _DEFINITIONS = {

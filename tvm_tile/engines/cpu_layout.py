@@ -6,10 +6,11 @@ from math import gcd
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
-from ..tile.primitives import STRIDED
-from ..tile.reduce_range import strides_of
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.tile.primitives import STRIDED
+from tvm_tile.tile.reduce_range import strides_of
+
 from .cpu_isa import Isa
 from .engine import Arrangement
 from .storage import Plain

@@ -6,11 +6,12 @@ from functools import partial
 
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Buffer, Code, Expr, Stmt
-from ..ops import OpDef
-from ..tile.blocks import product_block
-from ..tile.primitives import pure
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.ops import OpDef
+from tvm_tile.tile.blocks import product_block
+from tvm_tile.tile.primitives import pure
+
 from .cpu_instructions import add_pair_products, add_quad_products, rolled
 from .cpu_isa import Isa
 from .cpu_vectors import bind, halves, lanes_of, spread, vector_type

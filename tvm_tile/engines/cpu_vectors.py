@@ -2,8 +2,8 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Code, Expr
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr
 
 
 def vector_type(dtype: str, lanes: int) -> str:

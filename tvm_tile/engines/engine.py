@@ -6,11 +6,12 @@ from typing import Any, ClassVar, Literal, Protocol
 
 import tvm_ffi
 
-from .. import ir
-from ..ops import Arguments, AttrKey
-from ..tile import primitives
-from ..tile.kernel import Kernel, TileInfo
-from ..toolchain.archs import OLDEST, capability
+from tvm_tile import ir
+from tvm_tile.ops import Arguments, AttrKey
+from tvm_tile.tile import primitives
+from tvm_tile.tile.kernel import Kernel, TileInfo
+from tvm_tile.toolchain.archs import OLDEST, capability
+
 from .intrinsics import Product
 from .layout import Layout
 from .operands import put_depth_last

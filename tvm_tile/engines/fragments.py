@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..ops import Arguments
-from ..tile.blocks import shape_of
+from tvm_tile.ops import Arguments
+from tvm_tile.tile.blocks import shape_of
+
 from .engine import Arrangement, Unsupported
 from .intrinsics import Product, split_product
 from .layout import Layout

@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
-from ..ops import OpDef, call
-from ..tile.primitives import pure
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import OpDef, call
+from tvm_tile.tile.primitives import pure
 
 THREAD = pure("tt.thread", "The thread's index in its block.").returns("int32").op()
 WORD = pure("tt.word", "The 32-bit register that holds an element.").arg("element").returns("uint32").op()

@@ -6,9 +6,10 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Code, Stmt
-from ..tile.blocks import load_block, product_block
+from tvm_tile import ir
+from tvm_tile.ir import Code, Stmt
+from tvm_tile.tile.blocks import load_block, product_block
+
 from .layout import Layout
 
 THREAD_STRIDE = "tt.thread_stride"

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from .. import display, ir
-from ..ir import Code, Expr
+from tvm_tile import display, ir
+from tvm_tile.ir import Code, Expr
+
 from .instructions import THREAD, thread
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Code, Expr
-from ..ops import Arguments
-from ..tile import primitives
-from ..tile.blocks import product_step
-from ..tile.kernel import Kernel
-from ..toolchain.archs import has_clusters
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.ops import Arguments
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import product_step
+from tvm_tile.tile.kernel import Kernel
+from tvm_tile.toolchain.archs import has_clusters
+
 from .engine import FLOAT8, HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from .fragments import check_depth
 from .instructions import move

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from .. import ir
-from ..ir import Buffer, Code
-from ..ops import Arguments, call
-from ..tile import primitives
-from ..tile.blocks import shape_of
-from ..tile.kernel import Kernel
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Code
+from tvm_tile.ops import Arguments, call
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.kernel import Kernel
+
 from .engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from .fragments import check_depth
 from .instructions import ACCUMULATE, DESCRIPTOR, predicate, ptx, thread

@@ -6,13 +6,14 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Code, Expr
-from ..ops import Arguments, call
-from ..tile import primitives
-from ..tile.blocks import load_block, shape_of
-from ..tile.kernel import Kernel
-from ..toolchain.archs import capability
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.ops import Arguments, call
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import load_block, shape_of
+from tvm_tile.tile.kernel import Kernel
+from tvm_tile.toolchain.archs import capability
+
 from . import bounce, layout
 from .engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from .fragments import schedule_product

@@ -6,11 +6,11 @@ from itertools import permutations, product
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import view
-from ..ir import Buffer, Code, Expr, Stmt
-from ..tile.kernel import resolve
-from ..tile.reduce_range import strides_of
+from tvm_tile import ir
+from tvm_tile.engines.instructions import view
+from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.tile.kernel import resolve
+from tvm_tile.tile.reduce_range import strides_of
 
 ALIGNMENT = 16
 UNBOUNDED = ir.i64(2**62)

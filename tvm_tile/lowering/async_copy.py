@@ -8,12 +8,13 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.engine import CudaEngine
-from ..engines.instructions import sync_block, thread
-from ..ir import Code, Expr
-from ..tile.kernel import Assign, Loop, Node, resolve, walk
-from ..toolchain.archs import capability
+from tvm_tile import ir
+from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.instructions import sync_block, thread
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Assign, Loop, Node, resolve, walk
+from tvm_tile.toolchain.archs import capability
+
 from . import dependent_launch
 from .arrays import Arrays
 from .cluster import Cluster

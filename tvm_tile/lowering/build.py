@@ -11,10 +11,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir, thread_pool
-from ..ir import Stmt
-from ..process import undisturbed
-from ..toolchain.hooks import HAS_TILES
+from tvm_tile import ir, thread_pool
+from tvm_tile.ir import Stmt
+from tvm_tile.process import undisturbed
+from tvm_tile.toolchain.hooks import HAS_TILES
+
 from . import dependent_launch
 from .cpu import share_blocks
 from .expand import GRID, uses_tiles

@@ -4,11 +4,11 @@ import hashlib
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import view
-from ..ir import Code, Expr, Stmt
-from ..ops import OpDef, arguments, call
-from ..tile.checks import CHECKED
+from tvm_tile import ir
+from tvm_tile.engines.instructions import view
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.ops import OpDef, arguments, call
+from tvm_tile.tile.checks import CHECKED
 
 _FAIL = OpDef("tt.fail", "Note that a check of a CPU kernel has failed.").option("message", str).op()
 _ASSERTION = (

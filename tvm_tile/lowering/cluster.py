@@ -5,9 +5,10 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import ptx, thread
-from ..ir import Code, Expr
+from tvm_tile import ir
+from tvm_tile.engines.instructions import ptx, thread
+from tvm_tile.ir import Code, Expr
+
 from .memory import Memory
 
 

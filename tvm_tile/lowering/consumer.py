@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.engine import CudaEngine
-from ..engines.instructions import ptx, sync_warp
-from ..engines.storage import Registers
-from ..ir import Code, Expr
-from ..tile.kernel import Loop, Node
+from tvm_tile import ir
+from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.instructions import ptx, sync_warp
+from tvm_tile.engines.storage import Registers
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Loop, Node
+
 from .lifetimes import Lifetime
 from .memory import Memory
 from .ordering import Idle, need_scalars

@@ -2,10 +2,11 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import lane, move, ptx, view
-from ..ir import Code, Expr
-from ..tile.reduce_range import strides_of
+from tvm_tile import ir
+from tvm_tile.engines.instructions import lane, move, ptx, view
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.reduce_range import strides_of
+
 from .arrays import Window
 from .copies import Chunks, Vectors, line_at
 from .memory import Memory, Region

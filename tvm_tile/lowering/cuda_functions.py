@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import ir
-from ..ir import Expr
-from ..toolchain.options import TILE_KERNEL
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.toolchain.options import TILE_KERNEL
 
 _TYPES = {
     "bool": "bool",

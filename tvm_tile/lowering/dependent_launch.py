@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..engines.instructions import ptx
-from ..ir import Code
-from ..toolchain.archs import capability
+from tvm_tile.engines.instructions import ptx
+from tvm_tile.ir import Code
+from tvm_tile.toolchain.archs import capability
 
 _FLAG = "tirx.use_programtic_dependent_launch"  # The spelling is TVM's.
 

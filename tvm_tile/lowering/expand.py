@@ -7,13 +7,14 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Code, Expr, Stmt
-from ..ops import arguments, call
-from ..tile.integers import define_integers
-from ..tile.kernel import OP, Assign, Branch, Kernel, Loop, Node, Step, is_call_of, read_kernel
-from ..tile.keys import DESCRIBE, EXPAND
-from ..tile.primitives import LAUNCH
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.ops import arguments, call
+from tvm_tile.tile.integers import define_integers
+from tvm_tile.tile.kernel import OP, Assign, Branch, Kernel, Loop, Node, Step, is_call_of, read_kernel
+from tvm_tile.tile.keys import DESCRIBE, EXPAND
+from tvm_tile.tile.primitives import LAUNCH
+
 from .reads import guard_lets, guard_primitive
 
 GRID = "tt.grid"

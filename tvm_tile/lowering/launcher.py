@@ -9,14 +9,15 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..engines import Unsupported
-from ..ir import Buffer, Code, Expr, Stmt
-from ..ops import op_attr
-from ..tile.kernel import read_body, scalar_code
-from ..tile.primitives import EDGE, FILLED, INSIDE, STRIDED
-from ..tile.ranges import MAX_EXTENT
-from ..toolchain.archs import limits
+from tvm_tile import ir
+from tvm_tile.engines import Unsupported
+from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.ops import op_attr
+from tvm_tile.tile.kernel import read_body, scalar_code
+from tvm_tile.tile.primitives import EDGE, FILLED, INSIDE, STRIDED
+from tvm_tile.tile.ranges import MAX_EXTENT
+from tvm_tile.toolchain.archs import limits
+
 from . import async_copy, cpu, warp_roles
 from .arrays import Arrays
 from .running import defer_sums

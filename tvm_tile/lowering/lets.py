@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.cpu import held_dtype
-from ..engines.cpu_vectors import lanes_of
-from ..engines.instructions import ptx
-from ..ir import Code, Expr, Stmt
-from ..tile.sharing import BOUND, LET, unfold
+from tvm_tile import ir
+from tvm_tile.engines.cpu import held_dtype
+from tvm_tile.engines.cpu_vectors import lanes_of
+from tvm_tile.engines.instructions import ptx
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.tile.sharing import BOUND, LET, unfold
 
 if TYPE_CHECKING:
     from .cpu.lanes import Lanes

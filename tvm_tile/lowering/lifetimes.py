@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from .. import ir
-from ..engines.storage import Shared
-from ..ir import Expr
-from ..tile.kernel import Assign, Branch, Loop, Node, resolve, walk
+from tvm_tile import ir
+from tvm_tile.engines.storage import Shared
+from tvm_tile.ir import Expr
+from tvm_tile.tile.kernel import Assign, Branch, Loop, Node, resolve, walk
+
 from . import tma
 from .memory import Memory
 from .rings import Ring

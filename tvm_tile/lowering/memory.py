@@ -7,14 +7,15 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .. import ir
-from ..engines import Arrangement
-from ..engines import instructions as ops
-from ..engines.storage import Fragments, Registers, Shared
-from ..ir import Buffer, Code, Expr
-from ..ops import arguments
-from ..tile.kernel import Kernel
-from ..tile.primitives import STRIDED
+from tvm_tile import ir
+from tvm_tile.engines import Arrangement
+from tvm_tile.engines import instructions as ops
+from tvm_tile.engines.storage import Fragments, Registers, Shared
+from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.ops import arguments
+from tvm_tile.tile.kernel import Kernel
+from tvm_tile.tile.primitives import STRIDED
+
 from .arrays import Arrays, Window
 from .work import Work
 

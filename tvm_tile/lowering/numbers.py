@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from .. import ir
-from ..engines.engine import FLOAT8, HALVES
-from ..ir import Expr
-from ..ops import op_attr
-from ..tile import fast
-from ..tile.integers import ARITHMETIC, COMPARISONS, INTEGER, WRAP, define_integers
-from ..tile.numbers import is_real_function, nearest
+from tvm_tile import ir
+from tvm_tile.engines.engine import FLOAT8, HALVES
+from tvm_tile.ir import Expr
+from tvm_tile.ops import op_attr
+from tvm_tile.tile import fast
+from tvm_tile.tile.integers import ARITHMETIC, COMPARISONS, INTEGER, WRAP, define_integers
+from tvm_tile.tile.numbers import is_real_function, nearest
+
 from . import cuda_functions as cuda
 
 _SHORT = (*HALVES, *FLOAT8)

@@ -2,10 +2,11 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import ptx
-from ..ir import Code, Expr
-from ..tile.kernel import Assign, Node
+from tvm_tile import ir
+from tvm_tile.engines.instructions import ptx
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Assign, Node
+
 from .memory import Memory
 from .work import works
 

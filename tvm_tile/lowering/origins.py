@@ -8,15 +8,16 @@ from functools import partial
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
-from ..ops import call
-from ..tile import graph, primitives
-from ..tile.blocks import shape_of
-from ..tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, resolve, scalar_code, steps
-from ..tile.primitives import DECLARE, INSIDE, LOAD, STORE, STRIDED
-from ..tile.ranges import MAX_EXTENT
-from ..tile.sharing import LET
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import call
+from tvm_tile.tile import graph, primitives
+from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, resolve, scalar_code, steps
+from tvm_tile.tile.primitives import DECLARE, INSIDE, LOAD, STORE, STRIDED
+from tvm_tile.tile.ranges import MAX_EXTENT
+from tvm_tile.tile.sharing import LET
+
 from . import reads
 from .overflow import Overflow
 

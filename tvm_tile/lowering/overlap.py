@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Code, Expr
-from ..tile.reduce_range import strides_of
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.tile.reduce_range import strides_of
+
 from .launcher import Launcher, close
 
 DISJOINT = "tt.disjoint"

@@ -2,11 +2,11 @@
 
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..engines import Engine, Unsupported
-from ..ir import Expr, Stmt
-from ..tile.kernel import Kernel
-from ..tile.primitives import OPERANDS, READ_ONLY
+from tvm_tile import ir
+from tvm_tile.engines import Engine, Unsupported
+from tvm_tile.ir import Expr, Stmt
+from tvm_tile.tile.kernel import Kernel
+from tvm_tile.tile.primitives import OPERANDS, READ_ONLY
 
 
 def check_own_primitive(name: str, nest: Stmt, kernel: Kernel, engine: Engine) -> None:

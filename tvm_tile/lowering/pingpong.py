@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from .. import ir
-from ..engines.instructions import THREAD, ptx, thread
-from ..ir import Code, Expr
+from tvm_tile import ir
+from tvm_tile.engines.instructions import THREAD, ptx, thread
+from tvm_tile.ir import Code, Expr
+
 from .memory import Memory
 from .rings import Ring
 

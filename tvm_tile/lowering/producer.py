@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from itertools import takewhile
 
-from .. import ir
-from ..engines.instructions import ptx
-from ..ir import Code, Expr
-from ..tile.kernel import Assign, Node
+from tvm_tile import ir
+from tvm_tile.engines.instructions import ptx
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Assign, Node
+
 from . import dependent_launch
 from .memory import Memory
 from .ordering import Idle, need_scalars

@@ -6,11 +6,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Expr, Stmt
-from ..tile import graph
-from ..tile.kernel import Kernel
-from ..tile.sharing import LET
+from tvm_tile import ir
+from tvm_tile.ir import Expr, Stmt
+from tvm_tile.tile import graph
+from tvm_tile.tile.kernel import Kernel
+from tvm_tile.tile.sharing import LET
 
 
 def is_within(index: Expr, extent: Expr) -> Expr:

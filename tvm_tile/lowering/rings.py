@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import elect, lane, ptx, thread
-from ..ir import Code, Expr
-from ..tile.kernel import Loop, resolve
-from ..tile.primitives import OPERANDS
+from tvm_tile import ir
+from tvm_tile.engines.instructions import elect, lane, ptx, thread
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Loop, resolve
+from tvm_tile.tile.primitives import OPERANDS
+
 from . import copies, tma
 from .memory import Memory
 from .short_rows import ShortRows

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from numpy import ndindex
 from tvm import tirx
 
-from .. import ir
-from ..ir import Code, Expr
-from ..tile.kernel import Assign, Loop, Node, walk
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Assign, Loop, Node, walk
+
 from .rings import Ring
 from .skeleton import iterate
 from .work import Work, is_kind, touched, works

@@ -5,10 +5,11 @@ from math import ceil, gcd
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import lane, sync_block, thread
-from ..engines.layout import Layout
-from ..ir import Code, Expr
+from tvm_tile import ir
+from tvm_tile.engines.instructions import lane, sync_block, thread
+from tvm_tile.engines.layout import Layout
+from tvm_tile.ir import Code, Expr
+
 from .cluster import Cluster, Exchange, from_word, to_word, word_dtype
 from .cuda_functions import reduce_warp
 from .memory import Memory

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.layout import Layout
-from ..ir import Code, Expr
-from ..tile.kernel import Kernel, Loop, Node
+from tvm_tile import ir
+from tvm_tile.engines.layout import Layout
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Kernel, Loop, Node
+
 from .memory import Memory
 from .rows import Reduction
 from .work import Work, is_zero_fill, touched, works

@@ -6,13 +6,14 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..engines import SCHEDULE, Arrangement, Engine, choose
-from ..ir import Expr, Stmt
-from ..ops import arguments
-from ..tile.integers import define_integers
-from ..tile.kernel import Kernel
-from ..tile.primitives import PRODUCT
+from tvm_tile import ir
+from tvm_tile.engines import SCHEDULE, Arrangement, Engine, choose
+from tvm_tile.ir import Expr, Stmt
+from tvm_tile.ops import arguments
+from tvm_tile.tile.integers import define_integers
+from tvm_tile.tile.kernel import Kernel
+from tvm_tile.tile.primitives import PRODUCT
+
 from .expand import GRID, describe, expand, join_sizes, replace_kernels
 from .origins import guard_windows
 from .own_primitives import check_own_primitive

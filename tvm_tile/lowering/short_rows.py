@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import ptx, sync_block, thread
-from ..ir import Code, Expr
-from ..tile.kernel import Loop, resolve, walk
+from tvm_tile import ir
+from tvm_tile.engines.instructions import ptx, sync_block, thread
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.kernel import Loop, resolve, walk
+
 from . import tma
 from .memory import Memory, Region
 

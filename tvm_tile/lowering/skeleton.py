@@ -6,11 +6,12 @@ from math import prod
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import THREAD
-from ..ir import Code, Expr, Stmt
-from ..tile.kernel import STAGES, Assign, Branch, Kernel, Loop, Node, walk
-from ..tile.primitives import EDGE
+from tvm_tile import ir
+from tvm_tile.engines.instructions import THREAD
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.tile.kernel import STAGES, Assign, Branch, Kernel, Loop, Node, walk
+from tvm_tile.tile.primitives import EDGE
+
 from .checks import with_assertions
 from .cuda_functions import mark
 from .lets import in_threads

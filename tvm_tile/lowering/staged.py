@@ -2,11 +2,12 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import lane, ptx, view
-from ..engines.layout import Layout, mma_operand
-from ..engines.storage import Dense, Shared
-from ..ir import Buffer, Code, Expr
+from tvm_tile import ir
+from tvm_tile.engines.instructions import lane, ptx, view
+from tvm_tile.engines.layout import Layout, mma_operand
+from tvm_tile.engines.storage import Dense, Shared
+from tvm_tile.ir import Buffer, Code, Expr
+
 from .memory import Memory
 from .work import Work
 

@@ -5,12 +5,13 @@ from math import gcd, prod
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import elect, lane, ptx, sync_warp, view
-from ..engines.layout import MMA, Layout, moved
-from ..engines.storage import Shared
-from ..ir import Code, Expr
-from ..toolchain.archs import limits
+from tvm_tile import ir
+from tvm_tile.engines.instructions import elect, lane, ptx, sync_warp, view
+from tvm_tile.engines.layout import MMA, Layout, moved
+from tvm_tile.engines.storage import Shared
+from tvm_tile.ir import Code, Expr
+from tvm_tile.toolchain.archs import limits
+
 from . import tma
 from .arrays import Window
 from .copies import write_run

@@ -2,13 +2,14 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.engine import CudaEngine
-from ..engines.instructions import move, ptx, sync_block, sync_warp
-from ..engines.layout import Layout, moved
-from ..engines.storage import Shared
-from ..ir import Code, Expr, Stmt
-from ..tile.kernel import Loop, Node, scalar_code, walk
+from tvm_tile import ir
+from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.instructions import move, ptx, sync_block, sync_warp
+from tvm_tile.engines.layout import Layout, moved
+from tvm_tile.engines.storage import Shared
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.tile.kernel import Loop, Node, scalar_code, walk
+
 from .cluster import Cluster
 from .copies import write_run
 from .memory import Memory

@@ -7,11 +7,12 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.instructions import ptx
-from ..engines.storage import Shared
-from ..ir import Code, Expr
-from ..tile.reduce_range import strides_of
+from tvm_tile import ir
+from tvm_tile.engines.instructions import ptx
+from tvm_tile.engines.storage import Shared
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.reduce_range import strides_of
+
 from .arrays import ALIGNMENT, Arrays, RowAxes, Window
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"

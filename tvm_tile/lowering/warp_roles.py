@@ -2,11 +2,12 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..engines.engine import CudaEngine
-from ..engines.instructions import ptx, sync_block, thread
-from ..engines.storage import Registers
-from ..ir import Code, Expr
+from tvm_tile import ir
+from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.instructions import ptx, sync_block, thread
+from tvm_tile.engines.storage import Registers
+from tvm_tile.ir import Code, Expr
+
 from . import dependent_launch, tma
 from .arrays import Arrays
 from .consumer import Consumer

@@ -5,13 +5,14 @@ from typing import Literal
 
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..engines.instructions import thread
-from ..engines.intrinsics import THREAD_STRIDE
-from ..ir import Expr, Stmt
-from ..tile.integers import define_integers
-from ..tile.kernel import OP, Branch, Kernel, Loop, Node, Step, steps
-from ..tile.primitives import FILLED, PRODUCT, READ_ONLY, REDUCE_ROWS, STORE
+from tvm_tile import ir
+from tvm_tile.engines.instructions import thread
+from tvm_tile.engines.intrinsics import THREAD_STRIDE
+from tvm_tile.ir import Expr, Stmt
+from tvm_tile.tile.integers import define_integers
+from tvm_tile.tile.kernel import OP, Branch, Kernel, Loop, Node, Step, steps
+from tvm_tile.tile.primitives import FILLED, PRODUCT, READ_ONLY, REDUCE_ROWS, STORE
+
 from .schedule import TENSORIZED
 
 

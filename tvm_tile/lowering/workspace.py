@@ -11,10 +11,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Code, Expr, Stmt
-from ..toolchain.driver import DRIVER
-from ..toolchain.hooks import HAS_TILES
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.toolchain.driver import DRIVER
+from tvm_tile.toolchain.hooks import HAS_TILES
 
 KEPT_BYTES = 64 * 2**20
 """By default the driver's pool gives all of its memory back at each synchronisation, which is slow."""

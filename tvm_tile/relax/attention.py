@@ -4,12 +4,13 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir, ops
-from ..ir import Buffer, Expr
-from ..schedules import ATTENTION, hooks
-from ..schedules.attention.op import PLACE
-from ..schedules.attention.plan import MAX_DIM
-from ..schedules.normalise import FLOATS
+from tvm_tile import ir, ops
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules import ATTENTION, hooks
+from tvm_tile.schedules.attention.op import PLACE
+from tvm_tile.schedules.attention.plan import MAX_DIM
+from tvm_tile.schedules.normalise import FLOATS
+
 from .graph import Graph
 from .kernel import Kernel
 from .views import View, dtype_of, equal, shape_of

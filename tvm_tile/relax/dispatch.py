@@ -7,8 +7,9 @@ from typing import Any, Literal
 import tvm
 from tvm import relax
 
-from .. import ir
-from ..engines import choose
+from tvm_tile import ir
+from tvm_tile.engines import choose
+
 from .attention import attention_kernel
 from .graph import Graph, op_name
 from .kernel import Kernel

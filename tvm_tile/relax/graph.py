@@ -6,8 +6,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from .. import ir
-from ..ir import Expr
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+
 from .views import View, is_known, shape_of
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")

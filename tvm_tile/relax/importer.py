@@ -11,8 +11,9 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from .. import ir
-from ..ir import Expr
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+
 from .views import dtype_of, is_known, shape_of
 
 aten = torch.ops.aten

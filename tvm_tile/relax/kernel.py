@@ -6,9 +6,10 @@ from typing import Any
 
 from tvm import relax, s_tir
 
-from .. import ir
-from ..ir import Buffer, Expr
-from ..schedules import operands
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules import operands
+
 from .views import View, dtype_of, shape_of
 
 _OPAQUE = 8  # In TVM's OpPatternKind.

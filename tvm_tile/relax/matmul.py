@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import ir
-from ..ir import Buffer, Expr
-from ..schedules.matmul_finish import EPILOGUES
-from ..schedules.matmul_op import matmul
-from ..schedules.normalise import FLOATS
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.matmul_finish import EPILOGUES
+from tvm_tile.schedules.matmul_op import matmul
+from tvm_tile.schedules.normalise import FLOATS
+
 from .graph import RESHAPES, Graph, op_name
 from .kernel import Kernel
 from .views import View, dtype_of, equal, shape_of, size

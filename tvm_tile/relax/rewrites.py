@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._decomp import decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..torch.sdpa import is_plain, on_four_axes
+from tvm_tile.torch.sdpa import is_plain, on_four_axes
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import ir, ops
-from ..ir import Expr
-from ..schedules import LAYER_NORM, RMS_NORM, SOFTMAX
-from ..schedules.normalise import FLOATS
+from tvm_tile import ir, ops
+from tvm_tile.ir import Expr
+from tvm_tile.schedules import LAYER_NORM, RMS_NORM, SOFTMAX
+from tvm_tile.schedules.normalise import FLOATS
+
 from .graph import Graph
 from .kernel import Kernel
 from .views import View, dtype_of, equal, shape_of, size

@@ -5,8 +5,9 @@ from typing import Any
 
 import tvm
 
-from ..ir import Expr
-from ..schedules import RMS_NORM
+from tvm_tile.ir import Expr
+from tvm_tile.schedules import RMS_NORM
+
 from .graph import Graph
 from .kernel import Kernel
 from .rows import rows_kernel

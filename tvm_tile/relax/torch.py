@@ -14,8 +14,9 @@ import tvm
 from torch.fx.operator_schemas import normalize_function
 from tvm import relax
 
-from ..ir import Expr
-from ..torch.sdpa import refuse_dropout
+from tvm_tile.ir import Expr
+from tvm_tile.torch.sdpa import refuse_dropout
+
 from .importer import Importer
 from .rewrites import REWRITES
 from .views import dtype_of, shape_of

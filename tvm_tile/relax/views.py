@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tvm import relax
 
-from .. import ir
-from ..ir import Expr
+from tvm_tile import ir
+from tvm_tile.ir import Expr
 
 
 def shape_of(tensor: Expr) -> tuple[Expr, ...]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..lowering.arrays import INTERLEAVED
-from ..schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPlan, plan_attention
-from ..schedules.attention.op import PLACE
-from ..schedules.attention.sizes import Sizes
+from tvm_tile.lowering.arrays import INTERLEAVED
+from tvm_tile.schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPlan, plan_attention
+from tvm_tile.schedules.attention.op import PLACE
+from tvm_tile.schedules.attention.sizes import Sizes
+
 from .call import run
 from .hooks import lift, traced
 from .job import Job

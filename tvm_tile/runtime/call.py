@@ -7,9 +7,10 @@ from typing import Any
 
 import tvm
 
-from .. import sim
-from ..process import undisturbed
-from ..schedules import tuned
+from tvm_tile import sim
+from tvm_tile.process import undisturbed
+from tvm_tile.schedules import tuned
+
 from .job import Job
 from .kernels import function_for
 from .kinds import kind_of

@@ -7,9 +7,10 @@ from typing import Any
 
 import tvm
 
-from ..toolchain import compile_cuda, cuda_arch
-from ..toolchain.fatbin import MAGIC, fatbin
-from ..toolchain.modules import cuda_module
+from tvm_tile.toolchain import compile_cuda, cuda_arch
+from tvm_tile.toolchain.fatbin import MAGIC, fatbin
+from tvm_tile.toolchain.modules import cuda_module
+
 from .objects import require_room
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from .. import ir
-from ..ops import op_attr
-from ..ops.signature import SIGNATURE
-from ..toolchain.nvrtc import compiler_path
-from ..toolchain.wheels import wheel_path
+from tvm_tile import ir
+from tvm_tile.ops import op_attr
+from tvm_tile.ops.signature import SIGNATURE
+from tvm_tile.toolchain.nvrtc import compiler_path
+from tvm_tile.toolchain.wheels import wheel_path
+
 from .places import Place
 
 

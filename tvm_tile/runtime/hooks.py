@@ -12,9 +12,10 @@ from typing import Any
 
 import tvm
 
-from .. import ir
-from ..ir import Buffer
-from ..schedules import hooks
+from tvm_tile import ir
+from tvm_tile.ir import Buffer
+from tvm_tile.schedules import hooks
+
 from .captures import Captures
 from .dtypes import dtype_name
 from .job import Job

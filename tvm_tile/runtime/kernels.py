@@ -7,9 +7,10 @@ from typing import Any
 
 import tvm
 
-from .. import sim, thread_pool
-from ..lowering.expand import describe
-from ..lowering.overlap import DISJOINT
+from tvm_tile import sim, thread_pool
+from tvm_tile.lowering.expand import describe
+from tvm_tile.lowering.overlap import DISJOINT
+
 from . import objects
 from .fingerprint import fingerprint, foreign_lowerings
 from .launches import Launch

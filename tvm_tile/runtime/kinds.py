@@ -13,7 +13,8 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
-from ..lowering.arrays import ALIGNMENT
+from tvm_tile.lowering.arrays import ALIGNMENT
+
 from .dtypes import dtype_name
 from .memory import CPU, CUDA, Device, describer
 from .torch_modes import tracer_finder

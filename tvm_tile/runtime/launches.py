@@ -5,10 +5,11 @@ from dataclasses import dataclass, fields, is_dataclass
 from inspect import isfunction
 from typing import Any
 
-from .. import ir, ops
-from ..lowering.launcher import UNALIGNED
-from ..lowering.schedule import BUILT_IN
-from ..schedules.hooks import filled_in
+from tvm_tile import ir, ops
+from tvm_tile.lowering.launcher import UNALIGNED
+from tvm_tile.lowering.schedule import BUILT_IN
+from tvm_tile.schedules.hooks import filled_in
+
 from .views import View
 
 

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..schedules.matmul_finish import SCALES, working_dtype
-from ..schedules.matmul_op import MATMUL
-from ..schedules.matmul_plan import MatmulPlan, plan_matmul
-from ..schedules.quantized_op import QUANTIZED_MATMUL
-from ..schedules.repack import choose_repack
+from tvm_tile.schedules.matmul_finish import SCALES, working_dtype
+from tvm_tile.schedules.matmul_op import MATMUL
+from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
+from tvm_tile.schedules.quantized_op import QUANTIZED_MATMUL
+from tvm_tile.schedules.repack import choose_repack
+
 from .call import run
 from .hooks import is_function, lift, traced
 from .job import Job

@@ -8,10 +8,11 @@ from typing import Any
 
 import tvm
 
-from .. import sim
-from ..engines import ENGINES, Unsupported
-from ..schedules.devices import EXACT_ARCH
-from ..toolchain.driver import gpu_arch, why_no_gpu
+from tvm_tile import sim
+from tvm_tile.engines import ENGINES, Unsupported
+from tvm_tile.schedules.devices import EXACT_ARCH
+from tvm_tile.toolchain.driver import gpu_arch, why_no_gpu
+
 from .memory import CPU, CUDA, Device
 
 

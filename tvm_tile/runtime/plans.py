@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from ..schedules import tuned
+from tvm_tile.schedules import tuned
 
 P = TypeVar("P")
 

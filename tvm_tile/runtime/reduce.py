@@ -7,12 +7,13 @@ from typing import Any
 import tvm
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..ops.values import to_expr
-from ..schedules import reduce_custom
-from ..schedules.hooks import Template
-from ..schedules.reduce import call_reduce, check_op
-from ..schedules.reduce_plan import ReducePlan, plan_reduce
-from ..schedules.reductions import DTYPES, REDUCTIONS, Reduction, result_dtype
+from tvm_tile.ops.values import to_expr
+from tvm_tile.schedules import reduce_custom
+from tvm_tile.schedules.hooks import Template
+from tvm_tile.schedules.reduce import call_reduce, check_op
+from tvm_tile.schedules.reduce_plan import ReducePlan, plan_reduce
+from tvm_tile.schedules.reductions import DTYPES, REDUCTIONS, Reduction, result_dtype
+
 from .call import run
 from .job import Job
 from .views import View, runs

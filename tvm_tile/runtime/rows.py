@@ -5,10 +5,11 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from ..schedules.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
-from ..schedules.reduce_plan import FEW_ROWS, RowPlan, plan_rows, plan_topk
-from ..schedules.reductions import DTYPES
-from ..schedules.topk import TOPK
+from tvm_tile.schedules.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
+from tvm_tile.schedules.reduce_plan import FEW_ROWS, RowPlan, plan_rows, plan_topk
+from tvm_tile.schedules.reductions import DTYPES
+from tvm_tile.schedules.topk import TOPK
+
 from .call import run
 from .job import Job
 from .reduce import arrange, by_stride, read_input

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tvm
 
-from .. import sim
-from ..engines import Unsupported, engine_for
-from ..toolchain.driver import gpu_arch, why_no_gpu
+from tvm_tile import sim
+from tvm_tile.engines import Unsupported, engine_for
+from tvm_tile.toolchain.driver import gpu_arch, why_no_gpu
+
 from . import places
 from .passable import passable
 from .transfer import as_tensor, call_on

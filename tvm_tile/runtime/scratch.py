@@ -5,8 +5,9 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..lowering.launcher import UNALIGNED
+from tvm_tile import ir
+from tvm_tile.lowering.launcher import UNALIGNED
+
 from .views import View
 
 

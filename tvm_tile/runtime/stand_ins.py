@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import numpy as np
 import tvm
 
-from .. import ir
-from ..ir import Buffer, Expr
-from ..tile.tracing import refuse
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.tile.tracing import refuse
 
 _LAYOUT = {"shape", "ndim", "dtype", "device", "itemsize", "size", "dim", "numel", "is_cuda"}
 """What a call's signature fixes, of an array of NumPy, torch or TVM."""

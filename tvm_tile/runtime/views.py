@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ..lowering.arrays import ALIGNMENT
-from ..tile.ranges import MAX_EXTENT
+from tvm_tile.lowering.arrays import ALIGNMENT
+from tvm_tile.tile.ranges import MAX_EXTENT
+
 from .dtypes import ITEMSIZES
 
 

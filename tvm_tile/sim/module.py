@@ -6,9 +6,10 @@ from typing import Any
 
 import tvm
 
-from ..process import undisturbed
-from ..toolchain.modules import cuda_arch, cuda_source
-from ..toolchain.nvrtc import compile_cuda
+from tvm_tile.process import undisturbed
+from tvm_tile.toolchain.modules import cuda_arch, cuda_source
+from tvm_tile.toolchain.nvrtc import compile_cuda
+
 from .context import Blocks
 from .host import HostCode, Request
 from .kernel import blocks_in_force, decoded, dim3, pack

@@ -7,8 +7,8 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Buffer, Code, Expr, Stmt
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Code, Expr, Stmt
 
 
 def shape_of(tile: Buffer) -> tuple[int, ...]:

@@ -2,9 +2,10 @@
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import call
+
 from .primitives import pure
 
 CHECKED = (

@@ -4,9 +4,9 @@ from typing import Any
 
 import tvm
 
-from .. import ir
-from ..ops import CallEffectKind, op_attr
-from ..ops.signature import SIGNATURE
+from tvm_tile import ir
+from tvm_tile.ops import CallEffectKind, op_attr
+from tvm_tile.ops.signature import SIGNATURE
 
 _EFFECTS = CallEffectKind.UPDATE_STATE, CallEffectKind.EMBED_INFO, CallEffectKind.CONTROL_JUMP
 

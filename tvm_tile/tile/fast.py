@@ -9,8 +9,9 @@ from functools import partial
 
 from tvm import tirx
 
-from ..ir import Expr, dtype_of
-from ..ops import Arguments, call, op_attr
+from tvm_tile.ir import Expr, dtype_of
+from tvm_tile.ops import Arguments, call, op_attr
+
 from .primitives import pure
 
 INSTRUCTIONS: dict[str, tuple[str, float, float]] = {}

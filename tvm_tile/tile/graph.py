@@ -6,8 +6,9 @@ from typing import TypeVar
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+
 from .integers import ARITHMETIC, COMPARISONS, DIVISIONS, SHIFTS
 
 R = TypeVar("R")

@@ -11,9 +11,10 @@ import numpy as np
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Expr, Stmt
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Expr, Stmt
+from tvm_tile.ops import call
+
 from .keys import DESCRIBE
 from .primitives import EDGE, INSIDE, pure
 

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import s_tir, tirx
 
-from .. import ir
-from ..ir import Buffer, Expr, Stmt
-from ..ops import Arguments, arguments
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.ops import Arguments, arguments
+
 from . import primitives
 from .blocks import shape_of
 from .effects import refuse_effects

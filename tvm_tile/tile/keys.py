@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
-from ..ir import Stmt
-from ..ops import Arguments, AttrKey
+from tvm_tile.ir import Stmt
+from tvm_tile.ops import Arguments, AttrKey
 
 
 class Expand(Protocol):

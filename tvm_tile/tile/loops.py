@@ -5,9 +5,10 @@ from typing import Any, Literal
 from tvm import tirx
 from tvm.runtime import ObjectConvertible
 
-from .. import ir
-from ..ir import Expr
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import call
+
 from .primitives import EDGE, LAUNCH, PIPELINE
 from .sharing import compact
 from .snapshots import new_scalar

@@ -9,8 +9,8 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
+from tvm_tile import ir
+from tvm_tile.ir import Expr
 
 _REAL = (
     "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sigmoid erf pow hypot fmod "

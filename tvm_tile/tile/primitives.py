@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Expr, Stmt
-from ..ops import Arguments, CallEffectKind, OpDef, call, op_attr
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.ops import Arguments, CallEffectKind, OpDef, call, op_attr
+
 from .blocks import block, load_block, product_block, shape_of
 from .effects import refuse_effects
 from .keys import EXPAND

@@ -8,9 +8,10 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import call
+
 from . import graph
 from .integers import ARITHMETIC, COMPARISONS, INTEGER, WRAP
 

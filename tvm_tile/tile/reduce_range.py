@@ -5,9 +5,10 @@ from typing import Any
 
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Expr
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.ops import call
+
 from .primitives import REDUCE_RANGE
 from .sources import ScriptValue, Strided, as_now, coordinate
 from .tiles import emit

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Expr
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.ops import call
+
 from . import graph
 from .integers import DIVISIONS, SHIFTS
 from .primitives import pure

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Expr, Stmt
-from ..ops import call, op_attr
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.ops import call, op_attr
+
 from . import graph
 from .primitives import STORE, pure, role_of
 from .sharing import LET

@@ -7,9 +7,10 @@ from typing import Literal
 from tvm import tirx
 from tvm.ir.expr import ExprOperand
 
-from .. import ir
-from ..ir import Buffer, Expr
-from ..ops import call
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.ops import call
+
 from . import snapshots
 from .numbers import number
 from .primitives import FILLED, INSIDE, STRIDED, role_of

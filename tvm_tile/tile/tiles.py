@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NoReturn, TypeAlias
 import tvm
 from tvm import tirx
 
-from .. import ir
-from ..ir import Buffer, Expr
-from ..ops import call
-from ..ops.typecheck import matches
+from tvm_tile import ir
+from tvm_tile.ir import Buffer, Expr
+from tvm_tile.ops import call
+from tvm_tile.ops.typecheck import matches
+
 from . import primitives
 from .numbers import number
 from .sources import Filled, ScriptValue, Strided, check_shape

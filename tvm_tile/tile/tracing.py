@@ -14,8 +14,9 @@ import tvm
 from tvm import tirx
 from tvm.script.parser.core import evaluator
 
-from .. import ir
-from ..ir import Expr, Stmt
+from tvm_tile import ir
+from tvm_tile.ir import Expr, Stmt
+
 from . import graph, numbers
 from .effects import refuse_effects
 from .kernel import is_call_of

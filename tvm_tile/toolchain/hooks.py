@@ -9,7 +9,8 @@ from typing import Any
 import tvm
 from tvm.support import nvcc
 
-from ..process import undisturbed
+from tvm_tile.process import undisturbed
+
 from .driver import gpu_arch, load_runtime
 from .fatbin import fatbin
 from .launches import find_launches

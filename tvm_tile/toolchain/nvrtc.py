@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
-from ..process import undisturbed
+from tvm_tile.process import undisturbed
+
 from .archs import OLDEST, capability
 from .headers import leading_includes, precompile_options
 from .options import compile_options

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import tvm
 
-from ..runtime.call import jobs
-from ..runtime.job import Job
-from ..runtime.kernels import function_for
-from ..runtime.memory import byte_span, tensor_at
-from ..runtime.plans import CHOOSER
-from ..runtime.views import View
-from ..schedules import tuned
+from tvm_tile.runtime.call import jobs
+from tvm_tile.runtime.job import Job
+from tvm_tile.runtime.kernels import function_for
+from tvm_tile.runtime.memory import byte_span, tensor_at
+from tvm_tile.runtime.plans import CHOOSER
+from tvm_tile.runtime.views import View
+from tvm_tile.schedules import tuned
+
 from . import device
 from .candidates import KINDS
 

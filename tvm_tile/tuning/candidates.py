@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..schedules.attention import AttentionPlan, attention_plans
-from ..schedules.attention.plan import attention_fits
-from ..schedules.devices import multiprocessors, shared_room
-from ..schedules.matmul_plan import MatmulPlan, matmul_plans, matmul_shared_bytes, ranked_plans
-from ..schedules.reduce_plan import ReducePlan, RowPlan
-from ..tile.primitives import LARGEST_CLUSTER
-from ..toolchain.archs import has_clusters
+from tvm_tile.schedules.attention import AttentionPlan, attention_plans
+from tvm_tile.schedules.attention.plan import attention_fits
+from tvm_tile.schedules.devices import multiprocessors, shared_room
+from tvm_tile.schedules.matmul_plan import MatmulPlan, matmul_plans, matmul_shared_bytes, ranked_plans
+from tvm_tile.schedules.reduce_plan import ReducePlan, RowPlan
+from tvm_tile.tile.primitives import LARGEST_CLUSTER
+from tvm_tile.toolchain.archs import has_clusters
 
 KINDS = (MatmulPlan, AttentionPlan, ReducePlan, RowPlan)
 _RANKED = 12

@@ -14,11 +14,11 @@ import tvm
 from numpy.typing import NDArray
 from tvm import rpc
 
-from ..runtime import export_library
-from ..runtime.memory import byte_span
-from ..runtime.views import View
-from ..schedules.tuned import Device
-from ..toolchain.driver import arch_of
+from tvm_tile.runtime import export_library
+from tvm_tile.runtime.memory import byte_span
+from tvm_tile.runtime.views import View
+from tvm_tile.schedules.tuned import Device
+from tvm_tile.toolchain.driver import arch_of
 
 _LARGER_THAN_L2 = 2**28
 _REPEATS = 15

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..schedules.tuned import Device
+from tvm_tile.schedules.tuned import Device
 
 
 class Trial(NamedTuple):

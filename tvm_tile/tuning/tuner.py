@@ -14,9 +14,10 @@ from typing import Any, Self
 
 import tvm
 
-from ..runtime import cache, places
-from ..runtime.memory import CUDA
-from ..schedules import tuned
+from tvm_tile.runtime import cache, places
+from tvm_tile.runtime.memory import CUDA
+from tvm_tile.schedules import tuned
+
 from . import device
 from .calls import OpenCall
 from .candidates import Space

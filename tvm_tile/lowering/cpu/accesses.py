@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_instructions import prefetch
-from ...engines.cpu_layout import slope
-from ...engines.cpu_vectors import element_type, lanes_of, run, spread
-from ...ir import Buffer, Code, Expr
-from ...tile.reduce_range import strides_of
+from tvm_tile import ir
+from tvm_tile.engines.cpu_instructions import prefetch
+from tvm_tile.engines.cpu_layout import slope
+from tvm_tile.engines.cpu_vectors import element_type, lanes_of, run, spread
+from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.tile.reduce_range import strides_of
+
 from .numbers import across, convert, lane, like, matched, select
 
 if TYPE_CHECKING:

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ... import ir
-from ...ir import Code, Expr, Stmt
-from ...tile.kernel import Branch, Kernel, Loop, Node
-from ...tile.primitives import READ_ONLY
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.lowering.work import Work
+from tvm_tile.tile.kernel import Branch, Kernel, Loop, Node
+from tvm_tile.tile.primitives import READ_ONLY
+
 from . import accesses
 from .lanes import Lanes
 from .memory import Memory

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...ir import Expr
+from tvm_tile.ir import Expr
+
 from .numbers import Straight, as_type, clamp, convert, is_nan, like, llvm, select
 
 

@@ -7,9 +7,10 @@ from functools import cache, partial
 import numpy as np
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_vectors import element_type, lanes_of
-from ...ir import Expr
+from tvm_tile import ir
+from tvm_tile.engines.cpu_vectors import element_type, lanes_of
+from tvm_tile.ir import Expr
+
 from .numbers import Straight, as_type, clamp, convert, like, llvm, polynomial, select
 
 LN2 = math.log(2)

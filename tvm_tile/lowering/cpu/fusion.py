@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from tvm import tirx
 
-from ... import ir
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.lowering.work import Work
 
 
 def _effects(works: Sequence[Work]) -> tuple[set[Hashable], set[Hashable]]:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_instructions import wrapping
-from ...engines.cpu_vectors import element_type
-from ...ir import Expr
-from ...ops import op_attr
-from ...tile.integers import INTEGER, WRAP
+from tvm_tile import ir
+from tvm_tile.engines.cpu_instructions import wrapping
+from tvm_tile.engines.cpu_vectors import element_type
+from tvm_tile.ir import Expr
+from tvm_tile.ops import op_attr
+from tvm_tile.tile.integers import INTEGER, WRAP
+
 from .numbers import convert, is_nan, like, select
 
 Let = Callable[[Expr], Expr]

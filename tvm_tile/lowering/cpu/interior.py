@@ -6,10 +6,11 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from ... import ir
-from ...ir import Code, Expr
-from ...tile.primitives import INSIDE
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering.work import Work
+from tvm_tile.tile.primitives import INSIDE
+
 from .lanes import Lanes, can_fault
 from .memory import Memory
 

@@ -8,18 +8,19 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu import held_dtype
-from ...engines.cpu_layout import slope
-from ...engines.cpu_vectors import element_type, lanes_of, run, spread, variable
-from ...ir import Code, Expr
-from ...tile.checks import CHECKED
-from ...tile.integers import DIVISIONS, INTEGER, WRAP
-from ...tile.numbers import is_real_function, nearest
-from ...tile.primitives import INSIDE, STRIDED
-from ...tile.sharing import LET
-from .. import checks, lets
-from ..numbers import lowering_of
+from tvm_tile import ir
+from tvm_tile.engines.cpu import held_dtype
+from tvm_tile.engines.cpu_layout import slope
+from tvm_tile.engines.cpu_vectors import element_type, lanes_of, run, spread, variable
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering import checks, lets
+from tvm_tile.lowering.numbers import lowering_of
+from tvm_tile.tile.checks import CHECKED
+from tvm_tile.tile.integers import DIVISIONS, INTEGER, WRAP
+from tvm_tile.tile.numbers import is_real_function, nearest
+from tvm_tile.tile.primitives import INSIDE, STRIDED
+from tvm_tile.tile.sharing import LET
+
 from . import accesses
 from .formats import FORMATS, decode, encode, rounded, saturated
 from .functions import FUNCTIONS

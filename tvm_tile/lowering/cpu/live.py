@@ -6,15 +6,16 @@ from functools import reduce
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu import FEW_LINES
-from ...engines.cpu_layout import Vectors, window_of
-from ...ir import Code, Expr
-from ...ops import arguments
-from ...tile.kernel import Loop, Node, resolve, walk
-from ...tile.primitives import INSIDE, MATRICES, PRODUCT
-from ..schedule import Planned
-from ..work import Work, works
+from tvm_tile import ir
+from tvm_tile.engines.cpu import FEW_LINES
+from tvm_tile.engines.cpu_layout import Vectors, window_of
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering.schedule import Planned
+from tvm_tile.lowering.work import Work, works
+from tvm_tile.ops import arguments
+from tvm_tile.tile.kernel import Loop, Node, resolve, walk
+from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
+
 from .interior import units_in
 from .lanes import Lanes, can_fault
 from .memory import Memory

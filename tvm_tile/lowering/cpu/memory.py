@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu import held_dtype
-from ...engines.cpu_layout import CACHE_LINE, Vectors
-from ...engines.cpu_vectors import lanes_of, run
-from ...engines.instructions import view
-from ...ir import Buffer, Code, Expr, Stmt
-from ...tile.kernel import Kernel
-from ..arrays import UNBOUNDED, Arrays
+from tvm_tile import ir
+from tvm_tile.engines.cpu import held_dtype
+from tvm_tile.engines.cpu_layout import CACHE_LINE, Vectors
+from tvm_tile.engines.cpu_vectors import lanes_of, run
+from tvm_tile.engines.instructions import view
+from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.lowering.arrays import UNBOUNDED, Arrays
+from tvm_tile.tile.kernel import Kernel
+
 from .formats import stored_dtype
 
 IN_REGISTERS = 4

@@ -5,10 +5,10 @@ from typing import Any
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_isa import Isa
-from ...engines.cpu_vectors import bind, element_type, lanes_of, spread, vector_type
-from ...ir import Code, Expr
+from tvm_tile import ir
+from tvm_tile.engines.cpu_isa import Isa
+from tvm_tile.engines.cpu_vectors import bind, element_type, lanes_of, spread, vector_type
+from tvm_tile.ir import Code, Expr
 
 
 def like(value: Expr, number: float) -> Expr:

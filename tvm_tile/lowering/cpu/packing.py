@@ -5,13 +5,14 @@ from functools import reduce
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_instructions import rolled
-from ...engines.cpu_layout import memory_axis
-from ...engines.cpu_microkernel import OFFSETS
-from ...engines.cpu_vectors import bind, lanes_of, run
-from ...ir import Code, Expr
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.engines.cpu_instructions import rolled
+from tvm_tile.engines.cpu_layout import memory_axis
+from tvm_tile.engines.cpu_microkernel import OFFSETS
+from tvm_tile.engines.cpu_vectors import bind, lanes_of, run
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering.work import Work
+
 from . import accesses
 from .interior import round_up, with_interior
 from .lanes import Lanes

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_instructions import prefetch
-from ...engines.cpu_microkernel import LIVE, PREFETCH, READ, WRITE
-from ...engines.cpu_vectors import lanes_of
-from ...ir import Code, Expr, Stmt
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.engines.cpu_instructions import prefetch
+from tvm_tile.engines.cpu_microkernel import LIVE, PREFETCH, READ, WRITE
+from tvm_tile.engines.cpu_vectors import lanes_of
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.lowering.work import Work
+
 from .interior import with_interior
 from .live import Live
 from .memory import Memory

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu import held_dtype
-from ...engines.cpu_instructions import rolled
-from ...engines.cpu_vectors import element_type, lanes_of, run, spread
-from ...ir import Code, Expr
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.engines.cpu import held_dtype
+from tvm_tile.engines.cpu_instructions import rolled
+from tvm_tile.engines.cpu_vectors import element_type, lanes_of, run, spread
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering.work import Work
+
 from .lanes import Lanes
 from .memory import Memory
 from .numbers import convert, select

@@ -6,15 +6,16 @@ from itertools import groupby
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_layout import Vectors
-from ...ir import Code, Expr
-from ...tile.kernel import Assign, Branch, Loop, Node
-from ..arrays import Arrays
-from ..checks import raising
-from ..schedule import Planned
-from ..skeleton import Launch, at_block, block_count, control
-from ..work import Work, works
+from tvm_tile import ir
+from tvm_tile.engines.cpu_layout import Vectors
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering.arrays import Arrays
+from tvm_tile.lowering.checks import raising
+from tvm_tile.lowering.schedule import Planned
+from tvm_tile.lowering.skeleton import Launch, at_block, block_count, control
+from tvm_tile.lowering.work import Work, works
+from tvm_tile.tile.kernel import Assign, Branch, Loop, Node
+
 from . import packing
 from .foreign import element_by_element, set_apart
 from .fusion import fuse

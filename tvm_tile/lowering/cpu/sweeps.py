@@ -6,11 +6,12 @@ from typing import Any
 
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_instructions import rolled
-from ...engines.cpu_vectors import spread
-from ...ir import Code, Expr
-from ..work import Work
+from tvm_tile import ir
+from tvm_tile.engines.cpu_instructions import rolled
+from tvm_tile.engines.cpu_vectors import spread
+from tvm_tile.ir import Code, Expr
+from tvm_tile.lowering.work import Work
+
 from . import accesses
 from .interior import units_in
 from .lanes import Lanes, can_fault

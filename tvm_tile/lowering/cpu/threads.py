@@ -11,9 +11,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ... import ir
-from ...engines.cpu_instructions import take, with_definitions
-from ...ir import Code, Expr, Stmt
+from tvm_tile import ir
+from tvm_tile.engines.cpu_instructions import take, with_definitions
+from tvm_tile.ir import Code, Expr, Stmt
+
 from .memory import Memory
 
 WORKER = "tt.worker"

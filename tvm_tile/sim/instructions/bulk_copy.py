@@ -6,15 +6,16 @@ from math import prod
 
 import numpy as np
 
-from .. import tensor_map
-from ..decoder import Decoder, Run, handles
-from ..errors import Fault
-from ..layouts import swizzle
-from ..machine import Machine
-from ..memory.addresses import RANK_SHIFT, check_alignment
-from ..memory.global_races import Actor
-from ..numbers import DTYPES, UNITS, Array
-from ..syntax import Address, Operand
+from tvm_tile.sim import tensor_map
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.layouts import swizzle
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.memory.addresses import RANK_SHIFT, check_alignment
+from tvm_tile.sim.memory.global_races import Actor
+from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.syntax import Address, Operand
+
 from .atomics import OPERATIONS, Update
 
 _CHUNK = 16

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import Decoder, Reader, Run, handles
-from ..machine import Machine
-from ..numbers import DTYPES, FLOATS, PAIRS, Array, is_float, select
+from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, FLOATS, PAIRS, Array, is_float, select
+
 from .floating import Format
 
 Test = Callable[[Array, Array], Array]

@@ -6,8 +6,21 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..numbers import DTYPES, FLOATS, PAIRS, Array, bits_of, flush, is_float, narrow, saturate, two_sum, widen
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.numbers import (
+    DTYPES,
+    FLOATS,
+    PAIRS,
+    Array,
+    bits_of,
+    flush,
+    is_float,
+    narrow,
+    saturate,
+    two_sum,
+    widen,
+)
+
 from .floating import ROUNDINGS
 
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}

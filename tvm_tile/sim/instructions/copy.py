@@ -6,11 +6,12 @@ nobody knows of until a wait, so touching the data early is an error whatever th
 
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..errors import Fault
-from ..machine import Machine
-from ..memory.global_races import Actor
-from ..syntax import Register
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.memory.global_races import Actor
+from tvm_tile.sim.syntax import Register
+
 from .mbarrier import Target
 
 

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..errors import Fault
-from ..machine import Machine
-from ..memory.addresses import LOCAL_WINDOW
-from ..syntax import Symbol
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.memory.addresses import LOCAL_WINDOW
+from tvm_tile.sim.syntax import Symbol
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(?:h*|(l*))([diuoxXcspeEfFgG%])")
 

@@ -5,11 +5,22 @@ from functools import reduce
 
 import numpy as np
 
-from ..approximations import approximation
-from ..decoder import Decoder, Reader, Run, handles
-from ..machine import Machine
-from ..numbers import FLOATS, PAIRS, Array, bits_of, flush, narrow, saturate, two_product, two_sum, widen
-from ..syntax import Operand, Register
+from tvm_tile.sim.approximations import approximation
+from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import (
+    FLOATS,
+    PAIRS,
+    Array,
+    bits_of,
+    flush,
+    narrow,
+    saturate,
+    two_product,
+    two_sum,
+    widen,
+)
+from tvm_tile.sim.syntax import Operand, Register
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 

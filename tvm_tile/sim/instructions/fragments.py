@@ -5,12 +5,13 @@ from functools import cache
 
 import numpy as np
 
-from ..decoder import Decoder
-from ..layouts import fragment
-from ..machine import Machine
-from ..numbers import DTYPES, UNITS, Array, bits_of, widen
-from ..syntax import Operand, Register
-from ..threads import WARP
+from tvm_tile.sim.decoder import Decoder
+from tvm_tile.sim.layouts import fragment
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, UNITS, Array, bits_of, widen
+from tvm_tile.sim.syntax import Operand, Register
+from tvm_tile.sim.threads import WARP
+
 from .warp import whole_units
 
 _CACHED_OPERANDS = 48

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from ..decoder import Decoder, Reader, Run, handles
-from ..machine import Machine
-from ..numbers import DTYPES, Array, bits_of
-from ..syntax import CARRY
+from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, Array, bits_of
+from tvm_tile.sim.syntax import CARRY
 
 _INT32 = np.iinfo(np.int32)
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..machine import Machine
-from ..numbers import DTYPES, UNITS
-from ..syntax import Address, Symbol
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, UNITS
+from tvm_tile.sim.syntax import Address, Symbol
+
 from .spaces import Space, let_others_run
 
 SCOPES = ("cta", "cluster", "gpu", "sys")

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ..decoder import Decoder, Gate, Run, handles
-from ..machine import Machine
-from ..numbers import DTYPES, UNITS, Array
-from ..syntax import Address, Operand, Symbol
+from tvm_tile.sim.decoder import Decoder, Gate, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.syntax import Address, Operand, Symbol
+
 from .spaces import Space
 
 

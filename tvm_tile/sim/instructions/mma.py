@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..machine import Machine
-from ..numbers import UNITS, Array
-from ..threads import WARP
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.threads import WARP
+
 from .fragments import Fragment, layout
 from .spaces import Space
 from .warp import converge, whole_units

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..machine import Machine
-from ..memory.addresses import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, WINDOW_SHIFT
-from ..numbers import DTYPES, UNITS, Array
-from ..syntax import Vector
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.memory.addresses import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, WINDOW_SHIFT
+from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.syntax import Vector
 
 # Constants and parameters are arrays like any other, so their addresses are already generic.
 _WINDOWS = {"shared": SHARED_WINDOW, "shared::cta": SHARED_WINDOW, "shared::cluster": SHARED_WINDOW}

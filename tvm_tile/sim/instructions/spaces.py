@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..decoder import Decoder, Gate
-from ..errors import Fault
-from ..machine import Machine
-from ..memory.addresses import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_SHIFT
-from ..memory.global_races import Actor
-from ..numbers import UNITS, Array
+from tvm_tile.sim.decoder import Decoder, Gate
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.memory.addresses import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_SHIFT
+from tvm_tile.sim.memory.global_races import Actor
+from tvm_tile.sim.numbers import UNITS, Array
 
 _NAMES = {"shared": "shared", "shared::cta": "shared", "shared::cluster": "cluster", "local": "local"}
 _NAMES |= dict.fromkeys(("global", "const", "param", "param::entry"), "global")

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from ..barriers import BARRIERS, Barrier
-from ..decoder import Decoder, Gate, Run, handles
-from ..errors import Fault
-from ..machine import Machine
-from ..numbers import Array
-from ..threads import WARP, WARPGROUP
+from tvm_tile.sim.barriers import BARRIERS, Barrier
+from tvm_tile.sim.decoder import Decoder, Gate, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.threads import WARP, WARPGROUP
+
 from .load_store import SCOPES
 from .spaces import let_others_run
 from .warp import converge, member_mask, whole_units

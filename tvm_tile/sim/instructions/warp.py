@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ..decoder import Decoder, Gate, Reader, Run, handles
-from ..errors import Fault
-from ..machine import Machine
-from ..numbers import DTYPES, Array
-from ..syntax import Operand
-from ..threads import WARP, warp_bits
+from tvm_tile.sim.decoder import Decoder, Gate, Reader, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, Array
+from tvm_tile.sim.syntax import Operand
+from tvm_tile.sim.threads import WARP, warp_bits
 
 _ALL_LANES = 0xFFFFFFFF
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}

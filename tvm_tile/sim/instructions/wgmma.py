@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..decoder import Decoder, Reader, Run, handles
-from ..errors import Fault
-from ..layouts import descriptor_chunks
-from ..machine import Machine
-from ..numbers import DTYPES, Array
-from ..syntax import Operand, Register, Vector
-from ..threads import WARP, WARPGROUP
+from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.layouts import descriptor_chunks
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.numbers import DTYPES, Array
+from tvm_tile.sim.syntax import Operand, Register, Vector
+from tvm_tile.sim.threads import WARP, WARPGROUP
+
 from .fragments import Fragment, as_factor, layout
 from .mma import aligned, matrix_shape
 from .warp import whole_units

@@ -4,13 +4,14 @@ from functools import cache
 
 import numpy as np
 
-from ..decoder import Decoder, Run, handles
-from ..errors import Fault
-from ..machine import Machine
-from ..memory.addresses import check_alignment
-from ..numbers import DTYPES, UNITS, Array
-from ..syntax import Operand
-from ..threads import WARP
+from tvm_tile.sim.decoder import Decoder, Run, handles
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.machine import Machine
+from tvm_tile.sim.memory.addresses import check_alignment
+from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.syntax import Operand
+from tvm_tile.sim.threads import WARP
+
 from .fragments import Fragment, Layout, layout
 from .mma import aligned, matrix_shape, product
 from .spaces import Space

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..errors import Fault
-from ..numbers import Array
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.numbers import Array
 
 WINDOW_SHIFT = 42
 SHARED_WINDOW = 1 << WINDOW_SHIFT

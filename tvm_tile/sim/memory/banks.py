@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..numbers import Array
+from tvm_tile.sim.numbers import Array
 
 
 def count_conflicts(addresses: Array, size: int, lanes: Array) -> int:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..errors import Fault
-from ..launch import Launch
-from ..numbers import UNITS, Array
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.launch import Launch
+from tvm_tile.sim.numbers import UNITS, Array
+
 from .addresses import WINDOW_SHIFT, check_alignment, differs
 from .arrays import Arrays, Region
 from .global_races import Actor, GlobalRaces

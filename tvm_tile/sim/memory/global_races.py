@@ -14,11 +14,12 @@ from typing import Literal
 
 import numpy as np
 
-from ..clocks import AGENT_MASK, TIME_SHIFT, Clocks
-from ..errors import Fault
-from ..launch import Launch
-from ..numbers import Array
-from ..threads import unravel
+from tvm_tile.sim.clocks import AGENT_MASK, TIME_SHIFT, Clocks
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.launch import Launch
+from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.threads import unravel
+
 from .access_table import AccessTable
 from .arrays import Region
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ..errors import Fault
-from ..numbers import UNITS, Array
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.numbers import UNITS, Array
+
 from .addresses import check_alignment
 from .arrays import POISON
 

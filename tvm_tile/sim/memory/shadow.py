@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..clocks import AGENT_MASK, TIME_SHIFT
-from ..numbers import Array
+from tvm_tile.sim.clocks import AGENT_MASK, TIME_SHIFT
+from tvm_tile.sim.numbers import Array
 
 LINE = 16
 _MIXED = -1

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..clocks import ATOMIC, UNFENCED, Clocks
-from ..errors import Fault
-from ..numbers import UNITS, Array
-from ..threads import WARP, Batch
+from tvm_tile.sim.clocks import ATOMIC, UNFENCED, Clocks
+from tvm_tile.sim.errors import Fault
+from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.threads import WARP, Batch
+
 from .addresses import RANK_SHIFT, check_alignment, differs
 from .shadow import LINE, LastReads, LastWrites
 
