@@ -170,6 +170,10 @@ def is_call(node: Any, op: Any) -> bool:
     return isinstance(node, Call) and bool(node.op.same_as(op))
 
 
+def is_call_of(stmt: Stmt, op: Any) -> bool:
+    return isinstance(stmt, tirx.Evaluate) and is_call(stmt.value, op)
+
+
 def collect(node: Any, kind: Any) -> list[Any]:
     """Every node of a type under `node`, in order."""
     found: list[Any] = []

@@ -9,10 +9,10 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Step, steps
 from tvm_tile.ops import OpDef, arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import load_block, shape_of
-from tvm_tile.tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, is_call_of, steps
 from tvm_tile.tile.keys import EXPAND
 
 BOUNCE = (
@@ -58,7 +58,7 @@ def scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
     def is_only_multiplied(tile: Buffer) -> bool:
         uses = [step for step in steps(nodes) if ir.mentions(step.stmt, tile)]
         others = [step for step in uses if _row_factor(kernel, step) is None]
-        return bool(others) and all(is_call_of(step.stmt, primitives.PRODUCT) for step in others)
+        return bool(others) and all(ir.is_call_of(step.stmt, primitives.PRODUCT) for step in others)
 
     def rewritten(part: list[Node]) -> list[Node]:
         return [new for node in part for new in replacements(node)]
@@ -80,7 +80,7 @@ def scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
 
 def _row_factor(kernel: Kernel, step: Step) -> Expr | None:
     """The factor, if the step is `tile[i, j] *= factor` in float32, and that comes from RowWise values."""
-    if not is_call_of(step.stmt, primitives.LOAD):
+    if not ir.is_call_of(step.stmt, primitives.LOAD):
         return None
     args = arguments(step.stmt.value)
     if not isinstance(args.value, tirx.Mul) or ir.dtype_of(args.value) != "float32":

@@ -6,10 +6,10 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
+from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, steps, walk
 from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
-from tvm_tile.tile.kernel import Assign, Branch, Kernel, Loop, is_call_of, steps, walk
 
 from .cpu_isa import isa_of
 from .cpu_layout import Lines, Vectors, memory_axis, slope, window_of
@@ -124,7 +124,7 @@ def _place_operands(kernel: Kernel, vectors: Vectors) -> None:
 
     # A user's own primitive may read an operand, and must then find its elements.
     own = [primitives.PRODUCT, *primitives.DECLARE.values()]
-    others = [step.stmt for step in steps(kernel.body) if not any(is_call_of(step.stmt, op) for op in own)]
+    others = [step.stmt for step in steps(kernel.body) if not any(ir.is_call_of(step.stmt, op) for op in own)]
     is_private = uses.keys().isdisjoint(kernel.tiles_in(others))
     paired = is_private and all(map(fills_pairs, uses))
     # Unsigned bytes need a correction, which costs as much as one more narrow line.

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, Protocol
 import tvm_ffi
 
 from tvm_tile import ir
+from tvm_tile.kernel.tree import Kernel, TileInfo
 from tvm_tile.ops import Arguments, AttrKey
 from tvm_tile.tile import primitives
-from tvm_tile.tile.kernel import Kernel, TileInfo
 from tvm_tile.toolchain.archs import OLDEST, capability
 
 from .intrinsics import Product

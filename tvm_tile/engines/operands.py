@@ -7,9 +7,9 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node, Step, TileInfo, resolve, steps
 from tvm_tile.ops import arguments
 from tvm_tile.tile import primitives
-from tvm_tile.tile.kernel import Branch, Kernel, Loop, Node, Step, TileInfo, resolve, steps
 
 
 def _rewrite_calls(nodes: list[Node], change: Callable[[Expr], Expr | None]) -> list[Node]:

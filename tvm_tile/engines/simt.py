@@ -7,10 +7,10 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import product_step
-from tvm_tile.tile.kernel import Kernel
 from tvm_tile.toolchain.archs import has_clusters
 
 from .engine import FLOAT8, HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of

@@ -4,10 +4,10 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code
+from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
-from tvm_tile.tile.kernel import Kernel
 
 from .engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from .fragments import check_depth

@@ -8,10 +8,10 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import load_block, shape_of
-from tvm_tile.tile.kernel import Kernel
 from tvm_tile.toolchain.archs import capability
 
 from . import bounce, layout

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.instructions import view
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
-from tvm_tile.tile.kernel import resolve
+from tvm_tile.kernel.tree import resolve
 from tvm_tile.tile.reduce_range import strides_of
 
 ALIGNMENT = 16

@@ -12,7 +12,8 @@ from tvm_tile import ir
 from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import sync_block, thread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Assign, Loop, Node, resolve, walk
+from tvm_tile.kernel.steps import Work, is_kind, touched
+from tvm_tile.kernel.tree import Assign, Loop, Node, resolve, walk
 from tvm_tile.toolchain.archs import capability
 
 from . import dependent_launch
@@ -23,7 +24,6 @@ from .memory import Memory
 from .schedule import Planned
 from .skeleton import Launch, at_block, block_count, control, cuda_kernel, iterate
 from .threads import compute
-from .work import Work, is_kind, touched
 
 
 def lower(planned: Planned, arrays: Arrays, target: Any) -> Launch:

@@ -9,7 +9,8 @@ from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import ptx, sync_warp
 from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Loop, Node
+from tvm_tile.kernel.steps import Work, is_kind, is_zero_fill, touched, works
+from tvm_tile.kernel.tree import Loop, Node
 
 from .lifetimes import Lifetime
 from .memory import Memory
@@ -20,7 +21,6 @@ from .rotation import Rotation
 from .skeleton import control, iterate
 from .threads import compute
 from .tma import TensorMaps, fence
-from .work import Work, is_kind, is_zero_fill, touched, works
 
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'

@@ -10,13 +10,13 @@ from tvm_tile import ir
 from tvm_tile.engines.instructions import move, predicate, ptx, view
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Loop, resolve
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Loop, resolve
 from tvm_tile.tile.primitives import STRIDED
 from tvm_tile.tile.reduce_range import strides_of
 
 from .arrays import UNBOUNDED, Window
 from .memory import Memory
-from .work import Work
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.instructions import lane, move, ptx, view
 from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
 from tvm_tile.tile.reduce_range import strides_of
 
 from .arrays import Window
 from .copies import Chunks, Vectors, line_at
 from .memory import Memory, Region
-from .work import Work
 
 
 def copy_out(

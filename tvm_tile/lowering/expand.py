@@ -9,13 +9,12 @@ from tvm import s_tir, tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.kernel.read_bounds import guard_lets, guard_primitive
+from tvm_tile.kernel.tree import OP, Assign, Branch, Kernel, Loop, Node, Step, read_kernel
 from tvm_tile.ops import arguments, call
 from tvm_tile.tile.integers import define_integers
-from tvm_tile.tile.kernel import OP, Assign, Branch, Kernel, Loop, Node, Step, is_call_of, read_kernel
 from tvm_tile.tile.keys import DESCRIBE, EXPAND
 from tvm_tile.tile.primitives import LAUNCH
-
-from .reads import guard_lets, guard_primitive
 
 GRID = "tt.grid"
 """The annotation of a kernel's outermost loop. Its value names the kernel's block."""
@@ -81,13 +80,15 @@ def replace_kernels(body: Stmt, change: Callable[[Kernel], Stmt]) -> Stmt:
     def replace(sequence: Stmt) -> Stmt:
         result, rest = [], iter(ir.statements(sequence))
         for stmt in rest:
-            result.append(change(read_kernel(stmt, next(rest, None))) if is_call_of(stmt, LAUNCH) else stmt)
+            result.append(
+                change(read_kernel(stmt, next(rest, None))) if ir.is_call_of(stmt, LAUNCH) else stmt
+            )
         return ir.seq(result)
 
     for sequence in ir.collect(body, tirx.SeqStmt):
         for stmt, nest in pairwise(ir.statements(sequence)):
-            if is_call_of(stmt, LAUNCH) and any(
-                is_call_of(each, LAUNCH) for each in ir.collect(nest, tirx.Evaluate)
+            if ir.is_call_of(stmt, LAUNCH) and any(
+                ir.is_call_of(each, LAUNCH) for each in ir.collect(nest, tirx.Evaluate)
             ):
                 raise ValueError("tt.grid cannot be nested, and a whole op cannot be called inside one")
     body = ir.rewrite(body, tirx.SeqStmt, replace)

@@ -12,8 +12,9 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.engines import Unsupported
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.kernel.steps import open_body, works
+from tvm_tile.kernel.tree import read_body, scalar_code
 from tvm_tile.ops import op_attr
-from tvm_tile.tile.kernel import read_body, scalar_code
 from tvm_tile.tile.primitives import EDGE, FILLED, INSIDE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
 from tvm_tile.toolchain.archs import limits
@@ -23,7 +24,6 @@ from .arrays import Arrays
 from .running import defer_sums
 from .schedule import Planned
 from .skeleton import Launch
-from .work import open_body, works
 
 UNALIGNED = "tt.unaligned"
 """A function attribute: the names of the arrays that may be unaligned. The caller vouches for the rest,

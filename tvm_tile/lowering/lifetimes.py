@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from tvm_tile import ir
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Expr
-from tvm_tile.tile.kernel import Assign, Branch, Loop, Node, resolve, walk
+from tvm_tile.kernel.steps import Work, is_kind, touched, works
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, resolve, walk
 
 from . import tma
 from .memory import Memory
 from .rings import Ring
 from .stores import PIECE_BYTES, staging_room
-from .work import Work, is_kind, touched, works
 
 
 @dataclass(frozen=True)

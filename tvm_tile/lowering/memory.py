@@ -12,12 +12,12 @@ from tvm_tile.engines import Arrangement
 from tvm_tile.engines import instructions as ops
 from tvm_tile.engines.storage import Fragments, Registers, Shared
 from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import arguments
-from tvm_tile.tile.kernel import Kernel
 from tvm_tile.tile.primitives import STRIDED
 
 from .arrays import Arrays, Window
-from .work import Work
 
 SHARED_ALIGNMENT = 1024
 

@@ -5,10 +5,10 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Assign, Node
+from tvm_tile.kernel.steps import works
+from tvm_tile.kernel.tree import Assign, Node
 
 from .memory import Memory
-from .work import works
 
 NEED = '__forceinline__ __device__ void tt_need(int r) { asm volatile("" :: "r"(r) : "memory"); }\n'
 

@@ -6,14 +6,14 @@ from itertools import takewhile
 from tvm_tile import ir
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Assign, Node
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Assign, Node
 
 from . import dependent_launch
 from .memory import Memory
 from .ordering import Idle, need_scalars
 from .rings import Ring, by_one_producer
 from .skeleton import control
-from .work import Work
 
 
 @dataclass(frozen=True)

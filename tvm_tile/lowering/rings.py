@@ -7,13 +7,13 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.instructions import elect, lane, ptx, thread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Loop, resolve
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Loop, resolve
 from tvm_tile.tile.primitives import OPERANDS
 
 from . import copies, tma
 from .memory import Memory
 from .short_rows import ShortRows
-from .work import Work
 
 PRODUCERS = 128
 """The threads that fill a slot when TMA cannot."""

@@ -12,11 +12,11 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Assign, Loop, Node, walk
+from tvm_tile.kernel.steps import Work, is_kind, touched, works
+from tvm_tile.kernel.tree import Assign, Loop, Node, walk
 
 from .rings import Ring
 from .skeleton import iterate
-from .work import Work, is_kind, touched, works
 
 if TYPE_CHECKING:
     from .consumer import Consumer, Group

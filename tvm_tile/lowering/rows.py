@@ -9,11 +9,11 @@ from tvm_tile import ir
 from tvm_tile.engines.instructions import lane, sync_block, thread
 from tvm_tile.engines.layout import Layout
 from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
 
 from .cluster import Cluster, Exchange, from_word, to_word, word_dtype
 from .cuda_functions import reduce_warp
 from .memory import Memory
-from .work import Work
 
 FEW_PARTS = 8
 """Every thread reads up to this many parts of a row itself. More are dealt out to a warp's lanes."""

@@ -7,11 +7,11 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.layout import Layout
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Kernel, Loop, Node
+from tvm_tile.kernel.steps import Work, is_zero_fill, touched, works
+from tvm_tile.kernel.tree import Kernel, Loop, Node
 
 from .memory import Memory
 from .rows import Reduction
-from .work import Work, is_zero_fill, touched, works
 
 WORTH_A_BRANCH = 32
 """A thread that holds this many elements of a tile tests the factors before it scales them."""

@@ -9,14 +9,14 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.engines import SCHEDULE, Arrangement, Engine, choose
 from tvm_tile.ir import Expr, Stmt
+from tvm_tile.kernel.tree import Kernel
+from tvm_tile.kernel.verifier import check_own_primitive
+from tvm_tile.kernel.window_bounds import guard_windows
 from tvm_tile.ops import arguments
 from tvm_tile.tile.integers import define_integers
-from tvm_tile.tile.kernel import Kernel
 from tvm_tile.tile.primitives import PRODUCT
 
 from .expand import GRID, describe, expand, join_sizes, replace_kernels
-from .origins import guard_windows
-from .own_primitives import check_own_primitive
 
 TENSORIZED = "tt.tensorized"
 """The annotation of a step's block once an engine has scheduled it."""

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.instructions import ptx, sync_block, thread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.tile.kernel import Loop, resolve, walk
+from tvm_tile.kernel.tree import Loop, resolve, walk
 
 from . import tma
 from .memory import Memory, Region

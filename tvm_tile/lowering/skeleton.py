@@ -9,7 +9,8 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.instructions import THREAD
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.tile.kernel import STAGES, Assign, Branch, Kernel, Loop, Node, walk
+from tvm_tile.kernel.steps import works
+from tvm_tile.kernel.tree import STAGES, Assign, Branch, Kernel, Loop, Node, walk
 from tvm_tile.tile.primitives import EDGE
 
 from .checks import with_assertions
@@ -17,7 +18,6 @@ from .cuda_functions import mark
 from .lets import in_threads
 from .memory import Memory
 from .numbers import spell_out
-from .work import works
 
 
 @dataclass(frozen=True)

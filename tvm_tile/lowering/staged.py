@@ -7,9 +7,9 @@ from tvm_tile.engines.instructions import lane, ptx, view
 from tvm_tile.engines.layout import Layout, mma_operand
 from tvm_tile.engines.storage import Dense, Shared
 from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.kernel.steps import Work
 
 from .memory import Memory
-from .work import Work
 
 
 def map_with_matrices(memory: Memory, work: Work, layout: Layout) -> Code | None:

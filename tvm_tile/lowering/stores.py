@@ -10,6 +10,7 @@ from tvm_tile.engines.instructions import elect, lane, ptx, sync_warp, view
 from tvm_tile.engines.layout import MMA, Layout, moved
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work, works
 from tvm_tile.toolchain.archs import limits
 
 from . import tma
@@ -17,7 +18,6 @@ from .arrays import Window
 from .copies import write_run
 from .copy_out import copy_out
 from .memory import Memory, Region
-from .work import Work, works
 
 BAND = 16
 """Rows that a warp passes through shared memory at once."""

@@ -8,7 +8,8 @@ from tvm_tile.engines.instructions import move, ptx, sync_block, sync_warp
 from tvm_tile.engines.layout import Layout, moved
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.tile.kernel import Loop, Node, scalar_code, walk
+from tvm_tile.kernel.steps import Work, works
+from tvm_tile.kernel.tree import Loop, Node, scalar_code, walk
 
 from .cluster import Cluster
 from .copies import write_run
@@ -18,7 +19,6 @@ from .running import own_sums, total_sums, unless_by_one
 from .staged import map_with_matrices
 from .stores import store
 from .tma import TensorMaps
-from .work import Work, works
 
 STORE_BARRIER = 15
 """A named barrier of the threads that compute a tile. A second team has the one before."""

@@ -7,6 +7,7 @@ from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import ptx, sync_block, thread
 from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import works
 
 from . import dependent_launch, tma
 from .arrays import Arrays
@@ -21,7 +22,6 @@ from .rotation import Carry
 from .schedule import Planned
 from .skeleton import Launch, at_block, block_count, cuda_kernel
 from .stores import finish_tma_stores, staging_bytes
-from .work import works
 
 REGISTERS = {256: (40, 232), 384: (32, 160)}
 """For a number of consumer threads, how the register file is shared: (each producer, each consumer)."""

@@ -19,7 +19,6 @@ from tvm_tile.ir import Expr, Stmt
 
 from . import graph, numbers
 from .effects import refuse_effects
-from .kernel import is_call_of
 from .primitives import LAUNCH
 from .sharing import compact
 
@@ -53,7 +52,7 @@ def is_tracing() -> bool:
 
 def in_kernel() -> bool:
     """Whether the body of a `tt.grid` is being written."""
-    return any(is_call_of(stmts[-1], LAUNCH) for stmts in _open_statements() if stmts)
+    return any(ir.is_call_of(stmts[-1], LAUNCH) for stmts in _open_statements() if stmts)
 
 
 def refuse(message: str) -> Exception:

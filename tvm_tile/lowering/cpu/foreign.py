@@ -6,8 +6,8 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.lowering.work import Work
-from tvm_tile.tile.kernel import Branch, Kernel, Loop, Node
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node
 from tvm_tile.tile.primitives import READ_ONLY
 
 from . import accesses

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.lowering.work import Work
+from tvm_tile.kernel.steps import Work
 
 
 def _effects(works: Sequence[Work]) -> tuple[set[Hashable], set[Hashable]]:

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.lowering.work import Work
+from tvm_tile.kernel.steps import Work
 from tvm_tile.tile.primitives import INSIDE
 
 from .lanes import Lanes, can_fault

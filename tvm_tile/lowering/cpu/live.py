@@ -10,10 +10,10 @@ from tvm_tile import ir
 from tvm_tile.engines.cpu import FEW_LINES
 from tvm_tile.engines.cpu_layout import Vectors, window_of
 from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work, works
+from tvm_tile.kernel.tree import Loop, Node, resolve, walk
 from tvm_tile.lowering.schedule import Planned
-from tvm_tile.lowering.work import Work, works
 from tvm_tile.ops import arguments
-from tvm_tile.tile.kernel import Loop, Node, resolve, walk
 from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
 
 from .interior import units_in

@@ -10,8 +10,8 @@ from tvm_tile.engines.cpu_layout import CACHE_LINE, Vectors
 from tvm_tile.engines.cpu_vectors import lanes_of, run
 from tvm_tile.engines.instructions import view
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.kernel.tree import Kernel
 from tvm_tile.lowering.arrays import UNBOUNDED, Arrays
-from tvm_tile.tile.kernel import Kernel
 
 from .formats import stored_dtype
 

@@ -11,7 +11,7 @@ from tvm_tile.engines.cpu_layout import memory_axis
 from tvm_tile.engines.cpu_microkernel import OFFSETS
 from tvm_tile.engines.cpu_vectors import bind, lanes_of, run
 from tvm_tile.ir import Code, Expr
-from tvm_tile.lowering.work import Work
+from tvm_tile.kernel.steps import Work
 
 from . import accesses
 from .interior import round_up, with_interior

@@ -9,7 +9,7 @@ from tvm_tile.engines.cpu_instructions import prefetch
 from tvm_tile.engines.cpu_microkernel import LIVE, PREFETCH, READ, WRITE
 from tvm_tile.engines.cpu_vectors import lanes_of
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.lowering.work import Work
+from tvm_tile.kernel.steps import Work
 
 from .interior import with_interior
 from .live import Live

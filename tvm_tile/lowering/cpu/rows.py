@@ -9,7 +9,7 @@ from tvm_tile.engines.cpu import held_dtype
 from tvm_tile.engines.cpu_instructions import rolled
 from tvm_tile.engines.cpu_vectors import element_type, lanes_of, run, spread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.lowering.work import Work
+from tvm_tile.kernel.steps import Work
 
 from .lanes import Lanes
 from .memory import Memory

@@ -9,12 +9,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.cpu_layout import Vectors
 from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work, works
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node
 from tvm_tile.lowering.arrays import Arrays
 from tvm_tile.lowering.checks import raising
 from tvm_tile.lowering.schedule import Planned
 from tvm_tile.lowering.skeleton import Launch, at_block, block_count, control
-from tvm_tile.lowering.work import Work, works
-from tvm_tile.tile.kernel import Assign, Branch, Loop, Node
 
 from . import packing
 from .foreign import element_by_element, set_apart

@@ -10,7 +10,7 @@ from tvm_tile import ir
 from tvm_tile.engines.cpu_instructions import rolled
 from tvm_tile.engines.cpu_vectors import spread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.lowering.work import Work
+from tvm_tile.kernel.steps import Work
 
 from . import accesses
 from .interior import units_in

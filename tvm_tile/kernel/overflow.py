@@ -14,10 +14,11 @@ from tvm.sym.analyzer import ConstIntBound
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.tile.kernel import Kernel, Loop, resolve
 from tvm_tile.tile.ranges import Known, Range, is_within, limits, widen
 from tvm_tile.tile.sharing import inline, share
 from tvm_tile.tile.sources import coordinate
+
+from .tree import Kernel, Loop, resolve
 
 _OUTSIDE_EITHER_WAY = -(2**31) - 2**15, 2**32 - 2**15
 """An origin in this range that wraps is outside every array, as it would be if it did not."""

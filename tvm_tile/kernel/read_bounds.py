@@ -9,8 +9,9 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.ir import Expr, Stmt
 from tvm_tile.tile import graph
-from tvm_tile.tile.kernel import Kernel
 from tvm_tile.tile.sharing import LET
+
+from .tree import Kernel
 
 
 def is_within(index: Expr, extent: Expr) -> Expr:

@@ -11,13 +11,12 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.ops import Arguments, arguments
-
-from . import primitives
-from .blocks import shape_of
-from .effects import refuse_effects
-from .keys import EXPAND
-from .numbers import check_functions
-from .snapshots import drop_needless, written
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.effects import refuse_effects
+from tvm_tile.tile.keys import EXPAND
+from tvm_tile.tile.numbers import check_functions
+from tvm_tile.tile.snapshots import drop_needless, written
 
 STAGES = "tt.stages"
 """The annotation of a pipelined loop."""
@@ -157,10 +156,6 @@ def resolve(value: Any, definitions: dict[Buffer, Expr]) -> Any:
     return ir.rewrite(value, ir.Load, lambda load: definitions.get(load.source, load))
 
 
-def is_call_of(stmt: Stmt, op: Any) -> bool:
-    return isinstance(stmt, tirx.Evaluate) and ir.is_call(stmt.value, op)
-
-
 def read_kernel(launch: Stmt, nest: Stmt) -> Kernel:
     """The kernel that a `tt.launch` statement and the loops after it describe."""
     kernel = Kernel(arguments(launch.value))
@@ -212,9 +207,9 @@ def read_body(kernel: Kernel, code: ir.Code) -> list[Node]:
     for stmt in ir.statements(code):
         if stages is not None and not isinstance(stmt, tirx.For | tirx.AllocBuffer | tirx.BufferStore):
             raise ValueError("tt.pipeline(...) must be used as the range of a for loop")
-        if is_call_of(stmt, primitives.PIPELINE):
+        if ir.is_call_of(stmt, primitives.PIPELINE):
             stages = arguments(stmt.value).stages
-        elif is_call_of(stmt, primitives.REDUCE_RANGE):
+        elif ir.is_call_of(stmt, primitives.REDUCE_RANGE):
             if kernel.walk not in (None, arguments(stmt.value)):
                 raise ValueError(
                     "the ReduceRanges of one kernel must agree in outputs, threads, vector and cluster"

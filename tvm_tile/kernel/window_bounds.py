@@ -13,13 +13,13 @@ from tvm_tile.ir import Expr
 from tvm_tile.ops import call
 from tvm_tile.tile import graph, primitives
 from tvm_tile.tile.blocks import shape_of
-from tvm_tile.tile.kernel import Assign, Branch, Kernel, Loop, Node, Step, resolve, scalar_code, steps
 from tvm_tile.tile.primitives import DECLARE, INSIDE, LOAD, STORE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
 from tvm_tile.tile.sharing import LET
 
-from . import reads
+from . import read_bounds
 from .overflow import Overflow
+from .tree import Assign, Branch, Kernel, Loop, Node, Step, resolve, scalar_code, steps
 
 
 def guard_windows(kernel: Kernel, on_host: bool) -> None:
@@ -83,7 +83,7 @@ class _Guard:
     def assignment(self, store: ir.Stmt) -> Node:
         element = store.buffer[tuple(self.value(self.overflow.exact(each)) for each in store.indices)]
         node = Assign(ir.assign(element, self.value(self.overflow.scalar(store.value))))
-        tests = reads.range_tests(element, self.proves)
+        tests = read_bounds.range_tests(element, self.proves)
         return Branch(ir.all_of(tests), [node], []) if tests else node
 
     def step(self, step: Expr) -> Expr:
@@ -119,7 +119,7 @@ class _Guard:
             return self.window(node, is_target=False)
         if ir.is_call(node, LET):
             node = ir.replace_calls(node, STRIDED, lambda each: self.window(each, is_target=False))
-            return reads.guard_lets(self.kernel, node)
+            return read_bounds.guard_lets(self.kernel, node)
         parts = graph.operands(node)
         if isinstance(node, ir.Load):
             parts = [self.overflow.exact(each) for each in parts]
@@ -136,8 +136,8 @@ class _Guard:
         if not isinstance(node, ir.Load):
             return node
         if not self.conditions:
-            reads.refuse_outside(node)
-        return reads.guarded(self.kernel, node, self.proves)
+            read_bounds.refuse_outside(node)
+        return read_bounds.guarded(self.kernel, node, self.proves)
 
     def window(self, window: Expr, is_target: bool) -> Expr:
         element, inside, fill = self.overflow.window(window).args
@@ -149,7 +149,7 @@ class _Guard:
             ends = [index - at + end for at, end in zip(places, counts, strict=True) if _moves(index, at)]
             is_below = any(self.proves(end <= extent) for end in (*ends, index + 1))
             if not (is_below and self.proves(index >= 0)):
-                tests.append(reads.is_within(index, extent))
+                tests.append(read_bounds.is_within(index, extent))
         element = element.source[tuple(indices)]
         if not tests:
             return call(STRIDED, element, inside, fill)

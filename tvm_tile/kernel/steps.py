@@ -9,11 +9,11 @@ from tvm_tile import ir
 from tvm_tile.engines.instructions import thread
 from tvm_tile.engines.intrinsics import THREAD_STRIDE
 from tvm_tile.ir import Expr, Stmt
+from tvm_tile.lowering.schedule import TENSORIZED
 from tvm_tile.tile.integers import define_integers
-from tvm_tile.tile.kernel import OP, Branch, Kernel, Loop, Node, Step, steps
 from tvm_tile.tile.primitives import FILLED, PRODUCT, READ_ONLY, REDUCE_ROWS, STORE
 
-from .schedule import TENSORIZED
+from .tree import OP, Branch, Kernel, Loop, Node, Step, steps
 
 
 @dataclass(frozen=True)

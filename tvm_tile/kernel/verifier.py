@@ -5,8 +5,9 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.engines import Engine, Unsupported
 from tvm_tile.ir import Expr, Stmt
-from tvm_tile.tile.kernel import Kernel
 from tvm_tile.tile.primitives import OPERANDS, READ_ONLY
+
+from .tree import Kernel
 
 
 def check_own_primitive(name: str, nest: Stmt, kernel: Kernel, engine: Engine) -> None:
