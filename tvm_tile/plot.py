@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from . import ir
+from .engines.cuda.simt import walk_layout
 from .engines.layout import Layout
-from .engines.simt import walk_layout
 from .engines.storage import Shared
 from .tile import ReduceRange
 

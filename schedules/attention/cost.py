@@ -4,7 +4,7 @@ from functools import reduce
 from math import ceil
 from typing import Any, NamedTuple
 
-from tvm_tile.lowering.arrays import INTERLEAVED
+from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.operands import ceildiv
 
 from .plan import AttentionPlan, padded

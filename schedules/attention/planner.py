@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tvm_tile import ir
-from tvm_tile.lowering.arrays import INTERLEAVED
+from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules import cpu_plans
 from tvm_tile.schedules.devices import multiprocessors
 from tvm_tile.toolchain.archs import capability

@@ -4,7 +4,7 @@ import os
 
 import tvm
 
-from tvm_tile.lowering.cpu import lanes
+from tvm_tile.engines.cpu.vector import lanes
 
 
 def forget_rounding():

@@ -2,8 +2,8 @@ from itertools import product
 
 import pytest
 
+from tvm_tile.engines.cuda.simt import walk_layout
 from tvm_tile.engines.layout import BOUNCE, MMA, SIMT
-from tvm_tile.engines.simt import walk_layout
 from tvm_tile.engines.storage import Shared
 
 LAYOUTS = {

@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.tile.test_kernels import signs
 from tests.tile.test_misuse import build, window
-from tvm_tile.lowering.threads import STORE_BARRIER
+from tvm_tile.engines.cuda.emitters import STORE_BARRIER
 
 pytestmark = pytest.mark.slow
 SKELETONS = pytest.mark.parametrize("engine", ["wgmma", "mma", "cpu"])

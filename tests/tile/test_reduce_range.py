@@ -7,7 +7,7 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.references import normal
 from tvm_tile import ir
-from tvm_tile.engines.simt import walk_layout
+from tvm_tile.engines.cuda.simt import walk_layout
 from tvm_tile.runtime import Runner
 
 

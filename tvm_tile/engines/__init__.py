@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .cpu import Cpu
+from .cpu.engine import Cpu
+from .cuda.mma import Mma
+from .cuda.simt import Simt
+from .cuda.wgmma import Wgmma
+from .cuda.wmma import Wmma
 from .engine import SCHEDULE, Arrangement, Engine, Unsupported
-from .mma import Mma
-from .simt import Simt
-from .wgmma import Wgmma
-from .wmma import Wmma
 
 __all__ = ["ENGINES", "SCHEDULE", "Arrangement", "Engine", "Unsupported", "choose", "engine_for"]
 

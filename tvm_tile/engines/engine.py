@@ -14,7 +14,7 @@ from tvm_tile.toolchain.archs import OLDEST, capability
 
 from .intrinsics import Product
 from .layout import Layout
-from .operands import put_depth_last
+from .operand_rewrites import put_depth_last
 from .storage import Dense, Registers, Shared, Storage
 
 Pipeline = Literal["cp.async", "tma", "host"]

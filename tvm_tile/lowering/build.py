@@ -12,15 +12,15 @@ import tvm
 from tvm import s_tir, tirx
 
 from tvm_tile import ir, thread_pool
+from tvm_tile.engines.cpu.parallel import share_blocks
+from tvm_tile.engines.cuda import dependent_launch
 from tvm_tile.ir import Stmt
 from tvm_tile.process import undisturbed
 from tvm_tile.toolchain.hooks import HAS_TILES
 
-from . import dependent_launch
-from .cpu import share_blocks
+from .aliasing import DISJOINT, check_overlap
 from .expand import GRID, uses_tiles
 from .launcher import Launcher, make_launcher
-from .overlap import DISJOINT, check_overlap
 from .schedule import schedule_kernels
 from .workspace import order_by_stream
 

@@ -11,6 +11,12 @@ from tvm import s_tir, tirx
 
 from tvm_tile import ir
 from tvm_tile.engines import Unsupported
+from tvm_tile.engines.addressing import Arrays
+from tvm_tile.engines.control_flow import Launch
+from tvm_tile.engines.cpu.host_pipeline import lower as lower_for_cpu
+from tvm_tile.engines.cuda import async_copy
+from tvm_tile.engines.cuda.hopper import warp_roles
+from tvm_tile.engines.cuda.running import defer_sums
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
 from tvm_tile.kernel.steps import open_body, works
 from tvm_tile.kernel.tree import read_body, scalar_code
@@ -19,11 +25,7 @@ from tvm_tile.tile.primitives import EDGE, FILLED, INSIDE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
 from tvm_tile.toolchain.archs import limits
 
-from . import async_copy, cpu, warp_roles
-from .arrays import Arrays
-from .running import defer_sums
 from .schedule import Planned
-from .skeleton import Launch
 
 UNALIGNED = "tt.unaligned"
 """A function attribute: the names of the arrays that may be unaligned. The caller vouches for the rest,
@@ -76,7 +78,7 @@ def make_launcher(planned: Planned, nest: Stmt, func: Any, target: Any) -> Launc
     skeletons: dict[str, Callable[[Planned, Arrays], Launch]] = {
         "cp.async": partial(async_copy.lower, target=target),
         "tma": warp_roles.lower,
-        "host": cpu.lower,
+        "host": lower_for_cpu,
     }
 
     def variant(aligned: bool) -> tuple[Code, Expr]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tvm_tile.lowering.arrays import INTERLEAVED
+from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPlan, plan_attention
 from tvm_tile.schedules.attention.op import PLACE
 from tvm_tile.schedules.attention.sizes import Sizes

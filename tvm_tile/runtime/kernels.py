@@ -8,8 +8,8 @@ from typing import Any
 import tvm
 
 from tvm_tile import sim, thread_pool
+from tvm_tile.lowering.aliasing import DISJOINT
 from tvm_tile.lowering.expand import describe
-from tvm_tile.lowering.overlap import DISJOINT
 
 from . import objects
 from .fingerprint import fingerprint, foreign_lowerings

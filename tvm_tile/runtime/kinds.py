@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
-from tvm_tile.lowering.arrays import ALIGNMENT
+from tvm_tile.engines.addressing import ALIGNMENT
 
 from .dtypes import dtype_name
 from .memory import CPU, CUDA, Device, describer

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from tvm_tile.lowering.arrays import ALIGNMENT
+from tvm_tile.engines.addressing import ALIGNMENT
 from tvm_tile.tile.ranges import MAX_EXTENT
 
 from .dtypes import ITEMSIZES

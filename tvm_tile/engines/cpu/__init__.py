@@ -1,0 +1,1 @@
+"""The CPU back end: its engine, its emitters and their vector code."""

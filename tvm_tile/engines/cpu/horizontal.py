@@ -1,0 +1,100 @@
+"""Row reductions on vectors."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
+
+from .buffers import Memory
+from .engine import held_dtype
+from .llvm import rolled
+from .vector.lanes import Lanes
+from .vector.operators import convert, select
+from .vector.vectors import element_type, lanes_of, run, spread
+
+
+class RowReduction:
+    """One `reduce_rows` step. Vectors that run down the columns are merged straight into its results.
+
+    Along a row, each of `width` lanes keeps a state. The lanes are merged for a band of `height` rows at
+    once, so that every merge fills its vectors.
+    """
+
+    def __init__(self, memory: Memory, work: Work, height: int, width: int) -> None:
+        self.memory, self.work, self.height, self.width = memory, work, height, width
+        results = self.results = [store.buffer for store in ir.collect(work.stmt, tirx.BufferStore)]
+        self.names = [each.name for each in results]
+        self.dtypes = [held_dtype(ir.dtype_of(each)) for each in results]
+        binds = ir.collect(work.stmt, tirx.Bind)
+        self.elements, self.merges = binds[: len(results)], binds[len(results) :]
+        cell_types = [memory.vectors.tiles[name].dtype for name in self.names]
+        self.row = [ir.buffer("row", (width,), dtype)[run(0, width)] for dtype in cell_types]
+        self.band = [ir.buffer("band", (2 * height * width,), dtype) for dtype in cell_types]
+
+    def _merge(self, out: Lanes, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
+        a, b = ([out.let(convert(*pair)) for pair in zip(self.dtypes, x, strict=True)] for x in (a, b))
+        inner = Lanes(self.memory, count=lanes_of(a[0]))
+        inner.code, inner.held = out.code, dict(zip(self.names, a, strict=True))
+        inner.known = {bind.var: x for bind, x in zip(self.elements, b, strict=True)}
+        inner.sources = [*inner.known, *self.results] if inner.count > 1 else []
+        return [out.let(inner.vector(bind.value)) for bind in self.merges]
+
+    def _cells(self, first: Expr, count: int) -> list[Expr]:
+        return [self.memory.cells(name, [first], count) for name in self.names]
+
+    def take(self, out: Lanes, position: Sequence[Expr]) -> None:
+        """Merge one vector of elements."""
+        elements = [out.let(out.vector(self.work.at(bind.value, *position))) for bind in self.elements]
+        if self.memory.vectors.axis == 0:
+            results = self._cells(position[0], self.width)
+            out.code.append(_assign(results, self._merge(out, results, elements)))
+            return
+        # A reduction names no identity, so a row's first vector is its first state.
+        pairs = zip(elements, self._merge(out, self.row, elements), strict=True)
+        out.code.append(_assign(self.row, [select(tirx.EQ(position[1], ir.i32(0)), *pair) for pair in pairs]))
+
+    def start_band(self, first: Expr) -> Code:
+        """Merges whose results are dropped still get real states, since a merge may divide by one."""
+        buffers = [tirx.AllocBuffer(each) for each in (*self.band, *(cell.source for cell in self.row))]
+        return buffers, _assign(self.row, [spread(each, self.width) for each in self._cells(first, 1)])
+
+    def _states(self, start: Expr, count: int) -> list[Expr]:
+        return [each[run(start, count)] for each in self.band]
+
+    def end_row(self, n: Expr) -> Code:
+        return _assign(self._states(n * self.width, self.width), self.row)
+
+    def end_band(self, first: Expr, rows: Expr) -> Code:
+        """Each round merges neighbouring states, and puts the results after all those before."""
+        out, start, count = Lanes(self.memory), 0, self.height * self.width
+
+        def halve(source: Expr, target: Expr, lanes: int) -> Code:
+            step = Lanes(self.memory)
+            both = [step.let(each) for each in self._states(source, 2 * lanes)]
+            even, odd = ([tirx.Shuffle([x], [*range(n, 2 * lanes, 2)]) for x in both] for n in range(2))
+            return step.code, _assign(self._states(target, lanes), self._merge(step, even, odd))
+
+        out.code.append(rolled(self.height - rows, lambda n: self.end_row(rows + n), "spare"))
+        if self.height > 1 and self.width > 1:
+            lanes = max(self.height, self.width)
+            merges = count // lanes - 1
+            out.code.append(rolled(merges, lambda n: halve(n * 2 * lanes, n * lanes + count, lanes), "merge"))
+            start, count = 2 * merges * lanes, lanes
+        while count > self.height:
+            out.code.append(halve(ir.i32(start), ir.i32(start + count), count // 2))
+            start, count = start + count, count // 2
+        results = self._cells(first, self.height)
+        merged = self._merge(out, results, self._states(ir.i32(start), self.height))
+        is_live = tirx.LT(run(0, self.height), spread(rows, self.height))
+        kept = [
+            select(is_live, convert(element_type(old), new), old)
+            for new, old in zip(merged, results, strict=True)
+        ]
+        return out.code, _assign(results, kept)
+
+
+def _assign(cells: Sequence[Expr], values: Sequence[Expr]) -> Code:
+    return [ir.assign(cell, convert(element_type(cell), x)) for cell, x in zip(cells, values, strict=True)]

@@ -1,0 +1,64 @@
+"""A second version of some steps' code, for the blocks whose windows reach past no edge."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import tvm
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
+from tvm_tile.tile.primitives import INSIDE
+
+from .buffers import Memory
+from .vector.lanes import Lanes, can_fault
+
+
+def round_up(count: Expr, unit: int) -> Expr:
+    """`unit` is a power of two."""
+    return count + (unit - 1) & -unit
+
+
+def units_in(count: Expr, unit: int) -> Expr:
+    """How many units cover `count`. `unit` is a power of two."""
+    return count + (unit - 1) >> unit.bit_length() - 1 if unit > 1 else count
+
+
+def with_interior(
+    memory: Memory, works: Sequence[Work], reach: Sequence[Expr], code: Callable[[list[Work]], Code]
+) -> Code:
+    """`code(works)`, without their tests for edges if every window holds `reach` rows and columns."""
+    lanes, conditions = Lanes(memory), list[Expr]()
+
+    def without_tests(work: Work) -> Work:
+        reaches = dict(zip(work.position, reach, strict=True))
+
+        analyzer = ir.Analyzer()
+        for var, extent in zip(work.position, work.shape, strict=True):
+            analyzer.bind(var, tvm.ir.Range(extent))
+
+        def need(index: Expr) -> Expr | None:
+            if index in reaches:
+                return reaches[index]
+            most = analyzer.const_int_bound(index).max_value
+            return ir.i32(most + 1) if most < 2**30 else None
+
+        def drop(inside: Expr) -> Expr:
+            indices, limits = list(inside.args)[::2], list(inside.args)[1::2]
+            needs = [need(index) for index in indices]
+            if (
+                any(each is None for each in needs)
+                or ir.mentions(limits, *work.position)
+                or can_fault(limits)
+            ):
+                return inside
+            conditions.extend(lanes.value(limit) >= least for limit, least in zip(limits, needs, strict=True))
+            return tirx.const(True)
+
+        return replace(work, stmt=ir.replace_calls(work.stmt, INSIDE, drop))
+
+    interior = [without_tests(work) for work in works]
+    if not conditions:
+        return code(list(works))
+    return lanes.code, ir.when(ir.all_of(conditions), code(interior), code(list(works)))

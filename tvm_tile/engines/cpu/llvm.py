@@ -1,0 +1,97 @@
+"""The few LLVM instructions that TIR has no word for. Each is a function that LLVM inlines."""
+
+import re
+from collections.abc import Callable
+
+import tvm
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+
+from .vector.vectors import element_type, lanes_of, vector_type
+
+_DEFINITIONS = {
+    "tvm_tile_take": """
+        define i64 @tvm_tile_take(ptr %counter, i64 %count) {
+          %old = atomicrmw add ptr %counter, i64 %count monotonic
+          ret i64 %old
+        }""",
+    "tvm_tile_no_copies": """
+        declare void @llvm.sideeffect()
+        define void @tvm_tile_no_copies() {
+          call void @llvm.sideeffect() noduplicate
+          ret void
+        }""",
+    "tvm_tile_dot_bf16": """
+        declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+        define <16 x float> @tvm_tile_dot_bf16(<16 x float> %c, <16 x i32> %a, <16 x i32> %b) {
+          %x = bitcast <16 x i32> %a to <32 x bfloat>
+          %y = bitcast <16 x i32> %b to <32 x bfloat>
+          %sum = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+            <16 x float> %c, <32 x bfloat> %x, <32 x bfloat> %y)
+          ret <16 x float> %sum
+        }""",
+    "tvm_tile_dot_bytes": """
+        declare <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32>, <16 x i32>, <16 x i32>)
+        define <16 x i32> @tvm_tile_dot_bytes(<16 x i32> %c, <16 x i32> %a, <16 x i32> %b) {
+          %sum = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512(<16 x i32> %c, <16 x i32> %a, <16 x i32> %b)
+          ret <16 x i32> %sum
+        }""",
+}
+_WRAPPING = """
+    define {type} @{name}({type} %a, {type} %b) alwaysinline {{
+      %result = {operation} {type} %a, %b
+      ret {type} %result
+    }}"""
+_DOT_INT16 = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+
+
+def with_definitions(code: Stmt) -> Stmt:
+    """`code` with the definitions of the instructions that it uses."""
+    names = {each.value for each in ir.collect(code, tvm.ir.StringImm)}
+    source = "".join(text for name, text in _DEFINITIONS.items() if name in names)
+    for match in filter(
+        None, (re.fullmatch(r"tvm_tile_(add|sub|mul)_(i\d+)x(\d+)", x) for x in sorted(names))
+    ):
+        operation, element, lanes = match.groups()
+        kind = element if lanes == "1" else f"<{lanes} x {element}>"
+        source += _WRAPPING.format(name=match[0], operation=operation, type=kind)
+    return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(source), code)
+
+
+def take(counter: Expr, count: Expr) -> Expr:
+    """Add to an int64 that threads share, and give its old value."""
+    return tirx.call_extern("int64", "tvm_tile_take", counter, ir.i64(count))
+
+
+def wrapping(operation: str, a: Expr, b: Expr) -> Expr:
+    """The "add", "sub" or "mul" of integers. TVM would promise LLVM that it never overflows."""
+    bits = 8 * ir.itemsize(element_type(a))
+    return tirx.call_pure_extern(a.ty, f"tvm_tile_{operation}_i{bits}x{lanes_of(a)}", a, b)
+
+
+def rolled(extent: Expr, body: Callable[[Expr], Code], name: str) -> Stmt:
+    """A loop that LLVM must not unroll. That would take it long, and would spill a microkernel's sums."""
+    return ir.loop(extent, lambda n: [tirx.call_extern("void", "tvm_tile_no_copies"), body(n)], name)
+
+
+def add_pair_products(total: Expr, a: Expr, b: Expr) -> Expr:
+    """`total` plus two products in each lane: of bfloat16 if it is float32, and else of int16."""
+    if element_type(total) == "float32":
+        return tirx.call_pure_extern(total.ty, "tvm_tile_dot_bf16", total, a, b)
+    a, b = (tirx.reinterpret(vector_type("int16", 2 * lanes_of(total)), each) for each in (a, b))
+    return tirx.call_llvm_pure_intrin(total.ty, _DOT_INT16[lanes_of(total)], a, b) + total
+
+
+def add_quad_products(total: Expr, unsigned: Expr, signed: Expr) -> Expr:
+    """`total` plus four products of bytes in each lane."""
+    return tirx.call_pure_extern(total.ty, "tvm_tile_dot_bytes", total, unsigned, signed)
+
+
+def prefetch(element: Expr) -> Expr:
+    """Start to fetch an element's cache line. Its address need not be valid."""
+    for_reading, to_every_level, as_data = 0, 3, 1
+    return tirx.call_intrin(
+        "void", "tirx.prefetch", tirx.address_of(element), for_reading, to_every_level, as_data
+    )

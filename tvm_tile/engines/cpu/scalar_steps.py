@@ -1,0 +1,67 @@
+"""Users' own primitives that vectors cannot serve. They run element by element, as they are written."""
+
+from dataclasses import replace
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node
+from tvm_tile.tile.primitives import READ_ONLY
+
+from .buffers import Memory
+from .vector import accesses
+from .vector.lanes import Lanes
+
+
+def set_apart(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:
+    """`nodes`, with each step that reads a tile away from its own position as a plain nest of loops."""
+
+    def is_at_hand(work: Work, load: Expr) -> bool:
+        tile, rank = kernel.tiles[load.source.name], len(load.indices)
+        is_alike = tile.role not in READ_ONLY and tile.shape == work.shape[:rank]
+        return is_alike and ir.same(list(load.indices), list(work.position[:rank]))
+
+    def changed(node: Node) -> Node:
+        if isinstance(node, Loop | Branch):
+            node = replace(node, body=set_apart(memory, kernel, node.body))
+        if isinstance(node, Branch):
+            return replace(node, otherwise=set_apart(memory, kernel, node.otherwise))
+        if not isinstance(node, Work) or not node.shape:
+            return node
+        reads = [each for each in ir.collect(node.stmt, ir.Load) if memory.tile_name(each.source)]
+        if all(is_at_hand(node, each) for each in reads):
+            return node
+        nest = node.stmt
+        for var, extent in reversed(list(zip(node.position, node.shape, strict=True))):
+            nest = tirx.For(var, ir.i32(0), ir.i32(extent), tirx.ForKind.SERIAL, nest)
+        return Work(nest, "tensorized", node.reads, node.writes)
+
+    return [changed(node) for node in nodes]
+
+
+def element_by_element(memory: Memory, code: Code) -> Code:
+    return [_statement(memory, stmt) for stmt in ir.statements(code)]
+
+
+def _statement(memory: Memory, stmt: Stmt) -> Code:
+    out = Lanes(memory)
+    if isinstance(stmt, tirx.For):
+        body = ir.seq(element_by_element(memory, stmt.body))
+        bounds = out.value(stmt.min), out.value(stmt.extent)
+        stmt = tirx.For(stmt.loop_var, *bounds, tirx.ForKind.SERIAL, body, step=stmt.step)
+    elif isinstance(stmt, tirx.IfThenElse):
+        branches = (element_by_element(memory, each) for each in (stmt.then_case, stmt.else_case))
+        stmt = ir.when(out.value(stmt.condition), *branches)
+    elif isinstance(stmt, tirx.Bind):
+        stmt = tirx.Bind(stmt.var, ir.cast(ir.dtype_of(stmt.var), out.value(stmt.value)))
+    elif isinstance(stmt, tirx.BufferStore):
+        indices = tuple(map(out.value, stmt.indices))
+        if name := memory.tile_name(stmt.buffer):
+            stmt = ir.assign(memory.cells(name, indices, 1), out.value(stmt.value))
+        elif stmt.buffer.scope() == "global":
+            stmt = accesses.store(out, stmt.buffer[tuple(stmt.indices)], out.stored(stmt.value))
+        else:
+            stmt = ir.assign(memory.scalars.get(stmt.buffer, stmt.buffer)[indices], out.value(stmt.value))
+    return out.code, stmt

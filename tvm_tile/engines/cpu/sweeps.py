@@ -1,0 +1,136 @@
+"""The loops of maps, stores and row reductions, a vector at a time."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
+
+from .buffers import Memory
+from .horizontal import RowReduction
+from .interior import units_in
+from .live_extents import SHORT
+from .llvm import rolled
+from .vector import accesses
+from .vector.lanes import Lanes, can_fault
+from .vector.operators import convert
+from .vector.vectors import spread
+
+AHEAD = 2048
+"""Elements are prefetched about this many before their use."""
+
+
+def ordered(axis: int, along: Any, line: Any) -> tuple[Any, Any]:
+    """The row and column of a place `along` a `line` that runs in `axis`."""
+    return (line, along) if axis else (along, line)
+
+
+def each_vector(count: Expr, lanes: int, body: Callable[[Expr], Code], unroll: bool = True) -> Code:
+    """`body(start)` for the vectors that cover `count` elements. `start` is a variable."""
+    start = ir.Var("start", "int32")
+    vectors = units_in(ir.i32(count), lanes)
+    is_short = unroll and isinstance(vectors, tirx.IntImm) and int(vectors) <= SHORT
+    return (ir.loop if is_short else rolled)(
+        vectors, lambda n: [tirx.Bind(start, n * lanes), body(start)], "vector"
+    )
+
+
+def target_of(store: Work) -> Expr:
+    """The element that a store writes."""
+    return store.stmt.then_case.buffer[tuple(store.stmt.then_case.indices)]
+
+
+def write_out(lanes: Lanes, store: Work, position: Sequence[Expr], stored: Expr) -> None:
+    target = store.at(target_of(store), *position)
+    lanes.where(
+        store.at(store.stmt.condition, *position), lambda inner: accesses.store(inner, target, stored)
+    )
+
+
+def value_to_store(lanes: Lanes, store: Work, position: Sequence[Expr]) -> Expr:
+    """A store's value, in its stored form. It may read arrays that end where its window does."""
+    value, inside = store.at(store.stmt.then_case.value, *position), store.at(store.stmt.condition, *position)
+    if not can_fault(value):
+        return lanes.stored(value)
+    cell = lanes.cell(ir.dtype_of(lanes.memory.array(target_of(store).source)), lanes.count)
+    lanes.where(inside, lambda inner: ir.assign(cell, inner.stored(value)))
+    return cell
+
+
+class Sweep:
+    """Steps that handle the same elements, in one nest of loops. `passing` tiles never reach memory."""
+
+    def __init__(self, memory: Memory, works: Sequence[Work], passing: set[str], loop: Expr | None) -> None:
+        """`loop` is the variable of the innermost loop around the steps."""
+        self.memory, self.works, self.passing, self.loop = memory, works, passing, loop
+        self.shape = works[0].shape
+        self.axis = memory.vectors.axis % len(self.shape)
+        self.lanes = memory.vectors.lanes_in(self.shape[self.axis])
+        self.height = memory.vectors.lanes_in(self.shape[0])
+        self.reductions = {
+            id(work): RowReduction(memory, work, self.height, self.lanes)
+            for work in works
+            if work.kind == "reduce"
+        }
+
+    def code(self, counts: Sequence[Expr]) -> Code:
+        if len(self.shape) == 1:
+            return each_vector(counts[0], self.lanes, lambda start: self._vector(start, [start]))
+        if self.axis == 0 or not self.reductions:
+            return rolled(counts[1 - self.axis], lambda line: self._line(line, counts[self.axis]), "line")
+        reductions = self.reductions.values()
+
+        def band(first: Expr) -> Code:
+            def row(n: Expr) -> Code:
+                line = ir.Var("line", "int32")
+                return (
+                    tirx.Bind(line, first + n),
+                    self._line(line, counts[1]),
+                    [x.end_row(n) for x in reductions],
+                )
+
+            rows = tirx.min(counts[0] - first, self.height)
+            start, end = (
+                [x.start_band(first) for x in reductions],
+                [x.end_band(first, rows) for x in reductions],
+            )
+            return start, rolled(rows, row, "row"), end
+
+        return each_vector(counts[0], self.height, band, unroll=False)
+
+    def _line(self, line: Expr, count: Expr) -> Code:
+        return each_vector(
+            count, self.lanes, lambda start: self._vector(start, ordered(self.axis, start, line))
+        )
+
+    def _vector(self, start: Expr, position: Sequence[Expr]) -> Code:
+        lanes = Lanes(self.memory, start, self.lanes)
+        if len(position) == 2:
+            lanes.ahead = self._ahead(start, position[1 - self.axis])
+        for work in self.works:
+            lanes.known = {}
+            if work.kind == "reduce":
+                self.reductions[id(work)].take(lanes, position)
+            elif work.kind == "store":
+                write_out(lanes, work, position, value_to_store(lanes, work, position))
+            else:
+                self._map(lanes, work, position)
+        return lanes.code
+
+    def _ahead(self, start: Expr, line: Expr) -> tuple[Expr, int]:
+        """Where to prefetch: in a loop's later step, in a later line, or along its one line."""
+        lines = self.shape[1 - self.axis]
+        if self.loop is not None:
+            return self.loop, -(-AHEAD // prod(self.shape))
+        return (line, -(-AHEAD // self.shape[self.axis])) if lines > 1 else (start, AHEAD)
+
+    def _map(self, lanes: Lanes, work: Work, position: Sequence[Expr]) -> None:
+        (name,) = work.writes
+        value = lanes.held[name] = lanes.let(lanes.value(work.at(work.stmt.value, *position)))
+        if name not in self.passing:
+            cells = convert(self.memory.vectors.tiles[name].dtype, spread(value, self.lanes))
+            lanes.code.append(self.memory.write(name, position, cells))

@@ -1,0 +1,121 @@
+"""How the CPU engine lays tiles out in memory, and the axis along which its vectors run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import gcd
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.engine import Arrangement
+from tvm_tile.engines.storage import Plain
+from tvm_tile.ir import Expr
+from tvm_tile.tile.primitives import STRIDED
+from tvm_tile.tile.reduce_range import strides_of
+
+from .isa import Isa
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lines(Plain):
+    """A tile as lines of cells, contiguous along `axis`. A cell is one element, widened, or several."""
+
+    shape: tuple[int, ...]
+    """In cells."""
+    dtype: str
+    """Of a cell."""
+    axis: int
+    panel: int = 0
+    """If not 0, lines are cut to this length, so that a microkernel reads one panel from start to end."""
+    per_cell: tuple[int, int] = (1, 1)
+    """How many neighbours along each axis share a 32-bit cell."""
+    is_offset: bool = False
+    """Whether bytes are held unsigned, with 128 added."""
+    borrows: bool = False
+    """Whether the tile is read where it lies in its array, whenever its window is whole."""
+    streams: int = 0
+    """If not 0, the tile is never stored: its product reads this many lines of its source at a time."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.per_cell != (1, 1)
+
+    @property
+    def lines(self) -> int:
+        return self.shape[1 - self.axis] if len(self.shape) == 2 else 1
+
+    @property
+    def pitch(self) -> int:
+        """Cells from one line to the next. Lines a large power of two apart would share their cache sets."""
+        length, size = self.shape[self.axis], ir.itemsize(self.dtype)
+        return self.panel or length + CACHE_LINE // size * (length * size % 1024 == 0)
+
+    @property
+    def size(self) -> int:
+        panels = -(-self.shape[self.axis] // self.panel) if self.panel else 1
+        return panels * (self.lines + bool(self.panel)) * self.pitch
+
+    def offset(self, position: Sequence[Expr], pitch: Expr) -> Expr:
+        along = ir.i64(position[self.axis])
+        if len(position) == 1:
+            return along
+        if self.panel and self.panel < self.shape[self.axis]:
+            panel = along >> ir.i64(self.panel.bit_length() - 1)
+            along = panel * ((self.lines + 1) * self.panel) + (along & ir.i64(self.panel - 1))
+        return ir.i64(position[1 - self.axis]) * pitch + along
+
+
+@dataclass(kw_only=True)
+class Vectors(Arrangement):
+    """The CPU engine's choices for one kernel."""
+
+    isa: Isa
+    lanes: int
+    axis: int
+    """The axis of a Tile along which vectors run."""
+    tiles: dict[str, Lines] = field(default_factory=dict)
+
+    def lanes_in(self, extent: int) -> int:
+        """The longest vector that divides an extent."""
+        return gcd(self.lanes, extent)
+
+
+def slope(index: Expr, var: Expr) -> int | None:
+    """How much `index` grows with each step of `var`, if that is a constant."""
+    if index.same_as(var):
+        return 1
+    if not ir.mentions(index, var):
+        return 0
+    if isinstance(index, tirx.Cast) and ir.dtype_of(index) in ("int32", "int64"):
+        return slope(index.value, var)
+    if not isinstance(index, tirx.Add | tirx.Sub | tirx.Mul):
+        return None
+    a, b = slope(index.a, var), slope(index.b, var)
+    if a is None or b is None:
+        return None
+    if not isinstance(index, tirx.Mul):
+        return a + b if isinstance(index, tirx.Add) else a - b
+    factor = index.b if a else index.a
+    return (a or b) * int(factor.value) if isinstance(factor, tirx.IntImm) else None
+
+
+def memory_axis(elements: Sequence[Expr], position: Sequence[Expr]) -> int | None:
+    """The axis of a matrix along which neighbours lie closest, in the first element that moves with both."""
+    for element in elements if len(position) == 2 else ():
+        units = [ir.constant(stride) == 1 for stride in strides_of(element.source)]
+        moving = [
+            [(units[n], n) for n, index in enumerate(element.indices) if ir.mentions(index, var)]
+            for var in position
+        ]
+        if all(moving):
+            return int(max(moving[1]) >= max(moving[0]))
+    return None
+
+
+def window_of(value: Expr) -> Expr | None:
+    """The `tt.strided` call that a value is, but for casts."""
+    while isinstance(value, tirx.Cast):
+        value = value.value
+    return value if ir.is_call(value, STRIDED) else None

@@ -1,0 +1,1 @@
+"""Vector code for LLVM, from the expression for one element."""

@@ -1,0 +1,157 @@
+"""Vector loads and stores on arrays: contiguous where that is known or found, and else lane by lane."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.cpu.llvm import prefetch
+from tvm_tile.engines.cpu.tile_layout import slope
+from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.tile.reduce_range import strides_of
+
+from .operators import across, convert, lane, like, matched, select
+from .vectors import element_type, lanes_of, run, spread
+
+if TYPE_CHECKING:
+    from .lanes import Lanes
+
+
+def _sum(indices: list[Expr], strides: list[Expr]) -> Expr:
+    total = ir.i64(0)
+    for index, stride in zip(indices, strides, strict=True):
+        index, stride, total = matched(convert("int64", index), stride, total)
+        total = total + index * stride
+    return total
+
+
+def offset(lanes: "Lanes", element: Expr) -> Expr:
+    """How far the first lane's element lies from its array's start."""
+    return _sum([lanes.first(index) for index in element.indices], strides_of(element.source))
+
+
+def step(element: Expr, var: Expr) -> Expr | None:
+    """How far an element moves in memory with each step of `var`, if that is always the same."""
+    slopes = [slope(index, var) for index in element.indices]
+    return None if None in slopes else _sum([ir.i64(each) for each in slopes], strides_of(element.source))
+
+
+def _access(
+    lanes: "Lanes",
+    element: Expr,
+    contiguous: Callable[[Expr], Code],
+    scattered: Callable[[Expr], Code],
+    repeated: Callable[[Expr], Code] | None = None,
+) -> Code:
+    """Pick a way by how the lanes lie. Each takes the first lane's offset, but `scattered` takes them all."""
+    strides = strides_of(element.source)
+    if lanes.var is not None and (distance := step(element, lanes.var)) is not None:
+        start = lanes.let(offset(lanes, element))
+        apart = scattered(tirx.Ramp(start, distance, lanes.count))
+        return ir.when(ir.simplify(tirx.EQ(distance, ir.i64(1))), contiguous(start), apart)
+    indices = [lanes.value(index) for index in element.indices]
+    code = scattered(spread(_sum(indices, strides), lanes.count))
+    moving = [n for n, index in enumerate(indices) if lanes_of(index) > 1]
+    if len(moving) == 1:  # An index that is clamped or divided is mostly a run, or one number.
+        index, start = indices[moving[0]], lanes.let(_sum([lane(each, 0) for each in indices], strides))
+        if repeated:
+            is_same = across("and", tirx.EQ(index, spread(lane(index, 0), lanes.count)))
+            code = ir.when(is_same, repeated(start), code)
+        is_run = across("and", tirx.EQ(index, run(lane(index, 0), lanes.count)))
+        code = ir.when(tirx.all(is_run, strides[moving[0]] == 1), contiguous(start), code)
+    return code
+
+
+def _look_ahead(lanes: "Lanes", element: Expr, start: Expr) -> Code:
+    """The hardware follows a run of memory, but not the jump to the next line of a window."""
+    if lanes.ahead is None or not ir.mentions(element, lanes.ahead[0]):
+        return None
+    distance = step(element, lanes.ahead[0])
+    return (
+        None
+        if distance is None
+        else prefetch(lanes.memory.array(element.source)[start + distance * lanes.ahead[1]])
+    )
+
+
+def _pattern(lanes: "Lanes", element: Expr) -> list[int] | None:
+    """How far each lane's element lies from the first's, if that is fixed and near, as for `j // 2`."""
+    moving = [
+        pair
+        for pair in zip(element.indices, strides_of(element.source), strict=True)
+        if lanes.varies(pair[0])
+    ]
+    index, stride = moving[0]
+    if len(moving) > 1 or slope(index, lanes.var) == 1 or ir.array_reads(index):
+        return None
+    first = ir.Var("vector", "int32") * lanes.count
+    pattern = []
+    for n in range(lanes.count):
+        here, start = (ir.substitute(index, {lanes.var: at}) for at in (first + n, first))
+        steps = ir.constant(here - start)
+        distance = steps and ir.constant(stride * steps)
+        if distance is None or not 0 <= distance < 2 * lanes.count:
+            return None
+        pattern.append(distance)
+    return pattern
+
+
+def load(lanes: "Lanes", element: Expr) -> Expr:
+    """The stored form of an array's element in each lane. Lanes outside the mask get any value."""
+    flat, mask, count = lanes.memory.array(element.source), lanes.mask, lanes.count
+    if not lanes.varies(element):
+        return flat[offset(lanes, element)]
+    if mask is None and lanes.var is not None and (pattern := _pattern(lanes, element)):
+        near = lanes.let(flat[run(lanes.let(offset(lanes, element)), max(pattern) + 1)])
+        copies = -(-count // lanes_of(near))  # TVM lets a shuffle give no more lanes than it takes.
+        return tirx.Shuffle([near] * copies, pattern) if any(pattern) else spread(near, count)
+    result = lanes.cell(ir.dtype_of(flat), count)
+
+    def contiguous(start: Expr) -> Code:
+        index = run(start, count)
+        vector = flat[index] if mask is None else tirx.op.masked_load(result.ty, flat, index, mask)
+        return ir.assign(result, vector), _look_ahead(lanes, element, start)
+
+    def gather(offsets: Expr) -> Code:
+        inner = lanes.branch()
+        if mask is not None:  # The other lanes read where one of these does.
+            offsets = inner.let(offsets)
+            safe = across("smax", select(mask, offsets, like(offsets, -(2**62))))
+            offsets = select(mask, offsets, safe)
+        return inner.code, ir.assign(result, flat[offsets])
+
+    lanes.code.append(
+        _access(
+            lanes, element, contiguous, gather, lambda start: ir.assign(result, spread(flat[start], count))
+        )
+    )
+    return result
+
+
+def store(lanes: "Lanes", element: Expr, stored: Expr) -> Code:
+    flat, mask, count = lanes.memory.array(element.source), lanes.mask, lanes.count
+    if count == 1:
+        return ir.assign(flat[offset(lanes, element)], stored)
+
+    def contiguous(start: Expr) -> Code:
+        if mask is None:
+            return ir.assign(flat[run(start, count)], stored)
+        return tirx.op.masked_store(flat, stored, run(start, count), mask)
+
+    def scatter(offsets: Expr) -> Code:
+        if mask is None:
+            return tirx.BufferStore(flat, stored, [offsets])
+        inner = lanes.branch()
+        places, values, kept = (_spilled(inner, each) for each in (offsets, stored, convert("int8", mask)))
+        return inner.code, ir.loop(
+            count, lambda n: ir.when(kept[n] != 0, ir.assign(flat[places[n]], values[n]))
+        )
+
+    return _access(lanes, element, contiguous, scatter)
+
+
+def _spilled(lanes: "Lanes", vector: Expr) -> Buffer:
+    buffer = ir.buffer("lanes", (lanes.count,), element_type(vector))
+    lanes.code += [tirx.AllocBuffer(buffer), ir.assign(buffer[run(0, lanes.count)], vector)]
+    return buffer

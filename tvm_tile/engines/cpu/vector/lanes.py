@@ -1,0 +1,263 @@
+"""Turn the expression for one element into code for a vector of neighbouring elements."""
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines import assertions, lets
+from tvm_tile.engines.cpu.buffers import Memory
+from tvm_tile.engines.cpu.engine import held_dtype
+from tvm_tile.engines.cpu.tile_layout import slope
+from tvm_tile.engines.cuda.arithmetic import lowering_of
+from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.checks import CHECKED
+from tvm_tile.tile.integers import DIVISIONS, INTEGER, WRAP
+from tvm_tile.tile.numbers import is_real_function, nearest
+from tvm_tile.tile.primitives import INSIDE, STRIDED
+from tvm_tile.tile.sharing import LET
+
+from . import accesses
+from .integer_math import integer, truncate
+from .narrow_floats import FORMATS, decode, encode, rounded, saturated
+from .operators import Straight, across, as_type, convert, is_nan, lane, like, llvm, matched, select
+from .transcendentals import FUNCTIONS
+from .vectors import element_type, lanes_of, run, spread, variable
+
+_WHOLE_VECTORS = ("fabs", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "nearbyint", "fma", "popcount")
+"""The builtins that TVM gives to LLVM as vectors, and that become instructions."""
+
+
+def can_fault(node: Any) -> bool:
+    """Whether a value may be safe to compute only under the condition that it is found in."""
+    divisions = [each for kind in DIVISIONS for each in ir.collect(node, kind)]
+    risky = [each for each in divisions if "int" in ir.dtype_of(each) and not isinstance(each.b, tirx.IntImm)]
+    return bool(ir.array_reads(node) or risky)
+
+
+class Lanes(Straight):
+    """Code in which `var` stands for itself and the `count - 1` integers after it.
+
+    A value that is the same in every lane stays a scalar. Short floats are float32, rounded to their type.
+    """
+
+    def __init__(self, memory: Memory, var: Expr | None = None, count: int = 1) -> None:
+        super().__init__(memory.vectors.isa)
+        self.memory, self.count = memory, count
+        self.var = var if count > 1 else None
+        self.sources: list[Expr] = [] if self.var is None else [self.var]
+        """The variables that differ from lane to lane."""
+        self.mask: Expr | None = None
+        """The lanes that may touch memory, if not all. At least one of them may."""
+        self.held: dict[str, Expr] = {}
+        """The tiles whose elements at this position are at hand."""
+        self.known: dict[Expr, Expr] = {}
+        self.ahead: tuple[Expr, int] | None = None
+        """A variable and a count. What the loads will read when it has grown by that much is prefetched."""
+
+    def branch(self, mask: Expr | None = None) -> "Lanes":
+        """Code that runs under a condition, and for the lanes in `mask` only."""
+        inner = copy(self)
+        inner.code, inner.known = [], dict(self.known)
+        inner.mask = self.mask if mask is None else mask
+        return inner
+
+    def varies(self, node: Any) -> bool:
+        return bool(self.sources) and ir.mentions(node, *self.sources)
+
+    def first(self, index: Expr) -> Expr:
+        """An index in the first lane."""
+        if not self.varies(index):
+            return self.value(index)
+        scalar = Lanes(self.memory)
+        scalar.code = self.code
+        return scalar.value(index)
+
+    def vector(self, node: Expr) -> Expr:
+        return spread(self.value(node), self.count)
+
+    def stored(self, node: Expr) -> Expr:
+        """What an array of the node's dtype holds for it."""
+        dtype = ir.dtype_of(node)
+        if isinstance(node, tirx.Cast) and dtype in FORMATS:  # Encoding rounds.
+            value = saturated(self, dtype, convert("float32", self.vector(node.value)))
+            return self.let(encode(self, dtype, value))
+        return self.let(encode(self, dtype, self.vector(node)))
+
+    def value(self, node: Expr) -> Expr:
+        if isinstance(node, tirx.IntImm):  # As keys, equal numbers of different types are the same.
+            return node
+        if node not in self.known:
+            result = self._compute(node)
+            self.known[node] = result if ir.dtype_of(result) in ("int32", "int64") else self.let(result)
+        return self.known[node]
+
+    def _compute(self, node: Expr) -> Expr:
+        dtype = ir.dtype_of(node)
+        if isinstance(node, ir.Var):
+            return run(node, self.count) if node.same_as(self.var) else convert(held_dtype(dtype), node)
+        if isinstance(node, ir.Load):
+            return self._load(node)
+        if isinstance(node, ir.Call):
+            return self._call(node)
+        if isinstance(node, tirx.Let):
+            return self.value(ir.substitute(node.body, {node.var: node.value}))
+        if isinstance(node, tirx.Select):
+            return select(*map(self.value, (node.condition, node.true_value, node.false_value)))
+        if isinstance(node, tirx.Not | tirx.BitwiseNot):
+            return type(node)(self.value(node.a))
+        if isinstance(node, tirx.FloatImm):
+            return tirx.const(float(nearest(dtype, node.value)), held_dtype(dtype))
+        if isinstance(node, tirx.Cast):
+            return self._cast(dtype, node.value)
+        # TVM fuses a product into a sum only if it finds one inside the other.
+        a, b = matched(*(self._term(node, each) for each in (node.a, node.b)))
+        if isinstance(node, DIVISIONS) and self.mask is not None and "int" in dtype and lanes_of(b) > 1:
+            b = b if isinstance(node.b, tirx.IntImm) else select(self.mask, b, like(b, 1))
+        if "float" in ir.dtype_of(a) and isinstance(node, tirx.NE):  # TVM's is false for NaN.
+            return tirx.Not(tirx.EQ(a, b))
+        if "float" in dtype and isinstance(node, tirx.Min | tirx.Max):  # TVM's give b if either is NaN.
+            return select(is_nan(a), a, type(node)(a, b))
+        return rounded(self, dtype, type(node)(a, b))
+
+    def _cast(self, dtype: str, node: Expr) -> Expr:
+        if ir.dtype_of(node) == dtype:
+            return self.value(node)
+        if "float" in ir.dtype_of(node) and "int" in dtype:
+            return self._hidden(truncate(self.let, dtype, self.value(node)))
+        return rounded(self, dtype, convert(held_dtype(dtype), self.value(node)))
+
+    def _hidden(self, value: Expr) -> Expr:
+        """An integer whose range TVM cannot work out. It would take a cast to keep its argument's sign."""
+        cell = self.cell(element_type(value), lanes_of(value))
+        self.code.append(ir.assign(cell, value))
+        return cell
+
+    def _term(self, parent: Expr, node: Expr) -> Expr:
+        is_fused = isinstance(parent, tirx.Add) and isinstance(node, tirx.Mul) and node not in self.known
+        return self._compute(node) if is_fused else self.value(node)
+
+    def _load(self, element: Expr) -> Expr:
+        buffer, dtype = element.source, ir.dtype_of(element)
+        if name := self.memory.tile_name(buffer):
+            if name in self.held:
+                return self.held[name]
+            lanes = self.count if self.varies(element) else 1
+            return convert(held_dtype(dtype), self.memory.cells(name, element.indices, lanes))
+        if buffer.scope() == "global":
+            return decode(self, dtype, self.let(accesses.load(self, element)))
+        buffer = self.memory.scalars.get(buffer, buffer)
+        return convert(held_dtype(dtype), self._each_lane(lambda *at: buffer[at], element.indices))
+
+    def _each_lane(self, compute: Callable[..., Expr], args: Any) -> Expr:
+        values = [each if isinstance(each, tvm.ir.StringImm) else self.value(each) for each in args]
+        vectors = {each for each in values if not isinstance(each, tvm.ir.StringImm) and lanes_of(each) > 1}
+        if not vectors:
+            return compute(*values)
+        results = [compute(*(lane(x, n) if x in vectors else x for x in values)) for n in range(self.count)]
+        return tirx.Shuffle(results, [*range(self.count)])
+
+    def _call(self, call: Expr) -> Expr:
+        args, dtype, held = call.args, ir.dtype_of(call), held_dtype(ir.dtype_of(call))
+        if ir.is_call(call, STRIDED):
+            return self._window(*args)
+        if ir.is_call(call, INTEGER):
+            return self._hidden(
+                integer(self._hidden, args[2].value, *matched(*map(self.value, list(args)[:2])))
+            )
+        if ir.is_call(call, WRAP):
+            return self._hidden(convert(dtype, self.value(args[0])))
+        if ir.is_call(call, LET):
+            return lets.in_lanes(self, call)
+        if ir.is_call(call, CHECKED):
+            self.where(tirx.Not(args[1]), lambda _: assertions.failure(call), fast=False)
+            return self.value(args[0])
+        space, _, name = call.op.name.partition(".")
+        if space not in ("tirx", "prim") or "." in name:
+            if (lowered := lowering_of(call, "llvm")) is not None:
+                return self.value(lowered)
+        elif name == "if_then_else":
+            return self._either(*args)
+        elif name == "likely":
+            return self.value(args[0])
+        elif name == "fmod":  # TVM has no rule for it on LLVM, whose float remainder is the same.
+            return self.value(tirx.Mod(*args))
+        elif name == "isnan":
+            return is_nan(self.value(args[0]))
+        elif name == "reinterpret":
+            bits = encode(self, ir.dtype_of(args[0]), self.value(args[0]))
+            return decode(
+                self, dtype, as_type(f"uint{FORMATS[dtype].bits}" if dtype in FORMATS else dtype, bits)
+            )
+        elif name in FUNCTIONS.get(held, ()):
+            return rounded(self, dtype, FUNCTIONS[held][name](self, self.value(args[0])))
+        elif name in _WHOLE_VECTORS:
+            values = matched(*map(self.value, args))
+            return rounded(self, dtype, ir.Call(call.op, values, ret_ty=values[0].ty))
+        elif is_real_function(call):  # TVM's own formulas, as for sinh and asin, lose most of their digits.
+            in_c = partial(tirx.call_pure_extern, held, name + "f" * (held == "float32"))
+            return rounded(self, dtype, self._each_lane(in_c, args))
+        return rounded(self, dtype, self._each_lane(lambda *x: ir.Call(call.op, x, ret_ty=held), args))
+
+    def cell(self, dtype: str, lanes: int) -> Expr:
+        """A variable that branches can set."""
+        return variable(self.code, dtype, lanes)
+
+    def _result(self, like_this: Expr, *parts: Expr) -> tuple[Expr, Callable[["Lanes", Expr], Code]]:
+        """A cell for a value that branches compute, and what sets it in the lanes of one branch."""
+        dtype = "int8" if ir.dtype_of(like_this) == "bool" else held_dtype(ir.dtype_of(like_this))
+        cell = self.cell(dtype, self.count if self.varies([like_this, *parts]) else 1)
+
+        def put(inner: Lanes, node: Expr) -> Code:
+            value = spread(convert(dtype, inner.value(node)), lanes_of(cell))
+            return ir.assign(cell, value if inner.mask is self.mask else select(inner.mask, value, cell))
+
+        return convert(held_dtype(ir.dtype_of(like_this)), cell), put
+
+    def _window(self, element: Expr, inside: Expr, fill: Expr) -> Expr:
+        result, put = self._result(element, inside, fill)
+        self.code.append(put(self, fill))
+        self.where(inside, lambda inner: put(inner, element))
+        return result
+
+    def _either(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+        if not can_fault([then, otherwise]):
+            return select(*map(self.value, (condition, then, otherwise)))
+        result, put = self._result(then, condition, otherwise)
+        self.code.append(put(self, ir.cast(ir.dtype_of(then), 0)))
+        self.where(condition, lambda inner: put(inner, then), fast=False)
+        self.where(tirx.Not(condition), lambda inner: put(inner, otherwise), fast=False)
+        return result
+
+    def where(self, condition: Expr, body: Callable[["Lanes"], Code], fast: bool = True) -> None:
+        """Run `body` for the lanes in which a condition holds. If `fast`, it has no mask when all do."""
+
+        def under(mask: Expr | None) -> Code:
+            inner = self.branch(mask)
+            return inner.code, body(inner)
+
+        parts = [condition]
+        if ir.is_call(condition, INSIDE):
+            parts = [tirx.LT(*condition.args[:2]), tirx.LT(*condition.args[2:])]
+        same = ir.all_of(self.value(part) for part in parts if not self.varies(part))
+        varying = [part for part in parts if self.varies(part)]
+        if not varying:
+            self.code.append(ir.when(same, under(None)))
+            return
+        mask = self.vector(ir.all_of(varying) if len(varying) > 1 else varying[0])
+        every, some = across("and", mask), across("or", mask)
+        edge, *others = varying
+        is_edge = not others and isinstance(edge, tirx.LT) and not self.varies(edge.b)
+        if is_edge and slope(edge.a, self.var) == 1:  # Scalars are compared faster.
+            start, stop = self.first(edge.a), self.value(edge.b)
+            every, some = start + self.count <= stop, start < stop
+        if self.mask is not None:
+            mask = self.let(tirx.And(self.mask, mask))
+            some = across("or", mask)
+        partly = ir.when(tirx.all(same, some), under(mask))
+        is_whole = llvm("expect", tirx.all(same, every), tirx.const(True))
+        self.code.append(ir.when(is_whole, under(None), partly) if fast else partly)

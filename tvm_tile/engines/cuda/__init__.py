@@ -1,0 +1,1 @@
+"""The CUDA back end: its engines, their emitters and their pipelines."""

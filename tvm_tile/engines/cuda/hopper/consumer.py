@@ -1,0 +1,254 @@
+"""The consumers' side of the Hopper skeleton. Products run in the background until they are needed."""
+
+from dataclasses import dataclass, field
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.control_flow import control, iterate
+from tvm_tile.engines.cuda.allocation import Memory
+from tvm_tile.engines.cuda.emitters import compute
+from tvm_tile.engines.cuda.tma import TensorMaps, fence
+from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.instructions import ptx, sync_warp
+from tvm_tile.engines.storage import Registers
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work, is_kind, is_zero_fill, touched, works
+from tvm_tile.kernel.tree import Loop, Node
+
+from .lifetimes import Lifetime
+from .ordering import Idle, need_scalars
+from .pingpong import PingPong
+from .rings import Ring
+from .rotation import Rotation
+
+# TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
+PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
+LAG_BARRIER = 8
+"""The named barriers from 1 pass turns, those from 4 join a warpgroup, and the last two order stores."""
+
+
+@dataclass
+class Group:
+    """A product that has been started."""
+
+    work: Work
+    releases: list[Code] = field(default_factory=list)
+    """What frees its operands' slots when it is done."""
+
+
+class Consumer:
+    def __init__(
+        self, memory: Memory, engine: CudaEngine, maps: TensorMaps, lifetimes: list[Lifetime], idle: Idle
+    ) -> None:
+        self.memory, self.engine, self.maps, self.lifetimes = memory, engine, maps, lifetimes
+        self.overwriting: set[int] = set()
+        self.groups = memory.arrangement.threads // 128
+        self.takes_turns = False
+        self.idle = idle
+
+    def turn(self, action: str, ahead: int = 0) -> Expr:
+        """Wait for a warpgroup's turn at the tensor cores ("sync"), or give it its turn ("arrive")."""
+        barrier = 1 + (self.memory.warp // 4 + ahead) % self.groups
+        return ptx(f"bar.{action}", ir.u32(barrier), ir.u32(256))
+
+    def in_turn(self, products: Code) -> Code:
+        """Start products when the warpgroup before has started its own."""
+        if self.groups == 1:
+            return products
+        self.takes_turns = True
+        return self.turn("sync"), products, self.turn("arrive", 1)
+
+    def around(self, code: Code) -> Code:
+        """All the consumers' code, with the first turn given out before it and the last taken after."""
+        if not self.takes_turns:
+            return code
+        group = self.memory.warp // 4
+        return (
+            ir.when(group == self.groups - 1, self.turn("arrive", 1)),
+            code,
+            ir.when(group == 0, self.turn("sync")),
+        )
+
+    def tile(self, pingpong: PingPong | None) -> Code:
+        """The code for one iteration of the grid."""
+        nodes = self.prune(self.memory.kernel.body)
+        loaded = {work.writes[0] for each in self.lifetimes for work in each.ring.loads}
+        busy = [n for n, node in enumerate(nodes) if _has_products(node) or touched(node) & loaded]
+        start, stop = (busy[0], busy[-1] + 1) if busy else (0, 0)
+        running: list[Group] = []
+        before, main = self.sequence(nodes[:start], running), self.sequence(nodes[start:stop], running)
+        # The compiler would work out where the tile lies, with its divisions, only after the last product.
+        needed = need_scalars(self.memory, nodes[:stop], nodes[stop:])
+        if pingpong:
+            main = [
+                need_scalars(self.memory, nodes[:start], nodes[start:]),
+                pingpong.take_turn(),
+                main,
+                pingpong.pass_turn(),
+            ]
+        after = self.sequence(nodes[stop:], running, overlapped=bool(running))
+        return before, main, needed, after, self.finish(running, len(running))
+
+    def code(self, nodes: list[Node]) -> Code:
+        return self.run(self.prune(nodes))
+
+    def run(self, nodes: list[Node]) -> Code:
+        """The code for nodes that have been pruned, with all their products finished."""
+        running: list[Group] = []
+        return self.sequence(nodes, running), self.finish(running, len(running))
+
+    def prune(self, nodes: list[Node]) -> list[Node]:
+        """The consumers' nodes, less any fill with zeros that the next product can do for free."""
+        kept = []
+        for n, node in enumerate(nodes):
+            if isinstance(node, Work) and is_zero_fill(node):
+                user = next((later for later in nodes[n + 1 :] if node.writes[0] in touched(later)), None)
+                if user is not None and is_kind(user, "product"):
+                    self.overwriting.add(id(user))
+                    continue
+            kept.append(node)
+        return [node for node in kept if not is_kind(node, "copy")]
+
+    def sequence(self, nodes: list[Node], running: list[Group], overlapped: bool = False) -> Code:
+        """The code for `nodes`. `running` lists the unfinished products, oldest first, and is kept true."""
+        code: list[Code] = []
+        for node in nodes:
+            is_product = is_kind(node, "product")
+            needed = [n + 1 for n, group in enumerate(running) if self.must_wait(node, group)]
+            acquired = [each.ring for each in self.lifetimes if each.first is node]
+            done = [each.ring for each in self.lifetimes if each.last is node]
+            code += [
+                self.idle.hold_back() if needed and overlapped else None,
+                self.finish(running, max(needed, default=0)),
+            ]
+            overlapped = bool(running) and not is_product
+            code.append([ring.acquire() for ring in acquired])
+            if isinstance(node, Work) and is_product:
+                code.append(self.start(node))
+                running.append(Group(node))
+            elif isinstance(node, Work):
+                code.append(compute(self.memory, self.engine, node, self.maps))
+            elif isinstance(node, Loop):
+                code.append(self.loop(node, running, done))
+            else:
+                code.append(control(node, self.code))
+            if any(self.is_read_by_threads(ring) for ring in done):
+                # Only a proxy fence keeps TMA's refill behind plain loads. Then one lane frees the slot.
+                code += [fence(), sync_warp()]
+            code += [[ring.advance(), self.release(ring, running)] for ring in done]
+        return code
+
+    def release(self, ring: Ring, running: list[Group]) -> Code:
+        """Free a ring's slot now, or leave that to the last running product that reads it."""
+        readers = [group for group in running if ring.holds(group.work.reads)]
+        if not readers:
+            return ring.release()
+        readers[-1].releases.append(ring.release())
+        return None
+
+    def is_read_by_threads(self, ring: Ring) -> bool:
+        read = {
+            name for work in works(self.memory.kernel.body) if work.kind != "product" for name in work.reads
+        }
+        return ring.holds(read)
+
+    def must_wait(self, node: Node, group: Group) -> bool:
+        if isinstance(node, Work) and node.kind == "product":
+            return False  # Products are ordered among themselves, and write nothing but accumulators.
+        return _has_products(node) or not touched(node).isdisjoint(self.in_registers(group.work))
+
+    def in_registers(self, work: Work) -> list[str]:
+        return [name for name in work.reads if isinstance(self.memory.arrangement.storage[name], Registers)]
+
+    def pin(self, work: Work) -> Code:
+        """Keep the compiler from moving any use of a product's registers across this point."""
+        code = []
+        for name in self.in_registers(work):
+            own = self.memory.registers(name, self.memory.kernel.tiles[name].dtype)
+            own, kind = (
+                (own, ("float", "f"))
+                if ir.dtype_of(own) == "float32"
+                else (self.memory.words(own), ("unsigned", "r"))
+            )
+
+            def one(n: Expr, own: ir.Buffer = own, kind: tuple[str, str] = kind) -> Code:
+                return ir.builder.cuda.func_call(f"tt_pin_{kind[0]}", own[n], source_code=PIN.format(*kind))
+
+            code.append(ir.unrolled(int(own.shape[0]), one))
+        return code
+
+    def start(self, work: Work) -> Code:
+        instructions = self.memory.place(work.stmt, overwrite=id(work) in self.overwriting)
+        return (
+            self.pin(work),
+            ptx("wgmma.fence.sync.aligned"),
+            instructions,
+            ptx("wgmma.commit_group.sync.aligned"),
+        )
+
+    def finish(self, running: list[Group], count: int) -> Code:
+        """Wait for the oldest `count` products."""
+        done, running[:] = running[:count], running[count:]
+        if not done:
+            return None
+        busy = {name for group in running for name in group.work.writes}
+        pins = [self.pin(group.work) for group in done if group.work.writes[0] not in busy]
+        return _wait(len(running)), pins, [group.releases for group in done]
+
+    def loop(self, loop: Loop, running: list[Group], done: list[Ring]) -> Code:
+        """A loop's code. Products that it leaves unfinished join `running`.
+
+        `done` has the rings that nothing reads after the loop. Those that it frees itself are taken out.
+        """
+        nodes = self.prune(loop.body)
+        own = [node for node in nodes if isinstance(node, Work)]
+        products = [work for work in own if work.kind == "product"]
+        if loop.stages > 1 and products and len(works(nodes)) == len(products):
+            return self.chain(loop, nodes, running)
+        if rotation := Rotation.of(self, loop):
+            done[:] = [ring for ring in done if ring not in rotation.outer_rings]
+            return rotation.code()
+        return control(loop, self.code)
+
+    def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
+        """A loop of products alone. Each iteration's run on while the next iteration's start.
+
+        The last iteration's are `left` running.
+        """
+        running: list[Group] = []
+        body = self.sequence(nodes, running)
+        earlier = [group.releases for group in running]
+        step = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
+        set_ran, ran = ir.variable("ran", loop.count > 0)
+        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in running]
+        # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
+        pins = [self.pin(group.work) for group in running]
+        behind, ahead = self.stagger(loop, running)
+        return pins, set_ran, iterate(loop, [], 0, lambda *_: [behind, step]), ahead
+
+    def stagger(self, loop: Loop, products: list[Group]) -> tuple[Code, Code]:
+        """Have the second warpgroup's last steps wait for the first's: (code for each step, for the end).
+
+        They then fill the first's epilogue. Only a large tile's is worth the slots that this holds up.
+        """
+        lag = min(2, loop.stages - 2)
+        sums = sum(self.memory.arrangement.layout(group.work.writes[0]).registers for group in products)
+        if self.groups != 2 or lag < 1 or sums < 128 or not any(group.releases for group in products):
+            return None, None
+        # In a shorter loop, the first could arrive twice before the second has waited.
+        is_long, is_second = loop.count > loop.stages, self.memory.warp >= 4
+        waits = tirx.all(is_long, is_second, loop.var == loop.start + loop.count - lag)
+        barrier = ir.u32(LAG_BARRIER), ir.u32(256)
+        return (
+            ir.when(waits, ptx("bar.sync", *barrier)),
+            ir.when(tirx.all(is_long, tirx.Not(is_second)), ptx("bar.arrive", *barrier)),
+        )
+
+
+def _has_products(node: Node) -> bool:
+    return any(work.kind == "product" for work in works([node]))
+
+
+def _wait(running: int) -> Expr:
+    return ptx("wgmma.wait_group.sync.aligned", running)

@@ -1,0 +1,61 @@
+"""The producers' side of the Hopper skeleton: they fill each ring where the kernel makes its last load."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from tvm_tile import ir
+from tvm_tile.engines.control_flow import control
+from tvm_tile.engines.cuda import dependent_launch
+from tvm_tile.engines.cuda.allocation import Memory
+from tvm_tile.engines.instructions import ptx
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.tree import Assign, Node
+
+from .ordering import Idle, need_scalars
+from .rings import Ring, by_one_producer
+
+
+@dataclass(frozen=True)
+class Producer:
+    memory: Memory
+    rings: list[Ring]
+    rank: Expr
+    """The block's place in its cluster."""
+    idle: Idle
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether a whole warpgroup copies. Otherwise one thread drives TMA."""
+        return any(ring.needs_threads for ring in self.rings)
+
+    def tile(self) -> Code:
+        """The code for one iteration of the grid."""
+        body = self.memory.kernel.body
+        nodes = [node for node in body if not isinstance(node, Work) or node.kind == "copy"]
+        # Where its first tile lies is worked out while the kernel before still runs.
+        scalars = [*takewhile(_is_arithmetic, nodes)]
+        rest = nodes[len(scalars) :]
+        ready = self._code(scalars), need_scalars(self.memory, scalars, rest, copies=True)
+        return ready, self.idle.hold_back(), dependent_launch.wait_for_earlier_kernels(), self._code(rest)
+
+    def around(self, tiles: Code) -> Code:
+        """All the producers' code."""
+        drained = [ring.drain() for ring in self.rings if ring.multicast]
+        if not self.is_copying:
+            return by_one_producer(self.memory, [tiles, drained])
+        landed = ptx("cp.async.wait_all") if any(ring.runs_ahead for ring in self.rings) else None
+        return tiles, landed, by_one_producer(self.memory, drained) if drained else None
+
+    def _code(self, nodes: list[Node]) -> Code:
+        starts, code = {id(ring.loads[-1]): ring for ring in self.rings}, []
+        for node in nodes:
+            if not isinstance(node, Work):
+                code.append(control(node, self._code))
+            elif id(node) in starts:
+                code.append(starts[id(node)].fill(self.rank, alone=not self.is_copying))
+        return code
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return isinstance(node, Assign) and not ir.array_reads(node.stmt)

@@ -1,0 +1,120 @@
+"""The Hopper skeleton: a producer warpgroup loads operands while consumer warpgroups multiply them."""
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.addressing import Arrays
+from tvm_tile.engines.control_flow import Launch, at_block, block_count, cuda_kernel
+from tvm_tile.engines.cuda import dependent_launch, tma
+from tvm_tile.engines.cuda.allocation import Memory
+from tvm_tile.engines.cuda.stores import finish_tma_stores, staging_bytes
+from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.instructions import ptx, sync_block, thread
+from tvm_tile.engines.storage import Registers
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import works
+from tvm_tile.lowering.schedule import Planned
+
+from .consumer import Consumer
+from .lifetimes import find_lifetimes
+from .ordering import Idle
+from .pingpong import TEAMS, PingPong
+from .producer import Producer
+from .rings import PRODUCERS
+from .rotation import Carry
+
+REGISTERS = {256: (40, 232), 384: (32, 160)}
+"""For a number of consumer threads, how the register file is shared: (each producer, each consumer)."""
+COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
+FEW_REGISTERS = {256: 96, 384: 56}
+"""Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
+OTHER_REGISTERS = 28
+"""What a consumer needs beside the operands and sums of its products."""
+
+
+def lower(planned: Planned, arrays: Arrays) -> Launch:
+    assert isinstance(planned.engine, CudaEngine)
+    kernel = planned.kernel
+    memory, maps = Memory(kernel, planned.arrangement, arrays), tma.TensorMaps(arrays)
+    memory.teams = TEAMS if kernel.options.pingpong else 1
+    # The shuffle tells the compiler that the value is the same across a warp.
+    memory.warp = memory.variable(
+        "warp", tirx.op.tvm_warp_shuffle(ir.u32(0xFFFFFFFF), thread() // 32, 0, 32, 32)
+    )
+    lifetimes = find_lifetimes(memory, maps)
+    rings = [each.ring for each in lifetimes]
+    memory.clustered = any(ring.multicast for ring in rings)
+    memory.staging_bytes = staging_bytes(memory)
+
+    block, total = ir.Var("block", "int32"), block_count(kernel)
+    most = (
+        kernel.options.blocks and -(-kernel.options.blocks // kernel.options.cluster) * kernel.options.cluster
+    )
+    blocks = tirx.min(total, most) if most else total
+
+    def each_tile(body: Code, pingpong: PingPong | None = None) -> Code:
+        if not most:
+            return at_block(kernel, block, body)
+
+        def tile(n: Expr) -> Code:
+            return at_block(kernel, block + n * most, body)
+
+        count = tirx.ceildiv(total - block, most)
+        return pingpong.each_tile(count, tile) if pingpong else ir.rolled(count, tile, "turn")
+
+    idle = Idle(memory)
+    producer = Producer(memory, rings, block % 2, idle)
+    consumer = Consumer(memory, planned.engine, maps, lifetimes, idle)
+    pingpong = PingPong(memory, rings) if kernel.options.pingpong else None
+    carry = Carry.of(consumer)
+    tile, last = carry.code() if carry else (consumer.tile(pingpong), None)
+    loading = [producer.around(each_tile(producer.tile()))]
+    computing = [
+        dependent_launch.wait_for_earlier_kernels(),
+        consumer.around([each_tile(tile, pingpong), last]),
+        finish_tma_stores(),
+    ]
+    shares = _register_shares(memory, producer.is_copying)
+    if shares:
+        loading.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares[0]))
+        computing.insert(0, ptx("setmaxnreg.inc.sync.aligned.u32", shares[1]))
+
+    setup = [
+        [ptx("prefetch.tensormap", tirx.address_of(each)) for each in maps.maps.values()],
+        idle.initialise(),
+        [ring.initialise() for ring in rings],
+        ptx("fence.mbarrier_init.release.cluster"),
+    ]
+    # No block of a cluster may start before the other's barriers exist. The fence has released them.
+    meet = [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")] if memory.clustered else None
+    zeros = [
+        ir.when(short.remainder > 0, at_block(kernel, block, short.zero_ahead()))
+        for ring in rings
+        for short in ring.short.values()
+    ]
+    body = [
+        [ir.when(thread() == 0, setup), zeros, meet or sync_block()],
+        ir.when(memory.warp >= memory.warps, loading, computing),
+    ]
+    # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
+    producers = PRODUCERS if producer.is_copying or shares else 32
+    code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
+    return Launch(code, maps.host, memory.shared_bytes)
+
+
+def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
+    """The registers of each producer and each consumer, if the consumers need more than an even share."""
+    held = {
+        name: storage.layout.registers * ir.itemsize(memory.kernel.tiles[name].dtype) // 4
+        for name, storage in memory.arrangement.storage.items()
+        if isinstance(storage, Registers)
+    }
+    consumers = 32 * memory.warps
+    if consumers not in REGISTERS or sum(held.values()) <= FEW_REGISTERS[consumers]:
+        return None
+    multiplied = {name for work in works(memory.kernel.body) if work.kind == "product" for name in work.reads}
+    # Short of registers, ptxas would run the products one by one, which is far worse than a producer's spill.
+    needed = sum(held.get(name, 0) for name in multiplied) + OTHER_REGISTERS
+    return (COPYING_REGISTERS if copying and needed <= COPYING_REGISTERS[consumers][1] else REGISTERS)[
+        consumers
+    ]

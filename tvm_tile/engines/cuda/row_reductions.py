@@ -1,0 +1,179 @@
+"""Reduce a tile's rows: within each thread, then by shuffles, then across warps and a cluster's blocks."""
+
+from collections.abc import Callable, Hashable, Sequence
+from math import ceil, gcd
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.instructions import lane, sync_block, thread
+from tvm_tile.engines.layout import Layout
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work
+
+from .allocation import Memory
+from .cluster import Cluster, Exchange, from_word, to_word, word_dtype
+from .device_functions import reduce_warp
+
+FEW_PARTS = 8
+"""Every thread reads up to this many parts of a row itself. More are dealt out to a warp's lanes."""
+FEW_PLACES = 32
+
+State = Sequence[Expr]
+
+
+def reduce_rows(memory: Memory, work: Work, cluster: Cluster | None = None) -> Code:
+    reduction = Reduction(memory, work)
+    code = [[tirx.AllocBuffer(each) for each in reduction.partial], reduction.rows.each(reduction.in_warp)]
+    if cluster:
+        return code, reduction.across_blocks(cluster)
+    if reduction.parts > 1:
+        return code, reduction.across_warps()
+    return code, reduction.rows.each(lambda i: reduction.merge(reduction.results(i), reduction.own(i)))
+
+
+class Reduction:
+    """Each warp that holds some of a row's columns makes one part of its result."""
+
+    def __init__(self, memory: Memory, work: Work) -> None:
+        self.memory = memory
+        self.targets = [store.buffer for store in ir.collect(work.stmt, tirx.BufferStore)]
+        self.dtypes = [ir.dtype_of(target) for target in self.targets]
+        binds = ir.collect(work.stmt, tirx.Bind)
+        self.elements, self.merges = binds[: len(self.targets)], binds[len(self.targets) :]
+        self.tiles = [bind.value.source for bind in self.elements]
+        layout = memory.arrangement.layout(self.tiles[0].name)
+        self.rows, self.columns = layout.rows(), Layout(layout.axes[1:])
+        self.partial = [ir.buffer("partial", (self.rows.registers,), dtype) for dtype in self.dtypes]
+
+        self.lane_bits: list[int] = []
+        """The bits of a lane's index that tell columns apart."""
+        self.parts, self.part = 1, ir.i32(0)
+        for digit in self.columns.axes[0]:
+            if digit.in_threads:
+                lanes = max(1, min(digit.extent, 32 // digit.stride))
+                self.lane_bits += [digit.stride << n for n in range(lanes.bit_length() - 1)]
+                self.part += digit.of_thread() // lanes * self.parts
+                self.parts *= digit.extent // lanes
+        self.places = self.parts * work.shape[0]
+        self.runs_once = any(node is work for node in memory.kernel.body)
+
+    def own(self, i: Expr) -> State:
+        return [each[self.rows.register(i)] for each in self.partial]
+
+    def results(self, i: Expr) -> State:
+        return [target[i] for target in self.targets]
+
+    def merge(self, into: State, other: State) -> Code:
+        old = dict(zip(self.targets, into, strict=True))
+        new = dict(zip((bind.var for bind in self.elements), other, strict=True))
+        code, results = [], []
+        for bind in self.merges:
+            value = ir.rewrite(bind.value, ir.Load, lambda load: old.get(load.source, load))
+            declaration, result = ir.variable("merged", ir.substitute(value, new))
+            code.append(declaration)
+            results.append(result)
+        return code, _assign(into, results)
+
+    def take(self, i: Expr, values: State, is_first: Expr) -> Code:
+        return ir.when(is_first, _assign(self.own(i), values), self.merge(self.own(i), values))
+
+    def warp_operation(self) -> str | None:
+        """Which of `min` and `max` the merge is, if it is no more than that, and of int32."""
+        merged = self.merges[0].value
+        if self.dtypes != ["int32"] or not isinstance(merged, tirx.Min | tirx.Max):
+            return None
+        is_old = isinstance(merged.a, ir.Load) and merged.a.source.same_as(self.targets[0])
+        return type(merged).__name__.lower() if is_old and merged.b.same_as(self.elements[0].var) else None
+
+    def shuffle(self, i: Expr, bits: Sequence[int]) -> Code:
+        """Merge the lanes whose indices differ only in `bits`."""
+        if len(bits) == 5 and (operation := self.warp_operation()):
+            (own,) = self.own(i)
+            return ir.assign(own, reduce_warp(operation, own))
+        code = []
+        for bit in bits:
+            shuffled = [tirx.op.tvm_warp_shuffle_xor(ir.u32(0xFFFFFFFF), x, bit, 32, 32) for x in self.own(i)]
+            declarations, others = zip(*(ir.variable("other", each) for each in shuffled), strict=True)
+            code += [declarations, self.merge(self.own(i), others)]
+        return code
+
+    def in_warp(self, i: Expr) -> Code:
+        def take(j: Expr) -> Code:
+            return self.take(i, [tile[i, j] for tile in self.tiles], self.columns.register(j) == 0)
+
+        return self.columns.each(take), self.shuffle(i, self.lane_bits)
+
+    def shared(self, owner: Hashable, dtypes: Sequence[str], part: Expr, i: Expr) -> State:
+        """Where a part of row `i` waits, in the shared memory of `owner`."""
+        # Neighbouring threads keep the same register in neighbouring words, which are in different banks.
+        holder, holders = ir.i32(0), 1
+        for digit in self.rows.axes[0]:
+            if digit.in_threads:
+                holder, holders = holder * digit.extent + digit.of_thread(), holders * digit.extent
+        place = part * self.rows.shape[0] + self.rows.register(i) * holders + holder
+        found = []
+        for n, dtype in enumerate(dtypes):
+            size = ir.itemsize(dtype)
+            start = self.memory.reserve((owner, n, size), self.places * size) // size
+            found.append(self.memory.shared(dtype)[start + place])
+        return found
+
+    def gather(self, read: Callable[[Expr, Expr], State]) -> Code:
+        """Merge `read(part, i)` of every part into the results, in an order that never changes."""
+        if self.parts <= FEW_PARTS or len(self.lane_bits) < 5:
+            return ir.loop(
+                self.parts, lambda part: self.rows.each(lambda i: self.merge(self.results(i), read(part, i)))
+            )
+        lanes = gcd(self.parts, 32)
+
+        def row(i: Expr) -> Code:
+            return (
+                [
+                    self.take(i, read(n * lanes + lane() % lanes, i), n == 0)
+                    for n in range(self.parts // lanes)
+                ],
+                self.shuffle(i, [bit for bit in self.lane_bits if bit < lanes]),
+                self.merge(self.results(i), self.own(i)),
+            )
+
+        return self.rows.each(row)
+
+    def across_warps(self) -> Code:
+        # A small one that runs once has memory of its own, which no thread can still be reading.
+        is_alone = self.runs_once and self.places <= FEW_PLACES
+
+        def shared(part: Expr, i: Expr) -> State:
+            return self.shared(self if is_alone else "rows", self.dtypes, part, i)
+
+        post = self.rows.each(lambda i: _assign(shared(self.part, i), self.own(i)))
+        is_first = thread() & sum(self.lane_bits) == 0
+        return None if is_alone else sync_block(), ir.when(is_first, post), sync_block(), self.gather(shared)
+
+    def across_blocks(self, cluster: Cluster) -> Code:
+        exchange, words = Exchange(cluster), [word_dtype(dtype) for dtype in self.dtypes]
+
+        def shared(part: Expr, i: Expr) -> State:
+            return self.shared(exchange, words, part, i)
+
+        def send(rank: Expr, i: Expr) -> Code:
+            pairs = zip(shared(self.part, i), self.own(i), strict=True)
+            return [exchange.send(rank, place, to_word(value)) for place, value in pairs]
+
+        def read(part: Expr, i: Expr) -> State:
+            return [from_word(*pair) for pair in zip(self.dtypes, shared(part, i), strict=True)]
+
+        # The lanes that hold the same part each take other blocks.
+        senders = 2 ** len(self.lane_bits)
+        sender = sum((lane() // bit % 2 * 2**n for n, bit in enumerate(self.lane_bits)), ir.i32(0))
+
+        def send_all(n: Expr) -> Code:
+            rank = n * senders + sender
+            return ir.when(rank < cluster.blocks, self.rows.each(lambda i: send(rank, i)))
+
+        sends = ir.unrolled(ceil(cluster.blocks / senders), send_all)
+        return exchange.run(sends, self.places * sum(map(ir.itemsize, words))), self.gather(read)
+
+
+def _assign(targets: State, values: State) -> Code:
+    return [ir.assign(target, value) for target, value in zip(targets, values, strict=True)]

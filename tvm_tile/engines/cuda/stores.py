@@ -1,0 +1,217 @@
+"""Write tiles from registers to global memory in whole, coalesced vectors."""
+
+from dataclasses import replace
+from math import gcd, prod
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.addressing import Window
+from tvm_tile.engines.instructions import elect, lane, ptx, sync_warp, view
+from tvm_tile.engines.layout import MMA, Layout, moved
+from tvm_tile.engines.storage import Shared
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import Work, works
+from tvm_tile.toolchain.archs import limits
+
+from . import tma
+from .allocation import Memory, Region
+from .copies import write_run
+from .copy_out import copy_out
+
+BAND = 16
+"""Rows that a warp passes through shared memory at once."""
+PIECE_BYTES = BAND * 128
+BARRIER_BYTES = 1024
+TURNED = Shared((BAND, 64), 2, swizzled=True)
+"""16 columns of a warpgroup's 64 rows, as they lie in an array whose columns are contiguous."""
+GROUP_BARRIER = 4
+"""The first warpgroup's named barrier for its stores."""
+
+
+def staging_room(memory: Memory, ring_bytes: int) -> int:
+    """The shared memory that rings of this size leave to each warp."""
+    return (limits("sm_90a").shared_per_block - BARRIER_BYTES - -(-ring_bytes // 1024) * 1024) // memory.warps
+
+
+def staging_bytes(memory: Memory) -> int:
+    """How much of what the rings leave each warp takes for its stores. With none, they are not staged."""
+    most, kernel = limits("sm_90a").shared_per_block, memory.kernel
+    room = staging_room(memory, memory.shared_bytes)
+    # TMA reads one piece while the warp fills another.
+    wanted = 2 * PIECE_BYTES
+    if kernel.options.blocks and memory.shared_bytes > most // 2:
+        # No other block would fit. With room for its whole part of a tile, a warp never waits for TMA.
+        for work in works(kernel.body):
+            if work.kind == "store":
+                size = ir.itemsize(ir.dtype_of(work.stmt.then_case.buffer))
+                wanted = max(wanted, prod(work.shape) * size // memory.arrangement.warps[0])
+    fitting = min(wanted, room)
+    if fitting >= PIECE_BYTES:
+        return fitting // PIECE_BYTES * PIECE_BYTES
+    return next((size for size in (PIECE_BYTES // 2, PIECE_BYTES // 4) if size <= fitting), 0)
+
+
+def store(memory: Memory, work: Work, layout: Layout, staged: bool, maps: tma.TensorMaps | None) -> Code:
+    """With `staged`, a layout whose runs are narrow goes through shared memory, and then by TMA if `maps`."""
+    window = memory.window(work)
+    assert window is not None
+    size = ir.itemsize(ir.dtype_of(window.array))
+    last = len(window.array.shape) - 1
+    axis = next((n for n in range(len(work.shape)) if window.axis_of(n) == last), 0)
+    run = min(layout.run(axis), 16 // size)
+    if staged and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
+        return _store_staged(memory, work, layout, window, maps)
+    if maps and (box := _turned_box(memory, work, window, maps)):
+        return _store_turned(memory, work, layout, window, box)
+    run = run if window.has_vectors(memory.arrays, axis, run) else 1
+
+    def write(*at: Expr) -> Code:
+        return ir.when(
+            work.at(window.inside, *at), _write_run(work, work.at(window.element, *at), at, axis, run)
+        )
+
+    return ir.when(len(work.shape) == 2 or layout.is_first_holder(), layout.each_run(axis, run, write))
+
+
+def _write_run(work: Work, target: Expr, at: tuple[Expr, ...], axis: int, run: int) -> Code:
+    return write_run(target, run, lambda e: work.at(work.stmt.then_case.value, *moved(at, axis, e)))
+
+
+def _store_staged(
+    memory: Memory, work: Work, layout: Layout, window: Window, maps: tma.TensorMaps | None
+) -> Code:
+    dtype = ir.dtype_of(window.array)
+    size = ir.itemsize(dtype)
+    on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
+    width = gcd(work.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
+    storage = Shared((BAND, width), size, swizzled=True)
+    box = maps.box(window, work.shape, storage, BAND) if maps and not window.is_guarded else None
+    box = box if box and ir.proves(box.clips) else None
+    pieces, within = layout.cut(storage.shape)
+    slots = area // storage.nbytes if box else 1
+    if on_hopper:
+        start = memory.per_warp(area, min(area, 1024), "staging")
+    else:
+        start = memory.per_warp(storage.nbytes, storage.alignment, "staging")
+    region = Region(storage, memory.shared(dtype), start // size)
+    vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
+    value, run = _staged_value(work, window), within.run(1)
+
+    def fill(slot: Expr, row: Expr, column: Expr) -> Code:
+        def write(i: Expr, j: Expr) -> Code:
+            return write_run(
+                region.element(slot, i, j), run, lambda e: work.at(value, row + i, column + j + e)
+            )
+
+        def square(n: Expr) -> Code:
+            # Lanes 8q to 8q+7 name the rows of quarter q.
+            rows = region.element(slot, lane() % 16, n * 16 + lane() // 16 * 8)
+            return _stmatrix(work, window, rows, row, column + n * 16)
+
+        has_stmatrix = on_hopper and size == 2
+        return ir.unrolled(width // 16, square) if has_stmatrix else within.each_run(1, run, write)
+
+    def piece(band: Expr, panel: Expr) -> Code:
+        row, column = band * BAND, panel * width
+        number = pieces.compact().register(band, panel)
+        slot = number % slots
+        filled = fill(slot, row, column)
+        if box is None:
+            copied = copy_out(memory, work, window, region, row, column, vectors)
+            return filled, sync_warp(), copied, sync_warp()
+        source = region.memory[region.corner(slot, 0, 0)]
+        send = box.store(source, memory.uniform(row), column), ptx("cp.async.bulk.commit_group")
+        return (
+            ir.when(number >= slots, [_wait_for_reads(slots - 1), sync_warp()]),
+            [filled, tma.fence(), sync_warp(), ir.when(elect(), send)],
+        )
+
+    # TMA may still be reading what an earlier store left in the area.
+    return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
+
+
+def _staged_value(work: Work, window: Window) -> Expr:
+    """A whole piece is staged, but the value may read arrays, which end where the window does."""
+    value = work.stmt.then_case.value
+    zero = ir.cast(ir.dtype_of(value), 0)
+    return tirx.if_then_else(window.inside, value, zero) if ir.array_reads(value) else value
+
+
+def _stmatrix(
+    work: Work, window: Window, target: Expr, row: Expr, column: Expr, turned: bool = False
+) -> Code:
+    """Write a warp's 16x16 values from (row, column) on. Each lane names a `target` of 16 bytes."""
+    dtype, value = ir.dtype_of(window.array), _staged_value(work, window)
+    values, words = ir.buffer("values", (8,), dtype, data_alignment=16), ir.buffer("words", (4,), "uint32")
+    instruction = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
+    return (
+        tirx.AllocBuffer(values),
+        MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], work.at(value, row + i, column + j))),
+        view(words, tirx.address_of(values[0])),
+        ptx(instruction, tirx.address_of(target), *(words[q] for q in range(4))),
+    )
+
+
+def _turned_box(memory: Memory, work: Work, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
+    """A map for a wide 16-bit tile whose columns are contiguous in its array, if TMA can store it."""
+    is_wide = len(work.shape) == 2 and work.shape[1] >= 4 * BAND
+    has_room = (memory.staging_bytes or 0) >= TURNED.nbytes
+    if not (is_wide and has_room and ir.itemsize(ir.dtype_of(window.array)) == 2) or window.is_guarded:
+        return None
+    inside = ir.Call(window.inside.op, [*window.inside.args[2:], *window.inside.args[:2]], ret_ty="bool")
+    turned = replace(window, inside=inside, position=window.position[::-1])
+    box = maps.box(turned, work.shape[::-1], TURNED, BAND)
+    return box if box and ir.proves(box.clips) else None
+
+
+def _store_turned(memory: Memory, work: Work, layout: Layout, window: Window, box: tma.Box) -> Code:
+    """A warp's 16 rows would make runs of only 32 bytes, so four warps fill each other's areas.
+
+    Of each 64 columns, a warp gets 16 with all the warpgroup's rows, and sends them.
+    """
+    area, size = memory.staging_bytes or 0, TURNED.itemsize
+    slots, quarter, squares = area // TURNED.nbytes, memory.warp % 4, work.shape[1] // BAND
+    own, rounds = memory.per_warp(area, 1024, "staging"), -(-squares // 4)
+    meet = ptx("bar.sync", ir.u32(GROUP_BARRIER + memory.warp // 4), ir.u32(128))
+    bands, _ = layout.cut((BAND, work.shape[1]))
+
+    def region(warp: Expr) -> Region:
+        return Region(
+            TURNED, memory.shared(ir.dtype_of(window.array)), (own + (warp - quarter) * area) // size
+        )
+
+    def piece(band: Expr, turn: Expr) -> Code:
+        number = bands.compact().register(band, 0) * rounds + turn
+        slot = number % slots
+
+        def square(n: Expr) -> Code:
+            i, j = lane() % 8 + lane() // 16 * 8, quarter * BAND + lane() // 8 % 2 * 8
+            code = _stmatrix(
+                work, window, region(n).element(slot, i, j), band * BAND, (turn * 4 + n) * BAND, True
+            )
+            return ir.when(turn * 4 + n < squares, code)
+
+        source = region(quarter).memory[region(quarter).corner(slot, 0, 0)]
+        corner = (turn * 4 + quarter) * BAND, (memory.uniform(band) - quarter) * BAND
+        send = (
+            ir.when(turn * 4 + quarter < squares, box.store(source, *corner)),
+            ptx("cp.async.bulk.commit_group"),
+        )
+        return (
+            ir.when(number >= slots, [_wait_for_reads(slots - 1), meet]),
+            [ir.unrolled(4, square), tma.fence(), meet, ir.when(elect(), send)],
+        )
+
+    pieces = bands.compact().each(lambda band, _: ir.unrolled(rounds, lambda turn: piece(band, turn)))
+    return _wait_for_reads(0), meet, pieces
+
+
+def _wait_for_reads(pending: int) -> Expr:
+    """Every lane may run this: those that started no store do not wait."""
+    return ptx("cp.async.bulk.wait_group.read", pending)
+
+
+def finish_tma_stores() -> Code:
+    """A block's shared memory must outlive the stores that read it."""
+    return _wait_for_reads(0)

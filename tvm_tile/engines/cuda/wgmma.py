@@ -1,0 +1,99 @@
+"""Hopper's engine: four warps multiply 64 rows at once, straight from shared memory."""
+
+from typing import Any
+
+from tvm_tile import ir
+from tvm_tile.engines.engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
+from tvm_tile.engines.instructions import ACCUMULATE, DESCRIPTOR, predicate, ptx, thread
+from tvm_tile.engines.intrinsics import split_product
+from tvm_tile.engines.layout import MMA, Layout
+from tvm_tile.engines.storage import Shared
+from tvm_tile.ir import Buffer, Code
+from tvm_tile.kernel.tree import Kernel
+from tvm_tile.ops import Arguments, call
+from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import shape_of
+
+from .fragments import check_depth
+from .mma import OPERAND_TYPES, SUM_TYPES, accumulators, instruction_depth, operand_registers
+
+WARPGROUP = MMA.spread(0, 4, 32)
+
+
+class Wgmma(CudaEngine):
+    name = "wgmma"
+    pipeline = "tma"
+    tensor_cores = True
+    dtypes = tuple(OPERAND_TYPES)
+    swizzled = True
+    register_operands = True
+    transposes = HALVES
+
+    def check(self, target: Any, dtype: str | None, precision: str) -> None:
+        super().check(target, dtype, precision)
+        if target.arch != "sm_90a":
+            raise Unsupported(f"it needs sm_90a, and the target's arch is {target.arch}")
+
+    def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
+        for args in kernel.calls(primitives.DECLARE["Query"]):
+            if kernel.tiles_in(args.value) and ir.dtype_of(args.tile) not in HALVES:
+                raise Unsupported(
+                    f"a Query computed from tiles must have 16 bits, not {ir.dtype_of(args.tile)}"
+                )
+        return super().arrange(kernel, target)
+
+    def atom(self, kernel: Kernel) -> Layout:
+        return WARPGROUP
+
+    def default_warps(self, kernel: Kernel, rows: int, columns: int) -> tuple[int, int]:
+        if kernel.options.pingpong:
+            return 4, 1
+        return 4 * next(groups for groups in (2, 3, 1) if rows % groups == 0), 1
+
+    def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:
+        if warps not in ((4, 1), (8, 1), (12, 1)):
+            raise Unsupported(f"warps must be (4, 1), (8, 1) or (12, 1), not {warps}")
+        if kernel.options.pingpong and warps != (4, 1):
+            raise Unsupported(
+                f"with pingpong one warpgroup holds a tile, so warps must be (4, 1), not {warps}"
+            )
+        rows, columns = self.repeats(shape, (16 * warps[0], 16), warps)
+        return WARPGROUP.repeat(1, columns).repeat(0, rows).spread(0, warps[0] // 4, 128)
+
+
+def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
+    depth, dtype = instruction_depth(args.a), ir.dtype_of(args.a)
+    check_depth(args, depth)
+    right, columns = arrangement.storage[args.b.name], shape_of(args.c)[1]
+    assert isinstance(right, Shared)
+    # An instruction takes up to 256 columns, and starts on a panel when they are contiguous.
+    step = 16 if args.transpose_b else right.panel
+    most = 224 if dtype == "int8" else 256  # The ISA's list of integer shapes ends there.
+    width = max(n for n in range(step, most + 1, step) if columns % n == 0)
+    product = product_of(args, 64, width, depth)
+    left_scope = arrangement.storage[args.a.name].scope
+    types = SUM_TYPES[product.dtypes[0]], *(OPERAND_TYPES[each] for each in product.dtypes[1:])
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{'.'.join(types)}"
+
+    def code(c: Buffer, a: Buffer, b: Buffer) -> Code:
+        if left_scope == "local":
+            left = operand_registers(a, transposed=False, first_row=thread() // 32 % 4 * 16)
+            transposes = [int(not product.transpose_b)]
+        else:
+            left = [call(DESCRIPTOR, a[0, 0], not product.transpose_a)]
+            transposes = [int(product.transpose_a), int(not product.transpose_b)]
+        adds = predicate(call(ACCUMULATE, b[0, 0], int(product.transpose_b)))
+        sums = accumulators(c, WARPGROUP.repeat(1, width // 16))
+        # Only floats have signs to give their operands, and only 16-bit floats have orders.
+        options = [*[1, 1] * (dtype != "int8"), *transposes * (dtype in HALVES)]
+        return ptx(instruction, *sums, *left, call(DESCRIPTOR, b[0, 0], product.transpose_b), adds, *options)
+
+    pieces, _ = arrangement.layout(args.c.name).cut((64, width))
+    name = product.intrinsic(
+        "wgmma_rs" if left_scope == "local" else "wgmma_ss", ("local", left_scope, right.scope), code
+    )
+    sch.tensorize(split_product(sch, block, pieces, product).piece, name)
+    return True
+
+
+SCHEDULE("wgmma").set(primitives.PRODUCT, _schedule_product)
