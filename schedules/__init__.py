@@ -1,13 +1,13 @@
 """The built-in ops, written from the public tile primitives."""
 
 from .attention import ATTENTION, AttentionPlan
-from .matmul_op import MATMUL
+from .matmul.op import MATMUL
+from .matmul.quantized_op import QUANTIZED_MATMUL
 from .matmul_plan import MatmulPlan
-from .normalise import LAYER_NORM, RMS_NORM, SOFTMAX
-from .quantized_op import QUANTIZED_MATMUL
-from .reduce import REDUCE
-from .reduce_plan import ReducePlan, RowPlan
-from .topk import TOPK
+from .reduce.op import REDUCE
+from .reduce.plan import ReducePlan, RowPlan
+from .rowwise.normalise import LAYER_NORM, RMS_NORM, SOFTMAX
+from .rowwise.topk import TOPK
 
 __all__ = [
     "ATTENTION",

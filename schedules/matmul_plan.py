@@ -10,10 +10,10 @@ from tvm_tile.engines import engine_for
 from tvm_tile.engines.cpu.engine import FEW_LINES
 from tvm_tile.toolchain.archs import capability, limits
 
-from . import cpu_plans
-from .devices import multiprocessors, shared_bytes, shared_room
-from .matmul_cost import Card, Problem, handicap, microseconds
-from .matmul_tiles import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
+from .common import cpu_plans
+from .common.devices import multiprocessors, shared_bytes, shared_room
+from .matmul.cost import Card, Problem, handicap, microseconds
+from .matmul.tile_shapes import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
 
 
 class MatmulPlan(NamedTuple):

@@ -13,7 +13,7 @@ from .runtime.matmul import matmul
 from .runtime.quantize import QuantizedWeights, pack_weights, quantize
 from .runtime.reduce import reduce
 from .runtime.rows import layer_norm, rms_norm, softmax, topk
-from .schedules.reductions import Reduction
+from .schedules.reduce.reductions import Reduction
 from .sim import simulate
 from .tile import (
     DESCRIBE,

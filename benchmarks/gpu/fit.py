@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from tvm_tile.schedules.matmul_cost import RATES, Card, EngineRates, Problem, Rates, microseconds
+from tvm_tile.schedules.matmul.cost import RATES, Card, EngineRates, Problem, Rates, microseconds
 from tvm_tile.schedules.matmul_plan import MatmulPlan, card_for
 
 from ..occupancy.usage import H100, SMS

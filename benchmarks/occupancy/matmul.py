@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from tvm_tile.schedules.matmul_cost import Problem, divide
+from tvm_tile.schedules.matmul.cost import Problem, divide
 from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
 
 from .models import MODELS, TOKENS

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tvm
 
-from tvm_tile.schedules.devices import EXACT_ARCH, multiprocessors
+from tvm_tile.schedules.common.devices import EXACT_ARCH, multiprocessors
 
 H100 = tvm.target.Target({"kind": "cuda", "arch": "sm_90a", "keys": ["cuda", "gpu", EXACT_ARCH]})
 SMS = multiprocessors(H100)

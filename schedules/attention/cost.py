@@ -5,7 +5,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from tvm_tile.engines.addressing import INTERLEAVED
-from tvm_tile.schedules.operands import ceildiv
+from tvm_tile.schedules.common.operands import ceildiv
 
 from .plan import AttentionPlan, padded
 

@@ -8,12 +8,12 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 
-from .blocks import Steps
-from .keys import Keys
+from .block_map import Steps
+from .key_ranges import Keys
 from .order import Order
 from .plan import AttentionPlan, padded
 from .problem import Problem
-from .rows import Rows, find_rows
+from .query_rows import Rows, find_rows
 from .scalars import Divisor
 from .scores import Scores
 from .softmax import OnlineSoftmax

@@ -12,14 +12,14 @@ from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.ops.parameters import Operand
-from tvm_tile.schedules import operands as op
-from tvm_tile.schedules.devices import size_or
-from tvm_tile.schedules.plans import ENGINE
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import ENGINE
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .plan import MAX_DIM
-from .rows import Rows
+from .query_rows import Rows
 from .scalars import Divisor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")

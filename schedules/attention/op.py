@@ -11,14 +11,15 @@ from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.ops.signature import SIGNATURE
-from tvm_tile.schedules import hooks, tuned
-from tvm_tile.schedules import operands as op
-from tvm_tile.schedules.plans import ENGINE, MOST, by_length, by_rows, given_plan
+from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common import user_functions
+from tvm_tile.schedules.common.plans import ENGINE, MOST, by_length, by_rows, given_plan
 from tvm_tile.tile.primitives import accumulator_dtype
 
-from .blocks import find_blocks
-from .checks import check_entries, check_places
+from .block_map import find_blocks
 from .cost import best_parts
+from .index_checks import check_entries, check_places
 from .kernel import flash_attention
 from .merge import FEW_PARTS, FLOATS, merge_many_parts, merge_parts
 from .plan import AttentionPlan
@@ -44,8 +45,8 @@ def _front_end(*args: Any, **kwargs: Any) -> Expr:
         raise TypeError(f"tt.attention: {error}; it takes {signature.python}") from None
     is_double = str(getattr(getattr(given["Q"], "source", given["Q"]), "dtype", "")) == "float64"
     score = "float64" if is_double else "float32"
-    given["score_mod"] = hooks.trace("score_mod", given.get("score_mod"), score, *PLACE)
-    given["mask_mod"] = hooks.trace("mask_mod", given.get("mask_mod"), *PLACE)
+    given["score_mod"] = user_functions.trace("score_mod", given.get("score_mod"), score, *PLACE)
+    given["mask_mod"] = user_functions.trace("mask_mod", given.get("mask_mod"), *PLACE)
     return ops.call(ATTENTION, **given)
 
 
@@ -81,7 +82,7 @@ def _validate(args: Arguments) -> None:
     if args.reuse_blocks and args.blocks is None:
         raise ValueError("reuse_blocks needs blocks")
     used = {args[name].source for name in INPUTS if args[name] is not None}
-    used.update(hooks.arrays_in(args.score_mod), hooks.arrays_in(args.mask_mod))
+    used.update(user_functions.arrays_in(args.score_mod), user_functions.arrays_in(args.mask_mod))
     for name in ("O", "lse", "blocks"):
         if args[name] is not None and args[name].source in used:
             raise ValueError(f"{name} must not be the same buffer as an input")
@@ -101,7 +102,9 @@ def _problem(args: Arguments, sizes: Sizes) -> Problem:
         scale = tt.scalar(tirx.rsqrt(ir.cast(wide, tirx.max(dim, 1))), "scale")
     is_idle = tirx.any(*(ir.i32(size) == 0 for size in sizes.places))
     score_mod, mask_mod = (
-        None if args[name] is None else hooks.read(name, args[name], dtype, is_idle, count, sizes.places)
+        None
+        if args[name] is None
+        else user_functions.read(name, args[name], dtype, is_idle, count, sizes.places)
         for name, dtype, count in (("score_mod", wide, 5), ("mask_mod", "bool", 4))
     )
     arrays = {name: op.as_buffer(args[name]) for name in INPUTS if args[name] is not None}

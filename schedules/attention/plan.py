@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
-from tvm_tile.schedules import cpu_plans
-from tvm_tile.schedules.devices import shared_bytes, shared_room
+from tvm_tile.schedules.common import cpu_plans
+from tvm_tile.schedules.common.devices import shared_bytes, shared_room
 from tvm_tile.toolchain.archs import capability
 
 MAX_DIM = 256

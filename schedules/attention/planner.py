@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import INTERLEAVED
-from tvm_tile.schedules import cpu_plans
-from tvm_tile.schedules.devices import multiprocessors
+from tvm_tile.schedules.common import cpu_plans
+from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.toolchain.archs import capability
 
 from .cost import Workload

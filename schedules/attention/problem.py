@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules.hooks import Function
+from tvm_tile.schedules.common.user_functions import Function
 
 from .sizes import Sizes
 

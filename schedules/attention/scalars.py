@@ -5,7 +5,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
-from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.common import operands as op
 
 
 def variable(name: str) -> Expr:

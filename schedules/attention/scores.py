@@ -8,12 +8,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.common import operands as op
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 from tvm_tile.tile.reduce_range import strides_of
 
-from .keys import Keys
+from .key_ranges import Keys
 from .plan import AttentionPlan
 from .problem import Problem
 from .softmax import LOG2_E, can_fold

@@ -9,10 +9,10 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.schedules import hooks
-from tvm_tile.schedules import operands as op
-from tvm_tile.schedules.devices import size_or
-from tvm_tile.schedules.plans import MANY
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common import user_functions
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import MANY
 
 from .plan import MAX_DIM, AttentionPlan
 
@@ -128,7 +128,9 @@ class Sizes:
         ragged = mask_mod is not None or any(
             name in self for name in ("kv_lengths", "q_offsets", "kv_offsets")
         )
-        indexed = "mask" in self or hooks.looks_up(score_mod, 4) or hooks.looks_up(mask_mod, 3)
+        indexed = (
+            "mask" in self or user_functions.looks_up(score_mod, 4) or user_functions.looks_up(mask_mod, 3)
+        )
         page = size_or(self.shapes["K"][2], 1) if "page_table" in self else 0
         plain = not (ragged or indexed or page) and score_mod is None and self.reach[0] is None
         mask_bytes = 0 if mask_dtype is None else ir.itemsize(mask_dtype)
@@ -168,9 +170,9 @@ class Sizes:
         """The block map's. It is shared by the batch and by the heads, unless their masks can differ."""
         entries, lines, tiles = self.grid(plan)
         mask = [1, 1, 1, 1, *self.shapes.get("mask", ())][-4:]
-        if not (hooks.reads_argument(mask_mod, 0) or "kv_lengths" in self or "kv_offsets" in self):
+        if not (user_functions.reads_argument(mask_mod, 0) or "kv_lengths" in self or "kv_offsets" in self):
             entries = _least(entries, mask[0])
-        if not hooks.reads_argument(mask_mod, 1):
+        if not user_functions.reads_argument(mask_mod, 1):
             lines = _least(lines, mask[1])
         return [entries, lines, tiles, HEADER + op.ceildiv(self.keys, plan.keys)]
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar, cast, get_type_hints
 import platformdirs
 
 from tvm_tile.ops.typecheck import matches, type_name
-from tvm_tile.schedules.devices import local_card, multiprocessors
-from tvm_tile.schedules.reduce_plan import RowPlan
+from tvm_tile.schedules.common.devices import local_card, multiprocessors
+from tvm_tile.schedules.reduce.plan import RowPlan
 from tvm_tile.toolchain.archs import capability
 
 from .tables import Device, Entry, Table

@@ -9,7 +9,7 @@ from benchmarks.occupancy import attention, matmul
 from tests.references import normal
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import MatmulPlan
-from tvm_tile.schedules.matmul_cost import Problem, divide
+from tvm_tile.schedules.matmul.cost import Problem, divide
 
 
 @pytest.mark.slow

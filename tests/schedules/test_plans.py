@@ -7,7 +7,7 @@ from tvm.script import tirx as T
 
 import tvm_tile as tt
 from tvm_tile.schedules import AttentionPlan, MatmulPlan
-from tvm_tile.schedules.reduce_plan import ReducePlan, RowPlan
+from tvm_tile.schedules.reduce.plan import ReducePlan, RowPlan
 
 X = np.ones((1, 1, 64, 64), "float32")
 CALLS = {

@@ -13,8 +13,8 @@ from tests.references.reductions import check, reduce
 from tvm_tile import ir
 from tvm_tile.runtime import Runner, kernels
 from tvm_tile.schedules import ReducePlan
-from tvm_tile.schedules.reduce import reduce_axis
-from tvm_tile.schedules.reductions import REDUCTIONS
+from tvm_tile.schedules.reduce.op import reduce_axis
+from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 
 both = pytest.mark.parametrize("engine", ["simt", "cpu"])
 slow_on_simt = pytest.mark.parametrize("engine", [pytest.param("simt", marks=pytest.mark.slow), "cpu"])

@@ -9,7 +9,7 @@ from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.runtime import Runner, places
 from tvm_tile.schedules import MatmulPlan
-from tvm_tile.schedules.devices import multiprocessors
+from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.tuning.calls import OpenCall
 from tvm_tile.tuning.candidates import Space
 

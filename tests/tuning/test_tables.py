@@ -18,7 +18,7 @@ from tvm_tile.runtime import Runner, places
 from tvm_tile.schedules import MatmulPlan, tuned
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
 from tvm_tile.schedules.matmul_plan import plan_matmul
-from tvm_tile.schedules.reduce_plan import RowPlan, plan_rows
+from tvm_tile.schedules.reduce.plan import RowPlan, plan_rows
 
 ROOT = Path(__file__).parents[2]
 SM_80 = places.cuda("sm_80").target

@@ -8,7 +8,7 @@ from tvm import relax, s_tir
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules import operands
+from tvm_tile.schedules.common import operands
 
 from .views import View, dtype_of, shape_of
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules.matmul_finish import EPILOGUES
-from tvm_tile.schedules.matmul_op import matmul
-from tvm_tile.schedules.normalise import FLOATS
+from tvm_tile.schedules.matmul.epilogue import EPILOGUES
+from tvm_tile.schedules.matmul.op import matmul
+from tvm_tile.schedules.rowwise.normalise import FLOATS
 
 from .graph import RESHAPES, Graph, op_name
 from .kernel import Kernel

@@ -6,7 +6,7 @@ from typing import Any
 from tvm_tile import ir, ops
 from tvm_tile.ir import Expr
 from tvm_tile.schedules import LAYER_NORM, RMS_NORM, SOFTMAX
-from tvm_tile.schedules.normalise import FLOATS
+from tvm_tile.schedules.rowwise.normalise import FLOATS
 
 from .graph import Graph
 from .kernel import Kernel

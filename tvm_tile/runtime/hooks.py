@@ -14,7 +14,7 @@ import tvm
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer
-from tvm_tile.schedules import hooks
+from tvm_tile.schedules.common import user_functions
 
 from .captures import Captures
 from .dtypes import dtype_name
@@ -80,10 +80,10 @@ def traced(job: Job, name: str, *dtypes: str, extents: Sequence[int] = ()) -> tu
 
     function = captures.replaced(lambda called, x: stand_in(called, x, cache(partial(buffer_for, x))))
     try:
-        value = hooks.trace(name, function, *dtypes)
+        value = user_functions.trace(name, function, *dtypes)
     finally:
         captures.restore()
-    buffers = hooks.arrays_in(value)
+    buffers = user_functions.arrays_in(value)
     if not set(buffers) <= set(read):
         raise TypeError(f"{name} reads a TVMScript buffer; an array call can only capture arrays")
     job.arguments |= {read[each]: arrays[read[each]] for each in buffers}
@@ -91,5 +91,7 @@ def traced(job: Job, name: str, *dtypes: str, extents: Sequence[int] = ()) -> tu
     for label in arrays if is_lifted else ():
         with suppress(TypeError, ValueError):  # An array that no kernel takes only keeps the call uncached.
             job.array(label)
-    value = hooks.fitted(value, len(dtypes), extents, {each: view.shape for each, view in views.items()})
-    return hooks.Template(tvm.ir.save_json([buffers, value]), value, tuple(buffers)), *views.values()
+    value = user_functions.fitted(
+        value, len(dtypes), extents, {each: view.shape for each, view in views.items()}
+    )
+    return user_functions.Template(tvm.ir.save_json([buffers, value]), value, tuple(buffers)), *views.values()

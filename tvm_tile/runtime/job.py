@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_tile.schedules.plans import check_plan
+from tvm_tile.schedules.common.plans import check_plan
 
 from .dtypes import dtype_name
 from .kinds import Kind, kind_of

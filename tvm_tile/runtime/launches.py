@@ -8,7 +8,7 @@ from typing import Any
 from tvm_tile import ir, ops
 from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.lowering.schedule import BUILT_IN
-from tvm_tile.schedules.hooks import filled_in
+from tvm_tile.schedules.common.user_functions import filled_in
 
 from .views import View
 

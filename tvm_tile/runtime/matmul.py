@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tvm_tile.schedules.matmul_finish import SCALES, working_dtype
-from tvm_tile.schedules.matmul_op import MATMUL
+from tvm_tile.schedules.matmul.epilogue import SCALES, working_dtype
+from tvm_tile.schedules.matmul.op import MATMUL
+from tvm_tile.schedules.matmul.quantized_op import QUANTIZED_MATMUL
+from tvm_tile.schedules.matmul.repack import choose_repack
 from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
-from tvm_tile.schedules.quantized_op import QUANTIZED_MATMUL
-from tvm_tile.schedules.repack import choose_repack
 
 from .call import run
 from .hooks import is_function, lift, traced

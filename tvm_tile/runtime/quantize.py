@@ -9,9 +9,9 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
+from tvm_tile.schedules.matmul.quantized import check_group, place_of
+from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
-from tvm_tile.schedules.quantized import check_group, place_of
-from tvm_tile.schedules.quantized_op import FLOATS
 
 from .dtypes import dtype_name
 from .kinds import kind_of

@@ -8,11 +8,11 @@ import tvm
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tvm_tile.ops.values import to_expr
-from tvm_tile.schedules import reduce_custom
-from tvm_tile.schedules.hooks import Template
-from tvm_tile.schedules.reduce import call_reduce, check_op
-from tvm_tile.schedules.reduce_plan import ReducePlan, plan_reduce
-from tvm_tile.schedules.reductions import DTYPES, REDUCTIONS, Reduction, result_dtype
+from tvm_tile.schedules.common.user_functions import Template
+from tvm_tile.schedules.reduce import custom
+from tvm_tile.schedules.reduce.op import call_reduce, check_op
+from tvm_tile.schedules.reduce.plan import ReducePlan, plan_reduce
+from tvm_tile.schedules.reduce.reductions import DTYPES, REDUCTIONS, Reduction, result_dtype
 
 from .call import run
 from .job import Job
@@ -55,7 +55,7 @@ def _prepare(job: Job) -> View:
     if reduction.needs_elements and not all(x.shape[n] for n in axes):
         raise ValueError(f"{reduction.name} has no result for an empty axis, and x has the shape {x.shape}")
     if isinstance(op, Reduction):
-        traced = reduce_custom.trace(op, x.dtype)
+        traced = custom.trace(op, x.dtype)
         op, dtype = Template(tvm.ir.save_json(to_expr(traced)), traced, ()), traced.result_dtype
     else:
         dtype = result_dtype(op, x.dtype)

@@ -5,10 +5,10 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from tvm_tile.schedules.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
-from tvm_tile.schedules.reduce_plan import FEW_ROWS, RowPlan, plan_rows, plan_topk
-from tvm_tile.schedules.reductions import DTYPES
-from tvm_tile.schedules.topk import TOPK
+from tvm_tile.schedules.reduce.plan import FEW_ROWS, RowPlan, plan_rows, plan_topk
+from tvm_tile.schedules.reduce.reductions import DTYPES
+from tvm_tile.schedules.rowwise.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
+from tvm_tile.schedules.rowwise.topk import TOPK
 
 from .call import run
 from .job import Job

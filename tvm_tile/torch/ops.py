@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import tvm_tile as tt
 from tvm_tile.runtime.dtypes import dtype_name
-from tvm_tile.schedules.reduce import check_op
-from tvm_tile.schedules.reductions import result_dtype
+from tvm_tile.schedules.reduce.op import check_op
+from tvm_tile.schedules.reduce.reductions import result_dtype
 
 _ALIGNMENTS: dict[str | None, Any] = {None: False, "bottom_right": True, "top_left": "top_left"}
 """A schema has no unions, so `causal` travels as a name."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm_tile.schedules.attention import AttentionPlan, attention_plans
 from tvm_tile.schedules.attention.plan import attention_fits
-from tvm_tile.schedules.devices import multiprocessors, shared_room
+from tvm_tile.schedules.common.devices import multiprocessors, shared_room
 from tvm_tile.schedules.matmul_plan import MatmulPlan, matmul_plans, matmul_shared_bytes, ranked_plans
-from tvm_tile.schedules.reduce_plan import ReducePlan, RowPlan
+from tvm_tile.schedules.reduce.plan import ReducePlan, RowPlan
 from tvm_tile.tile.primitives import LARGEST_CLUSTER
 from tvm_tile.toolchain.archs import has_clusters
 

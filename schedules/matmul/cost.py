@@ -4,7 +4,7 @@ from math import ceil, hypot
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from .matmul_plan import MatmulPlan
+    from tvm_tile.schedules.matmul_plan import MatmulPlan
 
 LEAST_STEPS = 4
 """A part of a split K takes at least this many steps."""

@@ -8,11 +8,11 @@ from typing import Any, Literal, Protocol
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.primitives import accumulator_dtype
 
-from . import operands as op
-from .matmul_finish import Finish
-from .matmul_plan import MatmulPlan
+from .epilogue import Finish
 
 GROUP_ROWS = 2048
 """Blocks sweep the columns of this many rows before moving on, so a wave shares its operands in L2."""

@@ -13,15 +13,15 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.plans import MOST, by_length
+from tvm_tile.schedules.reduce.op import may_be_aligned, reduce_axis
+from tvm_tile.schedules.reduce.plan import ReducePlan
+from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 
-from . import operands as op
-from .matmul import Corner, Matrices, Product, store
-from .matmul_cost import LEAST_STEPS
-from .matmul_finish import Finish
-from .plans import MOST, by_length
-from .reduce import may_be_aligned, reduce_axis
-from .reduce_plan import ReducePlan
-from .reductions import REDUCTIONS
+from .cost import LEAST_STEPS
+from .epilogue import Finish
+from .kernel import Corner, Matrices, Product, store
 
 _FEW_PARTS = 8
 """One thread adds up to this many parts. More are shared among the threads of a block."""

@@ -15,10 +15,10 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import arguments, call, op_attr
+from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 from tvm_tile.tile.primitives import pure
 
-from .matmul import Corner, Shape
-from .matmul_plan import WEIGHT_DEPTH as DEPTH
+from .kernel import Corner, Shape
 
 
 def place_of(k: Any, bits: int) -> tuple[Any, Any, Any]:

@@ -8,16 +8,16 @@ from tvm_tile import tile as tt
 from tvm_tile.engines import Unsupported
 from tvm_tile.ir import Expr
 from tvm_tile.ops import Arguments, OpDef
+from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import ENGINE, MANY, by_rows, given_plan
+from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
+from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
-from . import operands as op
-from . import tuned
-from .devices import size_or
-from .matmul import Matrices
-from .matmul_finish import check_finish, finish_of, finish_rules, traced_epilogue
-from .matmul_op import multiply
-from .matmul_plan import WEIGHT_DEPTH as DEPTH
-from .matmul_plan import MatmulPlan, few_rows, plan_matmul
-from .plans import ENGINE, MANY, by_rows, given_plan
+from .epilogue import check_finish, finish_of, finish_rules, traced_epilogue
+from .kernel import Matrices
+from .op import multiply
 from .quantized import Weights, check_group
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -13,12 +13,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules import operands as op
+from tvm_tile.schedules.common import operands as op
 
-from .keys import Keys
+from .key_ranges import Keys
 from .plan import AttentionPlan
 from .problem import Problem
-from .rows import find_rows
+from .query_rows import find_rows
 from .scalars import Divisor, assign, clamp, variable
 from .sizes import HEADER
 

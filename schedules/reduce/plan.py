@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
 from tvm_tile.ops import Arguments
+from tvm_tile.schedules.common import cpu_plans
+from tvm_tile.schedules.common.devices import multiprocessors
+from tvm_tile.schedules.common.plans import given_plan
 from tvm_tile.toolchain.archs import has_clusters
-
-from . import cpu_plans
-from .devices import multiprocessors
-from .plans import given_plan
 
 
 class ReducePlan(NamedTuple):

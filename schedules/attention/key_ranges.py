@@ -5,11 +5,11 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules import operands as op
-from tvm_tile.schedules.hooks import reads_argument
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.user_functions import reads_argument
 
 from .problem import Problem
-from .rows import Rows
+from .query_rows import Rows
 from .scalars import clamp
 
 

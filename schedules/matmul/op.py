@@ -7,16 +7,16 @@ from tvm_tile import ir, ops
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
 from tvm_tile.ops import Arguments, OpDef
+from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import ENGINE, MANY, by_rows, given_plan
+from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
-from . import operands as op
-from . import tuned
-from .devices import size_or
-from .matmul import Left, Matrices, Product, whole_tiles
-from .matmul_finish import Finish, check_finish, finish_of, finish_rules, traced_epilogue
-from .matmul_plan import MatmulPlan, few_rows, plan_matmul
-from .matmul_split import split_k, stream_k
-from .plans import ENGINE, MANY, by_rows, given_plan
+from .epilogue import Finish, check_finish, finish_of, finish_rules, traced_epilogue
+from .kernel import Left, Matrices, Product, whole_tiles
 from .repack import choose_repack, is_known_unaligned, needs_depth_last, repacked
+from .split_k import split_k, stream_k
 
 
 def multiply(

@@ -11,15 +11,17 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef, call
+from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common import user_functions
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import ENGINE, MANY, by_length
 from tvm_tile.tile.reduce_range import strides_of
 
-from . import hooks, reduce_custom, tuned
-from . import operands as op
-from .devices import size_or
-from .plans import ENGINE, MANY, by_length
-from .reduce_custom import Traced
-from .reduce_plan import ReducePlan, blocks_to_fill, checked_plan, plan_reduce
-from .reduce_walk import Fold, Index, count_parts, take, without
+from . import custom
+from .custom import Traced
+from .kernel import Fold, Index, count_parts, take, without
+from .plan import ReducePlan, blocks_to_fill, checked_plan, plan_reduce
 from .reductions import DTYPES, REDUCTIONS, Reduction, State, named, result_dtype
 
 Hook = Callable[[Expr, Index], Expr]
@@ -195,7 +197,7 @@ def _describe(args: Arguments, target: Any) -> None:
         is_short = len(axes) == 1 and size_or(x.shape[along], 0) < 2**31 and not (plan and plan.segment)
         reduction = named(args.op, ir.dtype_of(x), "int32" if is_short else "int64")
     else:
-        reduction = reduce_custom.read(Traced(*args.op))
+        reduction = custom.read(Traced(*args.op))
     describe = partial(reduce_axis, x, y, reduction, along, target, plan, args.engine, axes=axes)
     lengths = _LENGTHS if plan is None and ir.constant(x.shape[along]) is None else _LENGTHS[:1]
     by_length(ir.i64(x.shape[along]), [(each, partial(describe, length=each)) for each in lengths])
@@ -204,8 +206,8 @@ def _describe(args: Arguments, target: Any) -> None:
 def call_reduce(X: Any, Y: Any, op: Any, *args: Any, **kwargs: Any) -> Expr:
     """`T.tt.reduce`. `op` is a name or a Reduction, which is traced for X's dtype."""
     if isinstance(op, Reduction):
-        op = reduce_custom.trace(op, ir.dtype_of(X if tirx.is_buffer_var(X) else X.source))
-    return call(REDUCE, X, Y, op.value if isinstance(op, hooks.Template) else op, *args, **kwargs)
+        op = custom.trace(op, ir.dtype_of(X if tirx.is_buffer_var(X) else X.source))
+    return call(REDUCE, X, Y, op.value if isinstance(op, user_functions.Template) else op, *args, **kwargs)
 
 
 REDUCE = (

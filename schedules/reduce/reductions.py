@@ -9,9 +9,8 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
+from tvm_tile.schedules import ieee
 from tvm_tile.tile import fast
-
-from . import ieee
 
 State: TypeAlias = Sequence[Expr]
 DTYPES = (

@@ -13,16 +13,16 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef
+from tvm_tile.schedules import ieee
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.plans import ENGINE
+from tvm_tile.schedules.reduce.kernel import Block, Fold, blocks, without
+from tvm_tile.schedules.reduce.plan import RowPlan, plan_rows
+from tvm_tile.schedules.reduce.reductions import State, merge_exponentials, widened
 from tvm_tile.tile import fast
 from tvm_tile.tile.reduce_range import strides_of
 
-from . import ieee
-from . import operands as op
-from .plans import ENGINE
-from .reduce_held import as_rows, chunk_count, one_axis, with_row_plans
-from .reduce_plan import RowPlan, plan_rows
-from .reduce_walk import Block, Fold, blocks, without
-from .reductions import State, merge_exponentials, widened
+from .held_rows import as_rows, chunk_count, one_axis, with_row_plans
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 Rows = Sequence[tt.RowWise]

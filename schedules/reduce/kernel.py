@@ -12,10 +12,10 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common import operands as op
 from tvm_tile.tile.reduce_range import strides_of
 
-from . import operands as op
-from .reduce_plan import LEAST_STEPS, MOST_STEPS, ReducePlan, RowPlan, plan_merge, step_length
+from .plan import LEAST_STEPS, MOST_STEPS, ReducePlan, RowPlan, plan_merge, step_length
 from .reductions import State
 
 Index = Sequence[Expr]

@@ -11,9 +11,9 @@ import tvm
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
+from tvm_tile.schedules.common import user_functions
 from tvm_tile.tile.tracing import trace_several
 
-from . import hooks
 from .reductions import Reduction, State
 
 _STATE_DTYPES = ("float32", "float64", "int32", "int64", "uint32", "uint64")
@@ -39,8 +39,8 @@ def trace(reduction: Reduction, dtype: str) -> Traced:
     def parts(role: str, function: Callable[..., Any], *dtypes: str) -> list[Expr]:
         label = f"the {role} of reduction {reduction.name!r}"
         # A plain number stays one, to take its dtype from its place.
-        values = trace_several(label, function, *hooks.arguments(*dtypes))
-        if any(map(hooks.arrays_in, values)):
+        values = trace_several(label, function, *user_functions.arguments(*dtypes))
+        if any(map(user_functions.arrays_in, values)):
             raise TypeError(f"{label} cannot read an array")
         return values
 
@@ -81,19 +81,23 @@ def _typed(dtype: str, value: Any) -> Expr:
 
 
 def needs_coordinates(traced: Traced) -> bool:
-    return any(hooks.reads_argument(each, len(traced.step) + 1) for each in traced.step)
+    return any(user_functions.reads_argument(each, len(traced.step) + 1) for each in traced.step)
 
 
 def read(traced: Traced) -> Reduction:
     """The reduction again. Call it in a description, outside `tt.grid`."""
 
     def state(values: State) -> Callable[..., State]:
-        functions = [hooks.read("op", *pair) for pair in zip(values, traced.state_dtypes, strict=True)]
+        functions = [
+            user_functions.read("op", *pair) for pair in zip(values, traced.state_dtypes, strict=True)
+        ]
         return lambda *arguments: [each(*arguments) for each in functions]
 
     identity, step, merge = map(state, (traced.identity, traced.step, traced.merge))
     is_expr = isinstance(traced.finish, tvm.ir.Expr)
-    finish = hooks.read("op", traced.finish, ir.dtype_of(traced.finish) if is_expr else traced.result_dtype)
+    finish = user_functions.read(
+        "op", traced.finish, ir.dtype_of(traced.finish) if is_expr else traced.result_dtype
+    )
     return Reduction(
         traced.name,
         lambda _: identity(),

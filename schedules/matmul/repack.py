@@ -7,11 +7,11 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.engines import ENGINES
 from tvm_tile.ir import Buffer
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.reduce_range import strides_of
 
-from . import operands as op
-from .matmul import Matrices
-from .matmul_plan import MatmulPlan
+from .kernel import Matrices
 
 Pair = tuple[bool, bool]
 """A fact about A and about B."""

@@ -11,12 +11,11 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common import user_functions
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 from tvm_tile.tile.reduce_range import strides_of
-
-from . import hooks
-from . import operands as op
 
 SCALES = ("scale_a", "scale_b")
 
@@ -116,7 +115,9 @@ def finish_of(args: Arguments) -> Finish:
         epilogue = _short_gelu if epilogue == "gelu" and ir.itemsize(result) < 4 else EPILOGUES[epilogue]
     elif epilogue is not None:
         is_empty = tirx.any(*(ir.i32(extent) == 0 for extent in op.shape_of(args.C)))
-        epilogue = hooks.read("epilogue", epilogue, result if "float" not in result else dtype, is_empty)
+        epilogue = user_functions.read(
+            "epilogue", epilogue, result if "float" not in result else dtype, is_empty
+        )
     arrays = {name: _array(vars(args).get(name)) for name in (*SCALES, "bias")}
     scales = tuple(arrays[name] for name in SCALES if arrays[name] is not None)
     bias = arrays["bias"]
@@ -178,7 +179,7 @@ def check_finish(args: Arguments) -> None:
             raise ValueError(f"epilogue must be a function or one of {names}, not {epilogue!r}")
         if epilogue != "relu" and "float" not in c:
             raise TypeError(f"the epilogue {epilogue!r} needs a float result, not {c}; give a scale")
-    read = [region.source for region in given.values()] + hooks.arrays_in(epilogue)
+    read = [region.source for region in given.values()] + user_functions.arrays_in(epilogue)
     if any(args.C.source.same_as(each) for each in read):
         raise ValueError("C must not be the same buffer as the bias, a scale or an array of the epilogue")
 
@@ -190,4 +191,4 @@ def traced_epilogue(epilogue: Any, a: Any, c: Any) -> Any:
     buffers = [getattr(each, "source", each) for each in (a, c)]
     if not all(map(tirx.is_buffer_var, buffers)):
         return None  # The op refuses these, in its own words.
-    return hooks.trace("epilogue", epilogue, working_dtype(*map(ir.dtype_of, buffers)))
+    return user_functions.trace("epilogue", epilogue, working_dtype(*map(ir.dtype_of, buffers)))

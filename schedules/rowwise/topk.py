@@ -12,15 +12,15 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef
+from tvm_tile.schedules import ieee
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import ENGINE, MANY
+from tvm_tile.schedules.reduce.kernel import Block, Fold, blocks, steps_in_part, take, without
+from tvm_tile.schedules.reduce.plan import FEW_ROWS, ReducePlan, RowPlan, plan_topk, step_length
+from tvm_tile.schedules.reduce.reductions import DTYPES, State, comparable
 
-from . import ieee
-from . import operands as op
-from .devices import size_or
-from .plans import ENGINE, MANY
-from .reduce_held import as_rows, one_axis, with_row_plans
-from .reduce_plan import FEW_ROWS, ReducePlan, RowPlan, plan_topk, step_length
-from .reduce_walk import Block, Fold, blocks, steps_in_part, take, without
-from .reductions import DTYPES, State, comparable
+from .held_rows import as_rows, one_axis, with_row_plans
 
 NOWHERE = 2**31 - 1
 """The index of an element that is past the end, or taken already."""

@@ -9,15 +9,15 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules import operands as op
-from tvm_tile.schedules.hooks import reads_argument
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.user_functions import reads_argument
 from tvm_tile.tile.checks import checked
 
-from .blocks import TOGETHER, each_group
-from .keys import Keys
+from .block_map import TOGETHER, each_group
+from .key_ranges import Keys
 from .plan import AttentionPlan
 from .problem import Problem
-from .rows import Rows
+from .query_rows import Rows
 
 SLOTS = 8, 16
 """The tile of a page table's entries that a block checks."""

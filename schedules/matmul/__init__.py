@@ -1,0 +1,1 @@
+"""The matrix product. Its plans are in ../matmul_plan.py."""
