@@ -10,7 +10,7 @@ import pytest
 from tests.runtime.processes import python
 from tvm_tile.cli import main
 from tvm_tile.runtime import Runner
-from tvm_tile.runtime.kernels import STORE
+from tvm_tile.runtime.cache.kernels import STORE
 
 pytestmark = pytest.mark.usefixtures("without_torch")
 

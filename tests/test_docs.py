@@ -14,7 +14,7 @@ import pytest
 import tvm_tile as tt
 from tvm_tile.engines import ENGINES, Unsupported
 from tvm_tile.runtime import Runner, trace
-from tvm_tile.runtime.dtypes import ITEMSIZES
+from tvm_tile.runtime.arrays.dtypes import ITEMSIZES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

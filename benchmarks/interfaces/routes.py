@@ -19,8 +19,8 @@ import tvm_tile.torch as ttt
 from tvm_tile import cli, ir
 from tvm_tile.relax import DispatchTileKernels
 from tvm_tile.relax.torch import from_exported_program
-from tvm_tile.runtime.call import jobs
-from tvm_tile.runtime.dtypes import dtype_name
+from tvm_tile.runtime.arrays.dtypes import dtype_name
+from tvm_tile.runtime.call.dispatch import jobs
 
 from .features import Call
 

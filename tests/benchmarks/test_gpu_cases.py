@@ -22,8 +22,9 @@ from benchmarks.gpu.cases.case import plain
 from benchmarks.gpu.goals import COPY, GOALS, OURS, STOCK
 from benchmarks.gpu.peers import dlight, pytorch, triton_attention, triton_matmul
 from tests.sim.triton_kernels import Boxed, Call
-from tvm_tile.runtime import Runner, places
-from tvm_tile.runtime.call import jobs
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call.dispatch import jobs
 
 TINY, FULL = all_cases("cpu"), all_cases("meta")
 # The last case of each kind stands for those that differ from it only in their sizes.

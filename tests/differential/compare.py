@@ -13,7 +13,8 @@ import numpy as np
 import tvm
 
 from tvm_tile.engines import ENGINES, Unsupported
-from tvm_tile.runtime import Runner, places
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.call import places
 
 from .bounds import misses
 from .build import build

@@ -99,7 +99,10 @@ def multiply_on_each_device():
         assert c.device == tvm.cuda(device) and (c.numpy() == a @ a).all()
     with pytest.raises(ValueError, match="b is on cuda:0, but a is on cuda:1"):
         tt.matmul(gpu_a, random(64, 64)[1])
-    assert tt.schedules.common.devices.multiprocessors(tvm.target.Target({"kind": "cuda", "arch": "sm_86"})) == 28
+    assert (
+        tt.schedules.common.devices.multiprocessors(tvm.target.Target({"kind": "cuda", "arch": "sm_86"}))
+        == 28
+    )
 
 
 def test_two_devices_each_get_their_own_code(stand_in):

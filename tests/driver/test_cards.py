@@ -12,8 +12,8 @@ from tests.driver.cuda import random
 from tests.driver.test_calls import CLI
 from tests.references.attention import check_attention
 from tests.runtime.processes import in_process, python
-from tvm_tile.runtime.memory import CUDA
-from tvm_tile.runtime.transfer import as_tensor
+from tvm_tile.runtime.arrays.pointers import CUDA
+from tvm_tile.runtime.arrays.transfer import as_tensor
 
 LOAD_AND_RUN = """
 sys.modules["tvm_tile"] = None

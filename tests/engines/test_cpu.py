@@ -15,7 +15,7 @@ from tests.engines.test_cpu_numbers import HOST, targets
 from tests.references import normal
 from tests.references.attention import check_attention
 from tests.references.matmul import check_matmul
-from tvm_tile.runtime.places import host
+from tvm_tile.runtime.call.places import host
 from tvm_tile.schedules import AttentionPlan, MatmulPlan
 
 NEON = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}

@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 from tvm.target import codegen
 
 import tvm_tile as tt
-from tvm_tile.runtime.places import host
+from tvm_tile.runtime.call.places import host
 
 HOST = host().target
 HAS_AVX2 = codegen.llvm_cpu_has_features("avx2", HOST)

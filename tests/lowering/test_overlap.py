@@ -6,7 +6,7 @@ import tvm
 from tvm.script import tirx as T
 
 import tvm_tile as tt
-from tvm_tile.runtime.transfer import as_tensor
+from tvm_tile.runtime.arrays.transfer import as_tensor
 
 BOTH = pytest.mark.parametrize("engine", ["cpu", "simt"])
 

@@ -18,7 +18,7 @@ from tests.tolerance import assert_close
 from tvm_tile import ir, tile
 from tvm_tile.ops import call
 from tvm_tile.runtime import cache
-from tvm_tile.runtime.call import run
+from tvm_tile.runtime.call.dispatch import run
 
 X = np.arange(12, dtype="float32").reshape(3, 4)
 
@@ -121,7 +121,7 @@ def test_the_key_holds_the_versions_and_the_compilers_settings(empty_cache, monk
     monkeypatch.setenv("TVM_CUDA_NVRTC_EXTRA_OPTS", "-G")
     cache.clear()
     check_sum()
-    monkeypatch.setattr("tvm_tile.runtime.fingerprint._compilers", lambda on_gpu: ("newer",))
+    monkeypatch.setattr("tvm_tile.runtime.cache.fingerprint._compilers", lambda on_gpu: ("newer",))
     cache.clear()
     check_sum()
     assert empty_cache() == (3, 0)

@@ -14,7 +14,7 @@ import tvm
 from tvm.script import tirx as T
 
 import tvm_tile as tt
-from tvm_tile.runtime.transfer import call_on
+from tvm_tile.runtime.arrays.transfer import call_on
 
 PLACES, ONE = np.arange(4, dtype="float32")[:, None], np.ones((1, 1), "float32")
 TABLE = np.float32([3, 5, 7, 11])

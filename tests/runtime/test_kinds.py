@@ -8,7 +8,7 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.runtime import trace
-from tvm_tile.runtime.transfer import call_on
+from tvm_tile.runtime.arrays.transfer import call_on
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import stat
 
 import pytest
 
-from tvm_tile.runtime.store import Store
+from tvm_tile.runtime.cache.store import Store
 
 STORE = Store("things", format=1)
 FORK = multiprocessing.get_context("fork")

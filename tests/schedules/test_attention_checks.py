@@ -10,7 +10,7 @@ from tests.references import normal
 from tests.references.attention import check_attention, check_sequences, inputs, packed, paged
 from tests.schedules.marks import every_engine, slow
 from tvm_tile.runtime import Runner
-from tvm_tile.runtime.call import trace
+from tvm_tile.runtime.call.dispatch import trace
 from tvm_tile.sim import KernelError
 
 TWO_ENGINES = pytest.mark.parametrize("engine", [pytest.param("mma", marks=slow), "cpu"])

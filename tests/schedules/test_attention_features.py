@@ -9,8 +9,8 @@ from tests.references import normal
 from tests.references.attention import check_attention, inputs
 from tests.schedules.marks import every_engine, slow
 from tvm_tile.runtime import Runner, trace
-from tvm_tile.runtime.scratch import Scratch
-from tvm_tile.runtime.views import View
+from tvm_tile.runtime.arrays.views import View
+from tvm_tile.runtime.call.scratch import Scratch
 
 on_tensor_cores = pytest.mark.parametrize(
     "engine", [pytest.param("wmma", marks=slow), "mma", pytest.param("wgmma", marks=slow)]

@@ -12,8 +12,9 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.attention import check_attention, inputs
 from tests.schedules.marks import every_engine, slow
-from tvm_tile.runtime import Runner, kernels
-from tvm_tile.runtime.transfer import call_on
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.arrays.transfer import call_on
+from tvm_tile.runtime.cache import kernels
 
 SLOPES = np.array([0.5, 0.25, 0.125, 0.0625], "float32")
 

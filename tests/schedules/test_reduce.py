@@ -11,7 +11,8 @@ import tvm_tile as tt
 from tests.references import normal, on_a_sector
 from tests.references.reductions import check, reduce
 from tvm_tile import ir
-from tvm_tile.runtime import Runner, kernels
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.cache import kernels
 from tvm_tile.schedules import ReducePlan
 from tvm_tile.schedules.reduce.op import reduce_axis
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS

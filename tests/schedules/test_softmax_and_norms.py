@@ -10,7 +10,8 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.references import normal
 from tests.references.reductions import check, layer_norm, rms_norm, softmax
-from tvm_tile.runtime import Runner, kernels
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.cache import kernels
 from tvm_tile.schedules import RowPlan
 
 both = pytest.mark.parametrize("engine", ["simt", "cpu"])

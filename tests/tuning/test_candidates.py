@@ -7,7 +7,8 @@ import pytest
 import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
-from tvm_tile.runtime import Runner, places
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.call import places
 from tvm_tile.schedules import MatmulPlan
 from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.tuning.calls import OpenCall

@@ -14,7 +14,8 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
-from tvm_tile.runtime import Runner, places
+from tvm_tile.runtime import Runner
+from tvm_tile.runtime.call import places
 from tvm_tile.schedules import MatmulPlan, tuned
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
 from tvm_tile.schedules.matmul_plan import plan_matmul

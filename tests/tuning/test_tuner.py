@@ -13,8 +13,8 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.cli import main
-from tvm_tile.runtime import places
-from tvm_tile.runtime.call import jobs
+from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call.dispatch import jobs
 from tvm_tile.schedules import tuned
 from tvm_tile.tuning import Trial, Tuner, device, workers
 from tvm_tile.tuning.calls import OpenCall

@@ -12,9 +12,9 @@ import tvm
 import tvm_tile
 from tvm_tile.engines import ENGINES
 from tvm_tile.runtime import Runner, trace
-from tvm_tile.runtime.dtypes import dtype_name
-from tvm_tile.runtime.memory import alias
-from tvm_tile.runtime.views import View
+from tvm_tile.runtime.arrays.dtypes import dtype_name
+from tvm_tile.runtime.arrays.pointers import alias
+from tvm_tile.runtime.arrays.views import View
 
 _NOWHERE = 4096
 """An aligned address for arrays that are never read."""

@@ -1,7 +1,7 @@
 """Calls on arrays, and the cache of the kernels that they compile."""
 
 from . import cache
-from .call import trace
+from .call.dispatch import trace
 from .export import export_library
 from .runner import Runner
 

@@ -8,11 +8,11 @@ from tvm_tile.schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPl
 from tvm_tile.schedules.attention.op import PLACE
 from tvm_tile.schedules.attention.sizes import Sizes
 
-from .call import run
-from .hooks import lift, traced
-from .job import Job
-from .program import Results
-from .views import View
+from .arrays.views import View
+from .call.dispatch import run
+from .call.job import Job
+from .call.lifting import lift, traced
+from .call.program import Results
 
 
 def attention(

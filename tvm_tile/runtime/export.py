@@ -11,7 +11,7 @@ from tvm_tile.toolchain import compile_cuda, cuda_arch
 from tvm_tile.toolchain.fatbin import MAGIC, fatbin
 from tvm_tile.toolchain.modules import cuda_module
 
-from .objects import require_room
+from .cache.objects import require_room
 
 
 def export_library(module: Any, path: str | os.PathLike[str]) -> None:

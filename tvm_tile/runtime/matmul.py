@@ -11,11 +11,11 @@ from tvm_tile.schedules.matmul.quantized_op import QUANTIZED_MATMUL
 from tvm_tile.schedules.matmul.repack import choose_repack
 from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
 
-from .call import run
-from .hooks import is_function, lift, traced
-from .job import Job
+from .arrays.views import View, runs
+from .call.dispatch import run
+from .call.job import Job
+from .call.lifting import is_function, lift, traced
 from .quantize import QuantizedWeights
-from .views import View, runs
 
 
 def matmul(

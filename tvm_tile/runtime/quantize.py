@@ -13,8 +13,8 @@ from tvm_tile.schedules.matmul.quantized import check_group, place_of
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 
-from .dtypes import dtype_name
-from .kinds import kind_of
+from .arrays.dtypes import dtype_name
+from .arrays.kinds import kind_of
 
 
 class QuantizedWeights(NamedTuple):

@@ -14,9 +14,9 @@ from tvm_tile.schedules.reduce.op import call_reduce, check_op
 from tvm_tile.schedules.reduce.plan import ReducePlan, plan_reduce
 from tvm_tile.schedules.reduce.reductions import DTYPES, REDUCTIONS, Reduction, result_dtype
 
-from .call import run
-from .job import Job
-from .views import View, runs
+from .arrays.views import View, runs
+from .call.dispatch import run
+from .call.job import Job
 
 _WORTH_A_WALK = 32
 """A contiguous axis of this length is walked even if another reduced axis is longer."""

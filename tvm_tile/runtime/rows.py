@@ -10,10 +10,10 @@ from tvm_tile.schedules.reduce.reductions import DTYPES
 from tvm_tile.schedules.rowwise.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
 from tvm_tile.schedules.rowwise.topk import TOPK
 
-from .call import run
-from .job import Job
+from .arrays.views import View, runs
+from .call.dispatch import run
+from .call.job import Job
 from .reduce import arrange, by_stride, read_input
-from .views import View, runs
 
 
 def softmax(

@@ -12,9 +12,9 @@ from tvm_tile import sim
 from tvm_tile.engines import Unsupported, engine_for
 from tvm_tile.toolchain.driver import gpu_arch, why_no_gpu
 
-from . import places
-from .passable import passable
-from .transfer import as_tensor, call_on
+from .arrays.passable import passable
+from .arrays.transfer import as_tensor, call_on
+from .call import places
 
 
 class Runner:

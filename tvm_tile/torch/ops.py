@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 import tvm_tile as tt
-from tvm_tile.runtime.dtypes import dtype_name
+from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.schedules.reduce.op import check_op
 from tvm_tile.schedules.reduce.reductions import result_dtype
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_tile.runtime.call import jobs
-from tvm_tile.runtime.job import Job
-from tvm_tile.runtime.kernels import function_for
-from tvm_tile.runtime.memory import byte_span, tensor_at
-from tvm_tile.runtime.plans import CHOOSER
-from tvm_tile.runtime.views import View
+from tvm_tile.runtime.arrays.pointers import byte_span, tensor_at
+from tvm_tile.runtime.arrays.views import View
+from tvm_tile.runtime.cache.kernels import function_for
+from tvm_tile.runtime.call.dispatch import jobs
+from tvm_tile.runtime.call.job import Job
+from tvm_tile.runtime.call.plan_choice import CHOOSER
 from tvm_tile.schedules import tuned
 
 from . import device

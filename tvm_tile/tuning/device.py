@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from tvm import rpc
 
 from tvm_tile.runtime import export_library
-from tvm_tile.runtime.memory import byte_span
-from tvm_tile.runtime.views import View
+from tvm_tile.runtime.arrays.pointers import byte_span
+from tvm_tile.runtime.arrays.views import View
 from tvm_tile.schedules.tuned import Device
 from tvm_tile.toolchain.driver import arch_of
 

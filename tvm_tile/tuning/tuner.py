@@ -14,8 +14,9 @@ from typing import Any, Self
 
 import tvm
 
-from tvm_tile.runtime import cache, places
-from tvm_tile.runtime.memory import CUDA
+from tvm_tile.runtime import cache
+from tvm_tile.runtime.arrays.pointers import CUDA
+from tvm_tile.runtime.call import places
 from tvm_tile.schedules import tuned
 
 from . import device

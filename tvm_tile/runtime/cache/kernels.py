@@ -10,16 +10,16 @@ import tvm
 from tvm_tile import sim, thread_pool
 from tvm_tile.lowering.aliasing import DISJOINT
 from tvm_tile.lowering.expand import describe
+from tvm_tile.runtime.arrays.views import View
+from tvm_tile.runtime.call.op_call import Launch
+from tvm_tile.runtime.call.places import Place
+from tvm_tile.runtime.call.scratch import Scratch
+from tvm_tile.runtime.openmp import on_torch_threads
 
 from . import objects
 from .fingerprint import fingerprint, foreign_lowerings
-from .launches import Launch
-from .openmp import on_torch_threads
-from .places import Place
 from .recent import Recent
-from .scratch import Scratch
 from .store import Store
-from .views import View
 
 Kernel = Callable[..., Any]
 

@@ -14,10 +14,10 @@ import tvm
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer
+from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.schedules.common import user_functions
 
 from .captures import Captures
-from .dtypes import dtype_name
 from .job import Job
 from .stand_ins import stand_in
 

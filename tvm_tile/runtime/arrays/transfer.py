@@ -9,10 +9,11 @@ import tvm_ffi
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from .captures import Captures
+from tvm_tile.runtime.call.captures import Captures
+from tvm_tile.runtime.quantize import QuantizedWeights
+
 from .dtypes import dtype_name
-from .memory import CPU, Device, alias, tensor_at
-from .quantize import QuantizedWeights
+from .pointers import CPU, Device, alias, tensor_at
 from .views import View
 
 _KEPT_ALIGNMENT = 64

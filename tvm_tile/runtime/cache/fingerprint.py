@@ -12,10 +12,9 @@ import tvm_ffi
 from tvm_tile import ir
 from tvm_tile.ops import op_attr
 from tvm_tile.ops.signature import SIGNATURE
+from tvm_tile.runtime.call.places import Place
 from tvm_tile.toolchain.nvrtc import compiler_path
 from tvm_tile.toolchain.wheels import wheel_path
-
-from .places import Place
 
 
 def fingerprint(function: Any, place: Place) -> str:
@@ -36,7 +35,7 @@ def foreign_lowerings(function: Any, place: Place) -> tuple[Any, ...]:
 @cache
 def _compilers(on_gpu: bool) -> tuple[str, ...]:
     # This package counts by its source, since a checkout changes without a new version number.
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     source = hashlib.sha256()
     for folder, _, names in sorted(os.walk(package, followlinks=True)):
         for name in sorted(name for name in names if name.endswith(".py")):

@@ -9,16 +9,16 @@ import tvm
 
 from tvm_tile import sim
 from tvm_tile.process import undisturbed
+from tvm_tile.runtime.arrays.kinds import kind_of
+from tvm_tile.runtime.arrays.torch_modes import uncompiled
+from tvm_tile.runtime.cache.kernels import function_for
+from tvm_tile.runtime.cache.recent import Recent
 from tvm_tile.schedules import tuned
 
 from .job import Job
-from .kernels import function_for
-from .kinds import kind_of
-from .launches import is_constant
+from .op_call import is_constant
 from .places import Place
 from .program import Program, Results, validate
-from .recent import Recent
-from .torch_modes import uncompiled
 
 Prepare = Callable[[Job], Results]
 

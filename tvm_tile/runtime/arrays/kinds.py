@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tvm_tile.engines.addressing import ALIGNMENT
 
 from .dtypes import dtype_name
-from .memory import CPU, CUDA, Device, describer
+from .pointers import CPU, CUDA, Device, describer
 from .torch_modes import tracer_finder
 from .views import View
 

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from .kinds import kind_of
-from .memory import alias, may_repeat
+from .pointers import alias, may_repeat
 from .views import View
 
 _KEPT_ALIGNMENT = 64

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvm_tile.runtime.arrays.kinds import kind_of
+
 from . import holders
-from .kinds import kind_of
 
 _CONSTANTS = {bool, int, float, complex, str, bytes, type(None), type(...), range}
 _TRANSPARENT = {tuple, list, dict, set, frozenset, partial, MethodType, CellType, FunctionType}

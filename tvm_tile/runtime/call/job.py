@@ -6,15 +6,15 @@ from typing import Any, TypeVar, cast, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_tile.runtime.arrays.dtypes import dtype_name
+from tvm_tile.runtime.arrays.kinds import Kind, kind_of
+from tvm_tile.runtime.arrays.pointers import CPU, CUDA, Device, may_repeat
+from tvm_tile.runtime.arrays.views import View
 from tvm_tile.schedules.common.plans import check_plan
 
-from .dtypes import dtype_name
-from .kinds import Kind, kind_of
-from .launches import Launch
-from .memory import CPU, CUDA, Device, may_repeat
+from .op_call import Launch
 from .places import Place, place_for, show
-from .plans import choose_plan
-from .views import View
+from .plan_choice import choose_plan
 
 P = TypeVar("P")
 

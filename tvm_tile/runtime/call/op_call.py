@@ -8,9 +8,8 @@ from typing import Any
 from tvm_tile import ir, ops
 from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.lowering.schedule import BUILT_IN
+from tvm_tile.runtime.arrays.views import View
 from tvm_tile.schedules.common.user_functions import filled_in
-
-from .views import View
 
 
 @dataclass(frozen=True)

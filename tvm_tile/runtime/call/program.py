@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tvm_tile.runtime.arrays.pointers import alias, byte_span
+from tvm_tile.runtime.arrays.views import View
+from tvm_tile.runtime.cache.kernels import Kernel, kernel_for
+
 from .job import Job
-from .kernels import Kernel, kernel_for
-from .launches import Launch
-from .memory import alias, byte_span
-from .views import View
+from .op_call import Launch
 
 Results = View | tuple[View, ...]
 Passer = Callable[[Any], Any] | None

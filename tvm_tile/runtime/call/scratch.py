@@ -7,8 +7,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.lowering.launcher import UNALIGNED
-
-from .views import View
+from tvm_tile.runtime.arrays.views import View
 
 
 class Scratch:

@@ -1,0 +1,1 @@
+"""NumPy's, torch's and TVM's arrays, as views and addresses."""
