@@ -76,7 +76,7 @@ def test_a_rehearsal_checks_times_tunes_and_saves(tmp_path, monkeypatch, capsys)
 @pytest.mark.long
 def test_the_command_goes_through_the_stand_in_driver_and_keeps_nothing_from_it(stand_in, tmp_path):
     out = tmp_path / "out"
-    test = "tests/schedules/test_matmul_features_weights.py::test_from_a_script"
+    test = "tests/schedules/matmul/test_matmul_features_weights.py::test_from_a_script"
     rows = "wgmma int4 weights", "mma split matmul", SQUARE, test
     command = [sys.executable, "-m", "benchmarks.gpu", "--out", out, "--jobs=1", "--minutes=60"]
     environment = os.environ | stand_in.environment()

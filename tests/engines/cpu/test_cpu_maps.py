@@ -5,12 +5,13 @@ import tvm
 from tvm.script import tirx as T
 
 import tvm_tile as tt
-from tests.engines.test_cpu import fenced
-from tests.engines.test_cpu_numbers import HOST, apply, targets
 from tests.references import normal
 from tests.tolerance import assert_close
 from tvm_tile.tile.blocks import load_block
 from tvm_tile.tile.tiles import emit
+
+from .test_cpu import fenced
+from .test_cpu_numbers import HOST, apply, targets
 
 
 def integers(seed, *shape):

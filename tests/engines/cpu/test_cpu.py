@@ -11,12 +11,13 @@ from tvm.script import tirx as T
 from tvm.target import codegen
 
 import tvm_tile as tt
-from tests.engines.test_cpu_numbers import HOST, targets
 from tests.references import normal
 from tests.references.attention import check_attention
 from tests.references.matmul import check_matmul
 from tvm_tile.runtime.call.places import host
 from tvm_tile.schedules import AttentionPlan, MatmulPlan
+
+from .test_cpu_numbers import HOST, targets
 
 NEON = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}
 
