@@ -50,7 +50,7 @@ def each_group(
 def find_blocks(problem: Problem, lists: Buffer, plan: AttentionPlan) -> None:
     """Fill a block map, in two kernels."""
     *cells, length = map(ir.i32, lists.shape)
-    states = op.scratch("states", (*cells, problem.sizes.steps(plan, problem.sizes.keys)), "int8")
+    states = op.workspace("states", (*cells, problem.sizes.steps(plan, problem.sizes.keys)), "int8")
 
     with each_group(problem, plan, cells, "examine") as (cell, part, keys):
         first = tt.scalar(keys.blocks[0] + part * TOGETHER, "first")
@@ -74,8 +74,8 @@ def find_blocks(problem: Problem, lists: Buffer, plan: AttentionPlan) -> None:
         start, stop = keys.blocks
         with ir.builder.serial(stop - start) as n:
             found = tt.scalar(ir.i32(states[(*cell, n)]), "found")
-            place = tt.scalar(tirx.Select(found == KEEPS, HEADER + whole, length - 1 - partial), "place")
-            window = tt.Strided(lists, (*cell, place), TOGETHER, valid=[found & KEEPS])
+            slot = tt.scalar(tirx.Select(found == KEEPS, HEADER + whole, length - 1 - partial), "slot")
+            window = tt.Strided(lists, (*cell, slot), TOGETHER, valid=[found & KEEPS])
             entry.store(window, lambda _: start + n)
             assign(whole, whole + ir.i32(found == KEEPS))
             assign(partial, partial + ir.i32(found == KEEPS | DROPS))
@@ -104,8 +104,8 @@ class Steps:
         if self._lists is None:
             return step
         whole = self.whole[1]
-        place = tirx.Select(step < whole, HEADER + step, self._length - 1 - (step - whole))
-        return tt.scalar(clamp(self._lists[(*self._cell, place)], 0, self._most - 1), "block")
+        slot = tirx.Select(step < whole, HEADER + step, self._length - 1 - (step - whole))
+        return tt.scalar(clamp(self._lists[(*self._cell, slot)], 0, self._most - 1), "block")
 
     def part(self, part: Expr, parts: Divisor) -> tuple[Expr, Expr]:
         """One of `parts` equal shares of the steps."""

@@ -87,8 +87,8 @@ def check_entries(problem: Problem) -> None:
             tt.Tile(SLOTS, check, name="checked")
 
 
-def check_places(problem: Problem, plan: AttentionPlan, is_mask_checked: bool) -> None:
-    """At each kept place, check the functions' indices that are not proved good, and masked pages."""
+def check_positions(problem: Problem, plan: AttentionPlan, is_mask_checked: bool) -> None:
+    """At each kept position, check the functions' indices that are not proved good, and masked pages."""
     score_mod, mask_mod = (
         None if each is None or each.fault is None else each for each in (problem.score_mod, problem.mask_mod)
     )
@@ -102,19 +102,19 @@ def check_places(problem: Problem, plan: AttentionPlan, is_mask_checked: bool) -
     if problem.mask is None and not any(reads_argument(*each) for each in heads):
         lines = tirx.min(lines, 1)
 
-    with each_group(problem, plan, (entries, lines, tiles), "check_places") as (_, part, keys):
+    with each_group(problem, plan, (entries, lines, tiles), "check_positions") as (_, part, keys):
         first = tt.scalar(keys.blocks[0] + part * TOGETHER, "first")
 
         def check(n: Expr, j: Expr) -> Expr:
             start, value = (first + n) * plan.keys, ir.i32(0)
-            place, is_kept = keys.place(row, start + j), keys.keeps(row, start, j, mask=True)
+            position, is_kept = keys.position(row, start + j), keys.keeps(row, start, j, mask=True)
             if _masks_pages(problem):
-                is_page = _is_page(problem, place[0], (start + j) // _page_size(problem))
+                is_page = _is_page(problem, position[0], (start + j) // _page_size(problem))
                 value = checked(value, tirx.any(tirx.Not(is_kept), is_page), BAD_PAGE)
             if score_mod is not None:
-                value = score_mod.check(value, is_kept, 0, *place)
+                value = score_mod.check(value, is_kept, 0, *position)
             if mask_mod is not None:
-                value = mask_mod.check(value, keys.keeps(row, start, j, mask=True, mask_mod=False), *place)
+                value = mask_mod.check(value, keys.keeps(row, start, j, mask=True, mask_mod=False), *position)
             return value
 
         rows = tirx.Select(first < keys.blocks[1], tirx.min(keys.rows.left, plan.tile_rows), 0)

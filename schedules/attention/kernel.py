@@ -66,7 +66,7 @@ def flash_attention(
             result.add_product(tt.Query(scores, dtype=dtype, name="weights"), value)
 
         if problem.q_offsets is None:
-            # Worked out again, from values that the compiler cannot tell are the same, the tile's place
+            # Worked out again, from values that the compiler cannot tell are the same, the tile's position
             # takes no registers during the loop. The largest tiles would spill it.
             entry, line, tile, part = again.cell(index)
             rows = rows_of(entry, line, tile).share(rank, plan.rows)

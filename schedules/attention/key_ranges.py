@@ -73,13 +73,13 @@ class Keys:
             return self.count
         return tirx.min(self._position(query) + 1, self.count - self._right) + self._right
 
-    def place(self, row: Expr, key: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+    def position(self, row: Expr, key: Expr) -> tuple[Expr, Expr, Expr, Expr]:
         """The (b, h, i, j) of a score."""
         return self.rows.sequence, self.rows.head(row), self.rows.query(row), key
 
     def keeps(self, row: Expr, first: Expr, column: Expr, mask: bool, mask_mod: bool = True) -> Expr:
         """Whether a row keeps the key `first + column`: by position and, if asked, by `mask` and mask_mod."""
-        query, place = self.rows.query(row), self.place(row, first + column)
+        query, position = self.rows.query(row), self.position(row, first + column)
         start, stop = self._start(query), self._stop(query)
         # On tensor cores these bits of a column are the lane's and the rest are constants, so with them in
         # the bounds, each test is one instruction.
@@ -88,20 +88,20 @@ class Keys:
         if self._left is not None:
             conditions.append(rest >= start - first - own)
         if mask_mod and self.problem.mask_mod is not None:
-            conditions.append(self.problem.mask_mod.unchecked(*place))
+            conditions.append(self.problem.mask_mod.unchecked(*position))
         if mask and self.problem.mask is not None:
-            conditions.append(self.problem.mask_keeps(self.problem.mask_entry(*place)))
+            conditions.append(self.problem.mask_keeps(self.problem.mask_entry(*position)))
         return tirx.all(*(ir.cast("bool", each) for each in conditions))
 
     def modified(self, score: Expr, row: Expr, first: Expr, column: Expr) -> Expr:
         """What score_mod makes of a score. An index that depends on the score can be checked only here."""
-        modify, place = self.problem.score_mod, self.place(row, first + column)
+        modify, position = self.problem.score_mod, self.position(row, first + column)
         assert modify is not None
-        value = modify.unchecked(score, *place)
+        value = modify.unchecked(score, *position)
         if not reads_argument(modify.fault, 0):
             return value
         is_used = tirx.all(row < self.rows.left, self.keeps(row, first, column, mask=True))
-        return modify.check(value, is_used, score, *place)
+        return modify.check(value, is_used, score, *position)
 
     def windows(self, head: Expr, first: Expr, depth: int, width: int) -> tuple[tt.Strided, tt.Strided]:
         """The blocks of K and of V that start at the key `first`."""

@@ -19,7 +19,7 @@ from tvm_tile.tile.primitives import accumulator_dtype
 
 from .block_map import find_blocks
 from .cost import best_parts
-from .index_checks import check_entries, check_places
+from .index_checks import check_entries, check_positions
 from .kernel import flash_attention
 from .merge import FEW_PARTS, FLOATS, merge_many_parts, merge_parts
 from .plan import AttentionPlan
@@ -31,7 +31,7 @@ INTEGERS = ("int32", "int64")
 INPUTS = ("Q", "K", "V", "mask", "sinks", "kv_lengths", "q_offsets", "kv_offsets", "page_table")
 FEW_QUERIES = (1, 8)
 """A decode step, and a speculative one."""
-PLACE = ("int32",) * 4
+POSITION = ("int32",) * 4
 """The dtypes of b, h, i and j."""
 
 
@@ -45,8 +45,8 @@ def _front_end(*args: Any, **kwargs: Any) -> Expr:
         raise TypeError(f"tt.attention: {error}; it takes {signature.python}") from None
     is_double = str(getattr(getattr(given["Q"], "source", given["Q"]), "dtype", "")) == "float64"
     score = "float64" if is_double else "float32"
-    given["score_mod"] = user_functions.trace("score_mod", given.get("score_mod"), score, *PLACE)
-    given["mask_mod"] = user_functions.trace("mask_mod", given.get("mask_mod"), *PLACE)
+    given["score_mod"] = user_functions.trace("score_mod", given.get("score_mod"), score, *POSITION)
+    given["mask_mod"] = user_functions.trace("mask_mod", given.get("mask_mod"), *POSITION)
     return ops.call(ATTENTION, **given)
 
 
@@ -100,11 +100,11 @@ def _problem(args: Arguments, sizes: Sizes) -> Problem:
         scale = max(dim, 1) ** -0.5
     else:
         scale = tt.scalar(tirx.rsqrt(ir.cast(wide, tirx.max(dim, 1))), "scale")
-    is_idle = tirx.any(*(ir.i32(size) == 0 for size in sizes.places))
+    is_idle = tirx.any(*(ir.i32(size) == 0 for size in sizes.extents))
     score_mod, mask_mod = (
         None
         if args[name] is None
-        else user_functions.read(name, args[name], dtype, is_idle, count, sizes.places)
+        else user_functions.read(name, args[name], dtype, is_idle, count, sizes.extents)
         for name, dtype, count in (("score_mod", wide, 5), ("mask_mod", "bool", 4))
     )
     arrays = {name: op.as_buffer(args[name]) for name in INPUTS if args[name] is not None}
@@ -115,7 +115,7 @@ def _block_map(args: Arguments, problem: Problem, plan: AttentionPlan) -> Buffer
     if args.blocks is not None:
         lists = op.as_buffer(args.blocks)
     elif args.mask_mod is not None:
-        lists = op.scratch("lists", problem.sizes.map_shape(plan, args.mask_mod), "int32")
+        lists = op.workspace("lists", problem.sizes.map_shape(plan, args.mask_mod), "int32")
     else:
         return None
     if not args.reuse_blocks:
@@ -144,15 +144,15 @@ def _launch(args: Arguments, sizes: Sizes, plan: AttentionPlan) -> None:
     problem = _problem(args, sizes)
     out, lse = op.as_buffer(args.O), None if args.lse is None else op.as_buffer(args.lse)
     check_entries(problem)
-    check_places(problem, plan, is_mask_checked=bool(args.reuse_blocks))
+    check_positions(problem, plan, is_mask_checked=bool(args.reuse_blocks))
     block_map = _block_map(args, problem, plan)
     if not plan.fill:
         flash_attention(problem, out, lse, plan, block_map, None)
         return
     steps = sizes.steps(plan, sizes.mean(sizes.keys, "kv_offsets"))
     parts = _parts(plan, math.prod(sizes.grid(plan)) * plan.cluster, steps)
-    outputs = op.scratch("outputs", (parts, *sizes.shapes["O"]), accumulator_dtype(dtype))
-    lses = op.scratch("lses", (parts, *sizes.shapes["O"][:3]), accumulator_dtype(dtype))
+    outputs = op.workspace("outputs", (parts, *sizes.shapes["O"]), accumulator_dtype(dtype))
+    lses = op.workspace("lses", (parts, *sizes.shapes["O"][:3]), accumulator_dtype(dtype))
     flash_attention(problem, outputs, lses, plan, block_map, parts)
     few, many = (partial(merge, outputs, lses, out, lse) for merge in (merge_parts, merge_many_parts))
     if plan.engine == "cpu" or ir.proves(parts <= FEW_PARTS):

@@ -50,10 +50,10 @@ class Order:
     def cell(self, index: Expr) -> Cell:
         index, part = self._parts.split(self._snake(index) if self._wave else index)
         section, within = self._section.split(index)
-        (turn, place), (last_turn, last_place) = self._together.split(within), self._rest.split(within)
+        (turn, member), (last_turn, last_member) = self._together.split(within), self._rest.split(within)
         turn = tirx.Select(section == self._last, last_turn, turn)
-        place = tirx.Select(section == self._last, last_place, place)
-        entry, line = self._lines.split(tt.scalar(section * self._together.value + place, "across"))
+        member = tirx.Select(section == self._last, last_member, member)
+        entry, line = self._lines.split(tt.scalar(section * self._together.value + member, "across"))
         # The last rows keep the most keys, and go first.
         tile = self._tiles - 1 - turn
         if self._wave:

@@ -35,10 +35,10 @@ class Problem:
     def is_additive(self) -> bool:
         return self.mask is not None and ir.dtype_of(self.mask) != "bool"
 
-    def mask_entry(self, *place: Expr) -> Expr:
+    def mask_entry(self, *position: Expr) -> Expr:
         """The mask at (b, h, i, j). One clamp serves both a broadcast axis and a tile that overhangs."""
         assert self.mask is not None
-        axes = zip(place[::-1], list(self.mask.shape)[::-1], strict=False)
+        axes = zip(position[::-1], list(self.mask.shape)[::-1], strict=False)
         return self.mask[tuple(tirx.min(index, ir.i32(extent) - 1) for index, extent in axes)[::-1]]
 
     def mask_keeps(self, entry: Expr) -> Expr:

@@ -65,10 +65,10 @@ class Scores:
     def mask_block(self, keys: Keys, first: Expr) -> Entries:
         """The mask's entries for the keys from `first` on."""
         if self._staged is None:
-            return lambda i, j: self.problem.mask_entry(*keys.place(i, first + j))
-        *place, _ = keys.place(0, first)
+            return lambda i, j: self.problem.mask_entry(*keys.position(i, first + j))
+        *position, _ = keys.position(0, first)
         *extents, _ = map(ir.i32, self._staged.shape)
-        origin = [tirx.min(index, extent - 1) for index, extent in zip(place, extents, strict=True)]
+        origin = [tirx.min(index, extent - 1) for index, extent in zip(position, extents, strict=True)]
         block = tt.Staged(
             tt.Strided(self._staged, [*origin, first], (keys.rows.count, keys.size)), name="mask"
         )

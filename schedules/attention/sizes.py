@@ -93,7 +93,7 @@ class Sizes:
         return self.shapes["K"][2] * (self.shapes["page_table"][1] if "page_table" in self else 1)
 
     @property
-    def places(self) -> tuple[Expr, ...]:
+    def extents(self) -> tuple[Expr, ...]:
         """How many values b, h, i and j can take."""
         return self.batch, self.heads, self.queries, self.keys
 

@@ -51,7 +51,7 @@ def as_buffer(region: Any) -> Buffer:
     return view(buffer, [span.extent for span in spans], strides, offset)
 
 
-def scratch(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
+def workspace(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
     """Global memory that lives for one call of the function."""
     buffer = ir.builder.alloc_buffer([ir.i64(extent) for extent in shape], dtype, scope="global", layout=None)
     ir.IRBuilder.name(name, buffer)

@@ -66,7 +66,7 @@ class Rates(NamedTuple):
     dram: float
     merge: float
     partial_sums: float
-    finishing: float
+    fused: float
     """For each million results with a scale, a bias or an epilogue."""
     pingpong: float
     """How many times as long an epilogue takes in ping-pong."""
@@ -115,7 +115,7 @@ RATES = Rates(
     dram=42.6,
     merge=1.3,
     partial_sums=92.0,
-    finishing=53.0,
+    fused=53.0,
     pingpong=2.34,
     unshared=0.0283,
     zeros=163.0,
@@ -209,11 +209,11 @@ def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rat
 
 
 def _epilogue(plan: "MatmulPlan", problem: Problem, rates: Rates) -> float:
-    own, finishing = rates.engines[plan.engine], int(problem.fused)
+    own, fused = rates.engines[plan.engine], int(problem.fused)
     if problem.n * problem.itemsize % 16:
         # Rows that are not whole vectors are stored a word at a time, and transposed, an element at a time.
-        finishing += 4 if plan.transposed or problem.weight_bits else 1
-    each = own.storing if plan.fill else own.storing + finishing * rates.finishing
+        fused += 4 if plan.transposed or problem.weight_bits else 1
+    each = own.storing if plan.fill else own.storing + fused * rates.fused
     return (own.tile + plan.rows * plan.columns / 1e6 * each) * (rates.pingpong if plan.pingpong else 1)
 
 

@@ -1,4 +1,4 @@
-"""What becomes of a matmul's sums before they are stored: scales, a bias and an epilogue."""
+"""A matmul's epilogue: the scales, the bias and the activation that its sums meet before they are stored."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -62,19 +62,19 @@ EPILOGUES = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _sil
 
 
 def working_dtype(operand: str, result: str) -> str:
-    """The dtype in which sums are finished, which is also that of an epilogue's argument."""
+    """The dtype in which an epilogue computes, which is also that of a user function's argument."""
     sums = result if result in ("float64", "int64") else accumulator_dtype(operand)
     return "float32" if "float" in result and "float" not in sums else sums
 
 
 @dataclass(frozen=True)
-class Finish:
-    """`epilogue(sum * scales + bias)`, computed in `dtype`. The arrays broadcast to the result."""
+class Epilogue:
+    """`activation(sum * scales + bias)`, computed in `dtype`. The arrays broadcast to the result."""
 
     dtype: str
     scales: tuple[Buffer, ...] = ()
     bias: Buffer | None = None
-    epilogue: Callable[[Expr], Expr] | None = None
+    activation: Callable[[Expr], Expr] | None = None
 
     @property
     def is_affine(self) -> bool:
@@ -82,7 +82,7 @@ class Finish:
 
     @property
     def is_fused(self) -> bool:
-        return self.is_affine or self.epilogue is not None
+        return self.is_affine or self.activation is not None
 
     @property
     def has_matrix_bias(self) -> bool:
@@ -102,12 +102,12 @@ class Finish:
             return value
         return value + (element(self.bias) if bias is None else ir.cast(self.dtype, bias))
 
-    def last(self, value: Expr) -> Expr:
-        return value if self.epilogue is None else self.epilogue(value)
+    def activate(self, value: Expr) -> Expr:
+        return value if self.activation is None else self.activation(value)
 
 
-def finish_of(args: Arguments) -> Finish:
-    """The finish that a call asks for. Call it in a description, outside `tt.grid`."""
+def epilogue_of(args: Arguments) -> Epilogue:
+    """The epilogue that a call asks for. Call it in a description, outside `tt.grid`."""
     result = op.dtype_of(args.C)
     dtype = working_dtype(op.dtype_of(args.A), result)
     epilogue = args.epilogue
@@ -123,7 +123,7 @@ def finish_of(args: Arguments) -> Finish:
     bias = arrays["bias"]
     if bias is not None and _is_matrix(bias):
         bias = _stretched(bias, op.shape_of(args.C)[-2:])
-    return Finish(dtype, scales, bias, epilogue)
+    return Epilogue(dtype, scales, bias, epilogue)
 
 
 def _is_matrix(array: Buffer) -> bool:
@@ -147,7 +147,7 @@ def _array(region: Any) -> Buffer | None:
     return array if len(array.shape) else op.view(array, [1], [1])
 
 
-def finish_rules(args: Arguments) -> list[op.Rule]:
+def epilogue_rules(args: Arguments) -> list[op.Rule]:
     """What the shapes of the bias and the scales must keep."""
     c = op.shape_of(args.C)
     wanted = {"bias": c, "scale_a": [*c[:-1], 1], "scale_b": [*c[:-2], 1, c[-1]]}
@@ -161,7 +161,7 @@ def finish_rules(args: Arguments) -> list[op.Rule]:
     ]
 
 
-def check_finish(args: Arguments) -> None:
+def check_epilogue(args: Arguments) -> None:
     """Refuse a bias, a scale or an epilogue that does not suit the dtypes."""
     a, c, epilogue = op.dtype_of(args.A), op.dtype_of(args.C), args.epilogue
     given = {name: each for name in ("bias", *SCALES) if (each := vars(args).get(name)) is not None}

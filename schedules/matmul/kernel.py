@@ -12,7 +12,7 @@ from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.primitives import accumulator_dtype
 
-from .epilogue import Finish
+from .epilogue import Epilogue
 
 GROUP_ROWS = 2048
 """Blocks sweep the columns of this many rows before moving on, so a wave shares its operands in L2."""
@@ -133,27 +133,32 @@ class Product:
         return total
 
 
-def whole_tiles(product: Product, c: Matrices, finish: Finish) -> None:
-    """`c = finish(a @ b)`, in which each block sums over all of K."""
+def whole_tiles(product: Product, c: Matrices, epilogue: Epilogue) -> None:
+    """`c = epilogue(a @ b)`, in which each block sums over all of K."""
     with product.grid(*c.batch, prod(product.clusters)) as (*outer, index, rank):
         corner = product.corner(index, rank)
-        store(product.sums(outer, corner, 0, product.steps), c, outer, corner, finish, product.is_roomy)
+        store(product.sums(outer, corner, 0, product.steps), c, outer, corner, epilogue, product.is_roomy)
 
 
 def store(
-    total: tt.Tile, c: Matrices, outer: Sequence[Expr], corner: Corner, finish: Finish, is_roomy: bool = True
+    total: tt.Tile,
+    c: Matrices,
+    outer: Sequence[Expr],
+    corner: Corner,
+    epilogue: Epilogue,
+    is_roomy: bool = True,
 ) -> None:
-    """Finish a tile of sums, and write it to `c`. If `is_roomy`, registers are left for a tile of bias."""
+    """Write the epilogue of a tile of sums to `c`. If `is_roomy`, registers are left for a tile of bias."""
     bias: Callable[[Expr, Expr], Expr] | None = None
-    if finish.has_matrix_bias:
-        window = replace(c, buffer=finish.bias).window(outer, corner, total.shape)
+    if epilogue.has_matrix_bias:
+        window = replace(c, buffer=epilogue.bias).window(outer, corner, total.shape)
         # A tile loads in vectors, but only one of 16 bits fits the registers beside the sums.
         held = tt.Tile(window, name="bias") if is_roomy and ir.itemsize(window.dtype) == 2 else None
         bias = window.element if held is None else lambda i, j: held[i, j]
 
     def affine(i: Expr, j: Expr) -> Expr:
         index = [*outer, *[corner[0] + i, corner[1] + j][:: -1 if c.transposed else 1]]
-        return finish.affine(total[i, j], index, None if bias is None else bias(i, j))
+        return epilogue.affine(total[i, j], index, None if bias is None else bias(i, j))
 
-    result = tt.Tile(total.shape, affine, name="result") if finish.is_affine else total
-    result.store(c.window(outer, corner, total.shape), lambda i, j: finish.last(result[i, j]))
+    result = tt.Tile(total.shape, affine, name="result") if epilogue.is_affine else total
+    result.store(c.window(outer, corner, total.shape), lambda i, j: epilogue.activate(result[i, j]))

@@ -13,7 +13,7 @@ from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import ENGINE, MANY, by_rows, given_plan
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
-from .epilogue import Finish, check_finish, finish_of, finish_rules, traced_epilogue
+from .epilogue import Epilogue, check_epilogue, epilogue_of, epilogue_rules, traced_epilogue
 from .kernel import Left, Matrices, Product, whole_tiles
 from .repack import choose_repack, is_known_unaligned, needs_depth_last, repacked
 from .split_k import split_k, stream_k
@@ -25,19 +25,19 @@ def multiply(
     c: Matrices,
     k: Expr,
     plan: MatmulPlan,
-    finish: Finish,
+    epilogue: Epilogue,
     target: Any,
     precision: Literal["full", "tf32"] = "full",
 ) -> None:
-    """`c = finish(a @ b)`, in one kernel, or in two if the plan splits K."""
+    """`c = epilogue(a @ b)`, in one kernel, or in two if the plan splits K."""
     m, n = c.shape
     product = Product(a, b, m, n, k, plan, precision, c.transposed)
     if not plan.fill:
-        whole_tiles(product, c, finish)
+        whole_tiles(product, c, epilogue)
     elif plan.stream:
-        stream_k(product, c, finish)
+        stream_k(product, c, epilogue)
     else:
-        split_k(product, c, finish, target)
+        split_k(product, c, epilogue, target)
 
 
 def _sizes(args: Arguments) -> tuple[list[Expr], Expr, Expr, Expr, list[op.Rule]]:
@@ -55,7 +55,7 @@ def _sizes(args: Arguments) -> tuple[list[Expr], Expr, Expr, Expr, list[op.Rule]
         (op.broadcasts(a[:-2], c[:-2]), f"tt.matmul: the batch of A does not broadcast to C's: {shapes}"),
         (op.broadcasts(b[:-2], c[:-2]), f"tt.matmul: the batch of B does not broadcast to C's: {shapes}"),
     ]
-    return c[:-2], m, n, k, rules + finish_rules(args)
+    return c[:-2], m, n, k, rules + epilogue_rules(args)
 
 
 def _validate(args: Arguments) -> None:
@@ -63,7 +63,7 @@ def _validate(args: Arguments) -> None:
     a, b = map(op.dtype_of, (args.A, args.B))
     if a != b:
         raise TypeError(f"A and B must have one dtype, not {a} and {b}")
-    check_finish(args)
+    check_epilogue(args)
     if any(args.C.source.same_as(each.source) for each in (args.A, args.B)):
         raise ValueError("C must not be the same buffer as A or B")
 
@@ -72,7 +72,7 @@ def _describe(args: Arguments, target: Any) -> None:
     batch, m, n, k, rules = _sizes(args)
     for rule in rules:
         op.require(*rule)
-    finish, dtype = finish_of(args), op.dtype_of(args.A)
+    epilogue, dtype = epilogue_of(args), op.dtype_of(args.A)
     a, b, c = (
         Matrices(op.as_buffer(region), transposed, batch)
         for region, transposed in ((args.A, args.transpose_a), (args.B, args.transpose_b), (args.C, False))
@@ -81,7 +81,7 @@ def _describe(args: Arguments, target: Any) -> None:
     def choose(rows: int) -> tuple[MatmulPlan, tuple[bool, bool]]:
         sizes = size_or(prod(batch), 1), rows, size_or(n, MANY), size_or(k, MANY)
         plan = given_plan(MatmulPlan, args) or tuned.choose(
-            plan_matmul, target, dtype, args.engine, *sizes, args.precision, finish.is_fused
+            plan_matmul, target, dtype, args.engine, *sizes, args.precision, epilogue.is_fused
         )
         unaligned = is_known_unaligned(a.buffer), is_known_unaligned(b.buffer)
         return plan, args.repack or choose_repack(plan, dtype, sizes, unaligned, (a.transposed, b.transposed))
@@ -92,7 +92,7 @@ def _describe(args: Arguments, target: Any) -> None:
         left = repacked("repacked_a", a, a.transposed and not turns) if repack[0] else a
         right = repacked("repacked_b", b, b.transposed or turns) if repack[1] else b
         operands = (right.T, left.T, c.T) if plan.transposed else (left, right, c)
-        multiply(*operands, ir.i32(k), plan, finish, target, args.precision)
+        multiply(*operands, ir.i32(k), plan, epilogue, target, args.precision)
 
     by_rows(m, (n, k), () if args.plan else few_rows(target), choose, describe)
 

@@ -15,7 +15,7 @@ from tvm_tile.schedules.common.plans import ENGINE, MANY, by_rows, given_plan
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
-from .epilogue import check_finish, finish_of, finish_rules, traced_epilogue
+from .epilogue import check_epilogue, epilogue_of, epilogue_rules, traced_epilogue
 from .kernel import Matrices
 from .op import multiply
 from .quantized import Weights, check_group
@@ -40,7 +40,7 @@ def _rules(args: Arguments) -> list[op.Rule]:
         (op.equal([m, n], c[-2:]), "C must have A's rows and W's columns"),
         (op.broadcasts(a[:-2], c[:-2]), "the batch of A does not broadcast to C's"),
     ]
-    return [(rule, f"tt.quantized_matmul: {message}: {shapes}") for rule, message in rules] + finish_rules(
+    return [(rule, f"tt.quantized_matmul: {message}: {shapes}") for rule, message in rules] + epilogue_rules(
         args
     )
 
@@ -51,7 +51,7 @@ def _validate(args: Arguments) -> None:
     a, scales = map(op.dtype_of, (args.A, args.scales))
     if a != scales:
         raise TypeError(f"A and the weights' scales must have one dtype, not {a} and {scales}")
-    check_finish(args)
+    check_epilogue(args)
     if any(args.C.source.same_as(each.source) for each in (args.A, args.scales)):
         raise ValueError("C must not be the same buffer as A or scales")
 
@@ -59,8 +59,8 @@ def _validate(args: Arguments) -> None:
 def _describe(args: Arguments, target: Any) -> None:
     for rule in _rules(args):
         op.require(*rule)
-    (*batch, m, n), k, finish = op.shape_of(args.C), op.shape_of(args.A)[-1], finish_of(args)
-    problem = {"fused": finish.is_fused, "weight_bits": op.shape_of(args.W)[-1] // 4}
+    (*batch, m, n), k, epilogue = op.shape_of(args.C), op.shape_of(args.A)[-1], epilogue_of(args)
+    problem = {"fused": epilogue.is_fused, "weight_bits": op.shape_of(args.W)[-1] // 4}
     weights = Weights(op.as_buffer(args.W), op.as_buffer(args.scales), args.group)
     # It computes the transpose of C, so that few rows of A waste little of each instruction.
     a, c = (Matrices(op.as_buffer(each), True, batch) for each in (args.A, args.C))
@@ -74,7 +74,7 @@ def _describe(args: Arguments, target: Any) -> None:
     def describe(plan: MatmulPlan) -> None:
         if plan.depth != DEPTH:
             raise Unsupported(f"the depth of a plan for quantised weights must be {DEPTH}, not {plan.depth}")
-        multiply(weights, a, c, ir.i32(k), plan, finish, target)
+        multiply(weights, a, c, ir.i32(k), plan, epilogue, target)
 
     by_rows(m, (n, k), few_rows(target), choose, describe)
 

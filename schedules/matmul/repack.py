@@ -1,4 +1,4 @@
-"""Copy an operand that the copy units cannot read into scratch memory that they can."""
+"""Copy an operand that the copy units cannot read into a workspace that they can."""
 
 from collections.abc import Sequence
 from math import prod
@@ -56,7 +56,7 @@ def repacked(name: str, source: Matrices, transposed: bool) -> Matrices:
     stored = Matrices(source.buffer, turns, own_batch)
     lines, length = stored.shape
     unit = _CACHE_LINE // ir.itemsize(dtype)
-    copy = op.scratch(name, (*own_batch, lines, op.ceildiv(length, unit) * unit), dtype)
+    copy = op.workspace(name, (*own_batch, lines, op.ceildiv(length, unit) * unit), dtype)
     # Each thread writes whole vectors, and a warp's lanes read along the source's contiguous axis.
     outputs, threads = (128, 2) if turns else (16, 16)
     shape = (outputs, 4 * threads * vector) if turns else (4 * outputs, threads * vector)

@@ -20,7 +20,7 @@ from tvm_tile.schedules.reduce.plan import ReducePlan
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 
 from .cost import LEAST_STEPS
-from .epilogue import Finish
+from .epilogue import Epilogue
 from .kernel import Corner, Matrices, Product, store
 
 _FEW_PARTS = 8
@@ -29,23 +29,23 @@ _BAND = 16, 64
 """The piece of a tile that one block of stream-K's merge adds up."""
 
 
-def split_k(product: Product, c: Matrices, finish: Finish, target: Any) -> None:
-    """`c = finish(a @ b)`, with every tile's depth cut into equal parts."""
+def split_k(product: Product, c: Matrices, epilogue: Epilogue, target: Any) -> None:
+    """`c = epilogue(a @ b)`, with every tile's depth cut into equal parts."""
     plan, steps, clusters = product.plan, product.steps, prod(product.clusters)
     parts = op.parts_to_fill(plan.fill, prod(c.batch) * clusters * plan.cluster, steps, LEAST_STEPS)
-    workspace = op.scratch("partial", (parts, *c.buffer.shape), product.sum_dtype)
+    workspace = op.workspace("partial", (parts, *c.buffer.shape), product.sum_dtype)
     each_part = Matrices(workspace, c.transposed, (parts, *c.batch))
     share = tt.scalar(op.ceildiv(steps, parts), "share")
     with product.grid(*c.batch, parts, clusters) as (*outer, part, index, rank):
         corner = product.corner(index, rank)
         total = product.sums(outer, corner, part * share, tirx.min(part * share + share, steps))
-        store(total, each_part, [part, *outer], corner, Finish(product.sum_dtype))
+        store(total, each_part, [part, *outer], corner, Epilogue(product.sum_dtype))
 
     def finished(total: Expr, index: Sequence[Expr]) -> Expr:
-        return finish.last(finish.affine(total, index))
+        return epilogue.activate(epilogue.affine(total, index))
 
     merge = partial(
-        reduce_axis, workspace, c.buffer, REDUCTIONS["sum"], 0, target, length=16, finish=finished
+        reduce_axis, workspace, c.buffer, REDUCTIONS["sum"], 0, target, length=16, epilogue=finished
     )
     if target.kind.name != "cuda":
         merge()
@@ -59,8 +59,8 @@ def split_k(product: Product, c: Matrices, finish: Finish, target: Any) -> None:
         by_length(parts, [(_FEW_PARTS, partial(merge, plan=alone)), (MOST, partial(merge, plan=together))])
 
 
-def stream_k(product: Product, c: Matrices, finish: Finish) -> None:
-    """`c = finish(a @ b)`. Whole waves take whole tiles, and the steps of the rest are dealt out evenly.
+def stream_k(product: Product, c: Matrices, epilogue: Epilogue) -> None:
+    """`c = epilogue(a @ b)`. Whole waves take whole tiles, and the steps of the rest are dealt out evenly.
 
     Each worker of the last wave, a block or a cluster, takes one run of those steps. A run is no longer than
     a tile, so it lies in one tile or two. Worker w keeps its sums for the last wave's tile t in slot w + t.
@@ -75,7 +75,7 @@ def stream_k(product: Product, c: Matrices, finish: Finish) -> None:
     workers = op.bound(op.ceildiv(left_over * steps, run), "workers")
     tile_shape = plan.rows, plan.columns
     count = tirx.max(workers + left_over, 1)  # TMA cannot address an empty array.
-    slots = op.scratch("partial", (count, plan.cluster, *tile_shape), product.sum_dtype)
+    slots = op.workspace("partial", (count, plan.cluster, *tile_shape), product.sum_dtype)
 
     def locate(tile: Expr, rank: Expr) -> tuple[list[Expr], Corner]:
         *outer, index = op.unravel(tile, [*c.batch, per_matrix])
@@ -93,7 +93,7 @@ def stream_k(product: Product, c: Matrices, finish: Finish) -> None:
             total = product.sums(outer, corner, start * (1 - turn), tirx.min(stop - turn * steps, steps))
             with ir.builder.If(is_whole):
                 with ir.builder.Then():
-                    store(total, c, outer, corner, finish, product.is_roomy)
+                    store(total, c, outer, corner, epilogue, product.is_roomy)
                 with ir.builder.Else():
                     total.store(tt.Strided(slots, (worker + first_tile + turn, rank, 0, 0), tile_shape))
 
@@ -104,7 +104,7 @@ def stream_k(product: Product, c: Matrices, finish: Finish) -> None:
         within = down * shape[0], right * shape[1]
         first, last = (op.quotient(step, run) for step in (tile * steps, tile * steps + steps - 1))
         total = _add_slots(slots, first + tile, last + tile + 1, (rank, *within), shape)
-        store(total, c, outer, (row + within[0], column + within[1]), finish)
+        store(total, c, outer, (row + within[0], column + within[1]), epilogue)
 
 
 def _add_slots(slots: Buffer, first: Expr, stop: Expr, origin: Sequence[Expr], shape: Corner) -> tt.Tile:

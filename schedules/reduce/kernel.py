@@ -19,7 +19,7 @@ from .plan import LEAST_STEPS, MOST_STEPS, ReducePlan, RowPlan, plan_merge, step
 from .reductions import State
 
 Index = Sequence[Expr]
-Finish = Callable[[State, Index], State]
+Epilogue = Callable[[State, Index], State]
 """What to store for a state, given its index among the results."""
 
 
@@ -60,7 +60,7 @@ def take(buffer: Buffer, axes: Sequence[int | None]) -> Buffer:
 
 
 @contextmanager
-def blocks(x: Buffer, axis: int, plan: ReducePlan | RowPlan, parts: Expr, name: str) -> Iterator[Block]:
+def reduce_grid(x: Buffer, axis: int, plan: ReducePlan | RowPlan, parts: Expr, name: str) -> Iterator[Block]:
     """A kernel with a block for each of `parts` parts of `axis`, for each group of results."""
     *others, across = without([ir.i32(extent) for extent in x.shape], axis)
     groups = op.ceildiv(across, plan.outputs)
@@ -130,36 +130,43 @@ class Fold:
         outputs: Sequence[Buffer],
         axis: int,
         plan: ReducePlan,
-        finish: Finish = lambda state, _: state,
+        epilogue: Epilogue = lambda state, _: state,
         parts: Expr | None = None,
     ) -> None:
         """One kernel that folds `inputs` along `axis`. With `parts`, the outputs have a first axis more."""
         unit = plan.steps * step_length(plan, axis != len(inputs[0].shape) - 1)
         share = 0 if parts is None else tt.scalar(steps_in_part(inputs[0].shape[axis], unit, parts), "share")
-        with blocks(inputs[0], axis, plan, 1 if parts is None else parts, "reduce") as block:
+        with reduce_grid(inputs[0], axis, plan, 1 if parts is None else parts, "reduce") as block:
             start = block.part * share * unit
             end = None if parts is None else start + share * unit
             rows = self.rows([block.range(each, start, end) for each in inputs], plan.steps, block.index)
             for k, output in enumerate(outputs):
                 window = block.results(output, *[block.part] * (parts is not None))
-                rows[0].store(window, _pick(lambda i: finish([each[i] for each in rows], block.index(i)), k))
+                rows[0].store(
+                    window, _pick(lambda i: epilogue([each[i] for each in rows], block.index(i)), k)
+                )
 
-    def scratch(self, name: str, shape: Sequence[Expr]) -> list[Buffer]:
+    def workspaces(self, name: str, shape: Sequence[Expr]) -> list[Buffer]:
         """An array for each part of the state."""
-        return [op.scratch(f"{name}{k}", shape, ir.dtype_of(x)) for k, x in enumerate(self.identity)]
+        return [op.workspace(f"{name}{k}", shape, ir.dtype_of(x)) for k, x in enumerate(self.identity)]
 
     def merge_parts(
-        self, states: Sequence[Buffer], outputs: Sequence[Buffer], engine: str, finish: Finish, is_long: bool
+        self,
+        states: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        engine: str,
+        epilogue: Epilogue,
+        is_long: bool,
     ) -> None:
         """Merge states along their first axis, in a fixed order. If that `is_long`, it is split once more."""
         merging = Fold.of_states(self.identity, self.merge)
         if is_long:
             plan = plan_merge(engine, is_long)
             parts = count_parts(states[0], 0, plan)
-            fewer = self.scratch("merged", [parts, *list(states[0].shape)[1:]])
+            fewer = self.workspaces("merged", [parts, *list(states[0].shape)[1:]])
             merging.walk(states, fewer, 0, plan, parts=parts)
             states = fewer
-        merging.walk(states, outputs, 0, plan_merge(engine, False), finish)
+        merging.walk(states, outputs, 0, plan_merge(engine, False), epilogue)
 
 
 def steps_in_part(length: Expr, step: int, parts: Expr) -> Expr:

@@ -24,7 +24,7 @@ from .kernel import Fold, Index, count_parts, take, without
 from .plan import ReducePlan, blocks_to_fill, checked_plan, plan_reduce
 from .reductions import DTYPES, REDUCTIONS, Reduction, State, named, result_dtype
 
-Hook = Callable[[Expr, Index], Expr]
+Epilogue = Callable[[Expr, Index], Expr]
 _LENGTHS = (2048, 2**24)
 """The lengths to plan for when the real one is unknown."""
 
@@ -44,12 +44,12 @@ def reduce_axis(
     plan: ReducePlan | None = None,
     engine: str | None = None,
     length: int = 4096,
-    finish: Hook = lambda value, index: value,
+    epilogue: Epilogue = lambda value, index: value,
     axes: Sequence[int] | None = None,
 ) -> None:
     """`y` is `x` reduced along `axis`. y has one axis or more. `length` stands for an unknown length.
 
-    `finish(value, index)` is what to store at `y[index]`. `axes` lists all the reduced axes if there are
+    `epilogue(value, index)` is what to store at `y[index]`. `axes` lists all the reduced axes if there are
     more, in the order in which coordinates count them.
     """
     dtype, shape, axes = ir.dtype_of(x), [ir.i64(extent) for extent in x.shape], list(axes or [axis])
@@ -74,14 +74,14 @@ def reduce_axis(
         return Fold(reduction.identity(element), step, reduction.merge, [element], neutral)
 
     def flat(coordinate: Expr, index: Index) -> Expr:
-        place = [*index[:axis], coordinate, *index[axis:]]
-        total = place[axes[0]]
+        position = [*index[:axis], coordinate, *index[axis:]]
+        total = position[axes[0]]
         for n in axes[1:]:
-            total = ir.i64(total) * shape[n] + ir.i64(place[n])
+            total = ir.i64(total) * shape[n] + ir.i64(position[n])
         return total
 
     def store(state: State, index: Index) -> State:
-        return [finish(reduction.finish(state, prod(shape[n] for n in axes)), index)]
+        return [epilogue(reduction.finish(state, prod(shape[n] for n in axes)), index)]
 
     has_more = len(axes) > 1 or plan.segment > 0
     if not (plan.fill or has_more):
@@ -96,16 +96,16 @@ def reduce_axis(
     whole = [ir.i64(pieces[0].shape[0]) + 1] if pieces else []
     sizes_ = [*whole, ir.i64(parts), *(shape[n] for n in order)]
     kept = list(y.shape)
-    scratch = fold(flat).scratch("partial", [prod(sizes_[: -len(kept)]), *kept])
+    workspaces = fold(flat).workspaces("partial", [prod(sizes_[: -len(kept)]), *kept])
     strides = [prod(sizes_[n + 1 :], start=ir.i64(1)) for n in range(len(sizes_))]
     wanted = [len(whole), *range(len(whole)), *(len(whole) + 1 + order.index(n) for n in rest)]
 
     def states(offset: Expr, leading: Sequence[Expr]) -> list[Buffer]:
         extents = [[*leading, *sizes_[len(whole) :]][n] for n in wanted]
-        return [op.view(each, extents, [strides[n] for n in wanted], offset) for each in scratch]
+        return [op.view(each, extents, [strides[n] for n in wanted], offset) for each in workspaces]
 
     if not pieces:
-        fold(flat).walk([x], states(0, []) if has_more else scratch, axis, plan, parts=parts)
+        fold(flat).walk([x], states(0, []) if has_more else workspaces, axis, plan, parts=parts)
     for piece, first in zip(pieces, (ir.i64(0), *(each - 1 for each in whole)), strict=False):
 
         def in_piece(coordinate: Expr, index: Index, first: Expr = first) -> Expr:
@@ -114,7 +114,7 @@ def reduce_axis(
         fold(in_piece).walk(
             [piece], states(first * strides[0], [piece.shape[0]]), axis + 1, plan, parts=parts
         )
-    fold(flat).merge_parts(scratch, [y], plan.engine, store, is_long=len(axes) > 1)
+    fold(flat).merge_parts(workspaces, [y], plan.engine, store, is_long=len(axes) > 1)
 
 
 def _segments(x: Buffer, axis: int, segment: int) -> list[Buffer]:

@@ -201,7 +201,7 @@ def plan_topk(
     aligned: bool = True,
     few: bool = False,
 ) -> RowPlan:
-    """A plan that holds a key and a place for each element, or if it splits, for each chunk.
+    """A plan that holds a key and a position for each element, or if it splits, for each chunk.
 
     `few` says that there are at most `FEW_ROWS` rows, so that a rank's latency counts, and not its work.
     """

@@ -16,7 +16,7 @@ from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.schedules import ieee
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.plans import ENGINE
-from tvm_tile.schedules.reduce.kernel import Block, Fold, blocks, without
+from tvm_tile.schedules.reduce.kernel import Block, Fold, reduce_grid, without
 from tvm_tile.schedules.reduce.plan import RowPlan, plan_rows
 from tvm_tile.schedules.reduce.reductions import State, merge_exponentials, widened
 from tvm_tile.tile import fast
@@ -141,7 +141,7 @@ def normalise(kind: Kind, x: Buffer, y: Buffer, affine: Affine, axis: int, plan:
     def load(block: Block) -> tt.BounceTile:
         return tt.BounceTile(window(block, x, kind.fill), dtype=kind.dtype, name="row")
 
-    def finish(block: Block, row: tt.BounceTile, state: Rows) -> None:
+    def store(block: Block, row: tt.BounceTile, state: Rows) -> None:
         kind.rescale(row, state, length)
         for buffer, join in affine:
             other = tt.Tile(window(block, buffer), dtype=kind.dtype)
@@ -149,23 +149,23 @@ def normalise(kind: Kind, x: Buffer, y: Buffer, affine: Affine, axis: int, plan:
         row.store(window(block, y))
 
     if not plan.split:
-        with blocks(x, axis, plan, 1, name) as block:
+        with reduce_grid(x, axis, plan, 1, name) as block:
             row = load(block)
-            finish(block, row, kind.summarise(row, length))
+            store(block, row, kind.summarise(row, length))
         return
 
     chunks, kept = chunk_count(x, axis, plan), without(list(x.shape), axis)
     fold = Fold.of_states(kind.identity(), kind.merge)
-    states, totals = fold.scratch("partial", [chunks, *kept]), fold.scratch("total", kept)
-    with blocks(x, axis, plan, chunks, name + "_summary") as block:
+    states, totals = fold.workspaces("partial", [chunks, *kept]), fold.workspaces("total", kept)
+    with reduce_grid(x, axis, plan, chunks, name + "_summary") as block:
         state = kind.summarise(load(block), tirx.min(length - block.part * width, width))
         for rows, buffer in zip(state, states, strict=True):
             rows.store(block.results(buffer, block.part))
     fold.merge_parts(states, totals, plan.engine, lambda state, _: state, is_long=False)
-    with blocks(x, axis, plan, chunks, name) as block:
+    with reduce_grid(x, axis, plan, chunks, name) as block:
         row, state = load(block), [tt.RowWise(block.results(each)) for each in totals]
         kind.centre(row, state[0])
-        finish(block, row, state)
+        store(block, row, state)
 
 
 _JOINS: dict[str, Callable[[Expr, Expr], Expr]] = {"weight": ieee.multiply, "bias": ieee.add}

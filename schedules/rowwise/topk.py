@@ -16,7 +16,7 @@ from tvm_tile.schedules import ieee
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import ENGINE, MANY
-from tvm_tile.schedules.reduce.kernel import Block, Fold, blocks, steps_in_part, take, without
+from tvm_tile.schedules.reduce.kernel import Block, Fold, reduce_grid, steps_in_part, take, without
 from tvm_tile.schedules.reduce.plan import FEW_ROWS, ReducePlan, RowPlan, plan_topk, step_length
 from tvm_tile.schedules.reduce.reductions import DTYPES, State, comparable
 
@@ -28,7 +28,7 @@ LEAST_CHUNK = 128
 """Shorter chunks would cost more to start than to read."""
 
 Best = tuple[tt.RowWise, tt.RowWise]
-"""A key and a place for each row."""
+"""A key and a position for each row."""
 
 
 def _key(x: Expr) -> Expr:
@@ -42,25 +42,27 @@ def _key(x: Expr) -> Expr:
 
 
 def _nothing(key_dtype: str) -> State:
-    """The key and the place that lose to every element's."""
+    """The key and the position that lose to every element's."""
     return [ieee.lowest(key_dtype), ir.i32(NOWHERE)]
 
 
-def _best(keys: tt.BounceTile, places: tt.BounceTile, count: Expr | None = None) -> Best:
-    """Each row's largest key, and the first place that has it."""
+def _best(keys: tt.BounceTile, positions: tt.BounceTile, count: Expr | None = None) -> Best:
+    """Each row's largest key, and the first position that has it."""
     nothing = _nothing(keys.dtype)
-    key, place = (tt.RowWise(keys.shape[0], tt.Filled(each), dtype=ir.dtype_of(each)) for each in nothing)
+    key, position = (tt.RowWise(keys.shape[0], tt.Filled(each), dtype=ir.dtype_of(each)) for each in nothing)
     keys.row_max(into=key, valid=count)
-    tied = tt.BounceTile(keys.shape, lambda i, j: tirx.Select(keys[i, j] == key[i], places[i, j], nothing[1]))
-    tt.reduce_rows([place], [tied], lambda a, b: [tirx.min(a[0], b[0])], count)
-    return key, place
+    tied = tt.BounceTile(
+        keys.shape, lambda i, j: tirx.Select(keys[i, j] == key[i], positions[i, j], nothing[1])
+    )
+    tt.reduce_rows([position], [tied], lambda a, b: [tirx.min(a[0], b[0])], count)
+    return key, position
 
 
-def _step(best: State, elements: State, place: Expr, _: Any) -> State:
+def _step(best: State, elements: State, position: Expr, _: Any) -> State:
     """A thread meets its elements in order, so an equal one comes too late."""
     key = _key(elements[0])
     wins = (key > best[0]) | (best[1] == NOWHERE)
-    return [tirx.max(key, best[0]), tirx.Select(wins, place, best[1])]
+    return [tirx.max(key, best[0]), tirx.Select(wins, position, best[1])]
 
 
 def _merge(a: State, b: State) -> State:
@@ -70,22 +72,22 @@ def _merge(a: State, b: State) -> State:
 
 def _take_out(
     keys: tt.BounceTile,
-    places: tt.BounceTile,
+    positions: tt.BounceTile,
     count: Expr,
     k: Expr,
     emit: Callable[[Expr, tt.RowWise], AbstractContextManager[None]],
     successor: Callable[[Best], Best] | None = None,
 ) -> None:
-    """Give `emit` each rank's place. A candidate that is taken out makes room for its `successor`."""
+    """Give `emit` each rank's position. A candidate that is taken out makes room for its `successor`."""
     nothing = _nothing(keys.dtype)
     with ir.builder.serial(0, k) as rank:
-        _, place = best = _best(keys, places, count)
-        with emit(rank, place):
+        _, position = best = _best(keys, positions, count)
+        with emit(rank, position):
             following = successor(best) if successor else None
-        for n, tile in enumerate((keys, places)):
+        for n, tile in enumerate((keys, positions)):
             tile.load(
                 lambda i, j: tirx.Select(
-                    places[i, j] == place[i], following[n][i] if following else nothing[n], tile[i, j]
+                    positions[i, j] == position[i], following[n][i] if following else nothing[n], tile[i, j]
                 )
             )
 
@@ -98,18 +100,18 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
     by_rank = [axis, *without(range(len(x.shape)), axis)]
     values, indices = take(values, by_rank), take(indices, by_rank)
 
-    def read(buffer: Buffer, block: Block, i: Expr, place: Expr) -> Expr:
+    def read(buffer: Buffer, block: Block, i: Expr, position: Expr) -> Expr:
         """Past an edge, the nearest element."""
         *outer, across = block.index(i)
         index = [*outer, tirx.min(across, ir.i32(values.shape[-1]) - 1)]
-        return buffer[(*index[:axis], tirx.min(place, ir.i32(buffer.shape[axis]) - 1), *index[axis:])]
+        return buffer[(*index[:axis], tirx.min(position, ir.i32(buffer.shape[axis]) - 1), *index[axis:])]
 
     @contextmanager
-    def emit(block: Block, rank: Expr, place: tt.RowWise) -> Iterator[None]:
+    def emit(block: Block, rank: Expr, position: tt.RowWise) -> Iterator[None]:
         """The value is on its way from memory while the work inside goes on."""
-        value = tt.RowWise(plan.outputs, lambda i: read(x, block, i, place[i]))
+        value = tt.RowWise(plan.outputs, lambda i: read(x, block, i, position[i]))
         yield
-        place.store(block.results(indices, rank))
+        position.store(block.results(indices, rank))
         value.store(block.results(values, rank))
 
     def held(
@@ -121,16 +123,16 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         ]
 
     if not plan.split:
-        with blocks(x, axis, plan, 1, "topk") as block:
+        with reduce_grid(x, axis, plan, 1, "topk") as block:
             row = tt.Tile(block.range(x).window(0, 0, plan.steps), dtype=element)
-            keys, places = held(row.shape, length, lambda i, j: _key(row[i, j]), lambda i, j: j)
-            _take_out(keys, places, length, k, partial(emit, block))
+            keys, positions = held(row.shape, length, lambda i, j: _key(row[i, j]), lambda i, j: j)
+            _take_out(keys, positions, length, k, partial(emit, block))
         return
 
     step, width = step_length(plan, perpendicular), plan.width(perpendicular)
     chunks = op.parts_to_fill(width, 1, op.ceildiv(length, step), max(2, LEAST_CHUNK // step))
     fold = Fold(nothing, _step, _merge, [element], [ieee.lowest(ir.dtype_of(x))])
-    bests = fold.scratch("best", [chunks if n == axis else extent for n, extent in enumerate(x.shape)])
+    bests = fold.workspaces("best", [chunks if n == axis else extent for n, extent in enumerate(x.shape)])
     fold.walk(
         [x],
         [take(each, by_rank) for each in bests],
@@ -147,26 +149,26 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         left = [tt.BounceTile(shape, tt.Filled(each), dtype=ir.dtype_of(each)) for each in nothing]
         with ir.builder.serial(0, size // step, annotations={"pragma_unroll": 2}) as n:
 
-            def place(i: Expr, j: Expr) -> Expr:
+            def position(i: Expr, j: Expr) -> Expr:
                 return start[i] + n * step + j
 
-            elements = tt.Tile(shape, lambda i, j: read(x, block, i, place(i, j)), dtype=element)
+            elements = tt.Tile(shape, lambda i, j: read(x, block, i, position(i, j)), dtype=element)
             keys = tt.Tile(shape, lambda i, j: _key(elements[i, j]))
 
             def wins(i: Expr, j: Expr) -> Expr:
-                key, last, here = keys[i, j], taken[0][i], place(i, j)
+                key, last, here = keys[i, j], taken[0][i], position(i, j)
                 is_left = (here < length) & ((key < last) | (key == last) & (here > taken[1][i]))
                 return is_left & ((key > left[0][i, j]) | (left[1][i, j] == nothing[1]))
 
             won = tt.Tile(shape, wins)
             left[0].load(lambda i, j: tirx.Select(won[i, j], keys[i, j], left[0][i, j]))
-            left[1].load(lambda i, j: tirx.Select(won[i, j], place(i, j), left[1][i, j]))
+            left[1].load(lambda i, j: tirx.Select(won[i, j], position(i, j), left[1][i, j]))
         return _best(*left)
 
-    with blocks(x, axis, plan, 1, "topk") as block:
+    with reduce_grid(x, axis, plan, 1, "topk") as block:
         block.range(x)  # Lays the tiles out as for a walk along x.
-        keys, places = held((plan.outputs, width), chunks, *(partial(read, each, block) for each in bests))
-        _take_out(keys, places, chunks, k, partial(emit, block), partial(successor, block))
+        keys, positions = held((plan.outputs, width), chunks, *(partial(read, each, block) for each in bests))
+        _take_out(keys, positions, chunks, k, partial(emit, block), partial(successor, block))
 
 
 def _rules(args: Arguments) -> list[op.Rule]:

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_tile import ir, ops
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules import ATTENTION
-from tvm_tile.schedules.attention.op import PLACE
+from tvm_tile.schedules.attention.op import POSITION
 from tvm_tile.schedules.attention.plan import MAX_DIM
 from tvm_tile.schedules.common import user_functions
 from tvm_tile.schedules.rowwise.normalise import FLOATS
@@ -60,6 +60,6 @@ def attention_kernel(graph: Graph, var: Expr, engine: str | None, **_: Any) -> K
             with ir.builder.Then():
                 attend(**aligned)
             with ir.builder.Else():
-                attend(mask_mod=user_functions.trace("mask_mod", keeps, *PLACE))
+                attend(mask_mod=user_functions.trace("mask_mod", keeps, *POSITION))
 
     return Kernel("attention", var, views, write)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPlan, plan_attention
-from tvm_tile.schedules.attention.op import PLACE
+from tvm_tile.schedules.attention.op import POSITION
 from tvm_tile.schedules.attention.sizes import Sizes
 
 from .arrays.views import View
@@ -72,8 +72,8 @@ def _prepare(job: Job) -> Results:
 
     sizes = Sizes({name: each.shape for name, each in arrays.items()}, job["causal"], job["window"])
     score = "float64" if q.dtype == "float64" else "float32"
-    options["score_mod"] = traced(job, "score_mod", score, *PLACE, extents=sizes.places)
-    options["mask_mod"] = traced(job, "mask_mod", *PLACE, extents=sizes.places)
+    options["score_mod"] = traced(job, "score_mod", score, *POSITION, extents=sizes.extents)
+    options["mask_mod"] = traced(job, "mask_mod", *POSITION, extents=sizes.extents)
     job.check(ATTENTION, **arrays, **options)
     score_mod, mask_mod = (options[name] and options[name][0].value for name in ("score_mod", "mask_mod"))
     mask_dtype = arrays["mask"].dtype if "mask" in arrays else None

@@ -210,12 +210,14 @@ def test_tvmscript_takes_several_axes(run, axis, shape):
 
 
 @pytest.mark.parametrize("engine", ["cpu"])
-def test_a_finishing_function_gets_the_value_and_its_index(run):
+def test_an_epilogue_gets_the_value_and_its_index(run):
     with ir.IRBuilder() as builder, ir.builder.prim_func(s_tir=True):
         ir.builder.func_name("main")
         x = ir.builder.arg("x", ir.buffer("x", (4, 3, 5), "int32", "global"))
         y = ir.builder.arg("y", ir.buffer("y", (3, 5), "int32", "global"))
-        reduce_axis(x, y, REDUCTIONS["sum"], 0, run.target, finish=lambda v, at: v * 100 + at[0] * 10 + at[1])
+        reduce_axis(
+            x, y, REDUCTIONS["sum"], 0, run.target, epilogue=lambda v, at: v * 100 + at[0] * 10 + at[1]
+        )
     result = np.zeros((3, 5), "int32")
     run.build(builder.get())(np.ones((4, 3, 5), "int32"), result)
     np.testing.assert_array_equal(result, 400 + np.add.outer([0, 10, 20], range(5)))
