@@ -4,12 +4,12 @@ import os
 
 import tvm
 
-from tvm_tile.engines.cpu.vector import lanes
+from tvm_tile.engines.cpu.vector import vectorizer
 
 
 def forget_rounding():
     """The CPU keeps short floats as the float32 that it computes them in."""
-    lanes.rounded = lambda out, dtype, value: value
+    vectorizer.rounded = lambda out, dtype, value: value
 
 
 def die():

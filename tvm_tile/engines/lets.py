@@ -13,7 +13,7 @@ from .cpu.engine import held_dtype
 from .cpu.vector.vectors import lanes_of
 
 if TYPE_CHECKING:
-    from .cpu.vector.lanes import Lanes
+    from .cpu.vector.vectorizer import Lanes
 
 
 def in_threads(code: Stmt) -> Stmt:

@@ -8,11 +8,11 @@ from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work
 
-from .buffers import Memory
 from .engine import held_dtype
 from .llvm import rolled
-from .vector.lanes import Lanes
+from .memory import Memory
 from .vector.operators import convert, select
+from .vector.vectorizer import Lanes
 from .vector.vectors import element_type, lanes_of, run, spread
 
 

@@ -16,16 +16,16 @@ from tvm_tile.kernel.tree import Assign, Branch, Loop, Node
 from tvm_tile.lowering.schedule import Planned
 
 from . import packing
-from .buffers import Memory
+from .fused_loops import Sweep
 from .fusion import fuse
 from .interior import round_up, with_interior
 from .live_extents import Live
+from .memory import Memory
 from .parallel import each_block
 from .products import place_intrinsic
 from .scalar_steps import element_by_element, set_apart
-from .sweeps import Sweep
 from .tile_layout import Vectors
-from .vector.lanes import Lanes
+from .vector.vectorizer import Lanes
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:

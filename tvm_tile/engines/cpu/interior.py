@@ -11,8 +11,8 @@ from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work
 from tvm_tile.tile.primitives import INSIDE
 
-from .buffers import Memory
-from .vector.lanes import Lanes, can_fault
+from .memory import Memory
+from .vector.vectorizer import Lanes, can_fault
 
 
 def round_up(count: Expr, unit: int) -> Expr:

@@ -14,11 +14,11 @@ from tvm_tile.lowering.schedule import Planned
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
 
-from .buffers import Memory
 from .engine import FEW_LINES
 from .interior import units_in
+from .memory import Memory
 from .tile_layout import Vectors, window_of
-from .vector.lanes import Lanes, can_fault
+from .vector.vectorizer import Lanes, can_fault
 
 SHORT = 4
 """A line of so few vectors is computed whole, since loops of a known length are unrolled."""

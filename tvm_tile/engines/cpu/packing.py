@@ -9,16 +9,16 @@ from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work
 
-from .buffers import Memory
+from .fused_loops import AHEAD, each_vector, ordered, target_of, value_to_store, write_out
 from .interior import round_up, with_interior
 from .live_extents import Live
 from .llvm import rolled
+from .memory import Memory
 from .microkernel import OFFSETS
-from .sweeps import AHEAD, each_vector, ordered, target_of, value_to_store, write_out
 from .tile_layout import memory_axis
 from .vector import accesses
-from .vector.lanes import Lanes
 from .vector.operators import as_type, convert, like
+from .vector.vectorizer import Lanes
 from .vector.vectors import bind, lanes_of, run
 
 LINES_AHEAD = 8

@@ -14,8 +14,8 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
 
-from .buffers import Memory
 from .llvm import take, with_definitions
+from .memory import Memory
 
 WORKER = "tt.worker"
 """The attribute around the code that one thread runs. Its value says whether more threads are worthwhile."""

@@ -8,13 +8,13 @@ from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
 from tvm_tile.kernel.steps import Work
 
-from .buffers import Memory
+from .fused_loops import ordered
 from .interior import with_interior
 from .live_extents import Live
 from .llvm import prefetch
+from .memory import Memory
 from .microkernel import LIVE, PREFETCH, READ, WRITE
 from .packing import cells_of, reach_of
-from .sweeps import ordered
 from .vector.vectors import lanes_of
 
 LARGE = 2**16

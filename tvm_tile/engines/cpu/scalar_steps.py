@@ -10,9 +10,9 @@ from tvm_tile.kernel.steps import Work
 from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node
 from tvm_tile.tile.primitives import READ_ONLY
 
-from .buffers import Memory
+from .memory import Memory
 from .vector import accesses
-from .vector.lanes import Lanes
+from .vector.vectorizer import Lanes
 
 
 def set_apart(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:

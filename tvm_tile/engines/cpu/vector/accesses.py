@@ -15,7 +15,7 @@ from .operators import across, convert, lane, like, matched, select
 from .vectors import element_type, lanes_of, run, spread
 
 if TYPE_CHECKING:
-    from .lanes import Lanes
+    from .vectorizer import Lanes
 
 
 def _sum(indices: list[Expr], strides: list[Expr]) -> Expr:

@@ -10,14 +10,14 @@ from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work
 
-from .buffers import Memory
 from .horizontal import RowReduction
 from .interior import units_in
 from .live_extents import SHORT
 from .llvm import rolled
+from .memory import Memory
 from .vector import accesses
-from .vector.lanes import Lanes, can_fault
 from .vector.operators import convert
+from .vector.vectorizer import Lanes, can_fault
 from .vector.vectors import spread
 
 AHEAD = 2048

@@ -10,8 +10,8 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines import assertions, lets
-from tvm_tile.engines.cpu.buffers import Memory
 from tvm_tile.engines.cpu.engine import held_dtype
+from tvm_tile.engines.cpu.memory import Memory
 from tvm_tile.engines.cpu.tile_layout import slope
 from tvm_tile.engines.cuda.arithmetic import lowering_of
 from tvm_tile.ir import Code, Expr
