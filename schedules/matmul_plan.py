@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
-from tvm_tile.engines.cpu.engine import FEW_LINES
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
 from tvm_tile.toolchain.archs import capability, limits
 
 from .common import cpu_plans

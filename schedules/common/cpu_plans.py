@@ -3,7 +3,7 @@
 from math import ceil
 
 from tvm_tile import thread_pool
-from tvm_tile.engines.cpu.engine import FEW_LINES
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
 
 BLOCKS_PER_THREAD = 4
 """A split axis makes this many blocks for each thread, so that none waits long for the last."""

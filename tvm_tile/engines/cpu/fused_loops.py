@@ -1,7 +1,7 @@
 """The loops of maps, stores and row reductions, a vector at a time."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 from tvm import tirx
@@ -17,15 +17,15 @@ from .llvm import rolled
 from .memory import Memory
 from .vector import accesses
 from .vector.operators import convert
-from .vector.vectorizer import Lanes, can_fault
-from .vector.vectors import spread
+from .vector.vectorizer import Vectorizer, can_fault
+from .vector.vectors import broadcast
 
 AHEAD = 2048
 """Elements are prefetched about this many before their use."""
 
 
 def ordered(axis: int, along: Any, line: Any) -> tuple[Any, Any]:
-    """The row and column of a place `along` a `line` that runs in `axis`."""
+    """The row and column of the position `along` a `line` that runs in `axis`."""
     return (line, along) if axis else (along, line)
 
 
@@ -34,9 +34,8 @@ def each_vector(count: Expr, lanes: int, body: Callable[[Expr], Code], unroll: b
     start = ir.Var("start", "int32")
     vectors = units_in(ir.i32(count), lanes)
     is_short = unroll and isinstance(vectors, tirx.IntImm) and int(vectors) <= SHORT
-    return (ir.loop if is_short else rolled)(
-        vectors, lambda n: [tirx.Bind(start, n * lanes), body(start)], "vector"
-    )
+    loop = ir.loop if is_short else rolled
+    return loop(vectors, lambda n: [tirx.Bind(start, n * lanes), body(start)], "vector")
 
 
 def target_of(store: Work) -> Expr:
@@ -44,14 +43,14 @@ def target_of(store: Work) -> Expr:
     return store.stmt.then_case.buffer[tuple(store.stmt.then_case.indices)]
 
 
-def write_out(lanes: Lanes, store: Work, position: Sequence[Expr], stored: Expr) -> None:
+def write_out(lanes: Vectorizer, store: Work, position: Sequence[Expr], stored: Expr) -> None:
     target = store.at(target_of(store), *position)
     lanes.where(
         store.at(store.stmt.condition, *position), lambda inner: accesses.store(inner, target, stored)
     )
 
 
-def value_to_store(lanes: Lanes, store: Work, position: Sequence[Expr]) -> Expr:
+def value_to_store(lanes: Vectorizer, store: Work, position: Sequence[Expr]) -> Expr:
     """A store's value, in its stored form. It may read arrays that end where its window does."""
     value, inside = store.at(store.stmt.then_case.value, *position), store.at(store.stmt.condition, *position)
     if not can_fault(value):
@@ -61,16 +60,18 @@ def value_to_store(lanes: Lanes, store: Work, position: Sequence[Expr]) -> Expr:
     return cell
 
 
-class Sweep:
-    """Steps that handle the same elements, in one nest of loops. `passing` tiles never reach memory."""
+class FusedLoop:
+    """Steps that handle the same elements, in one nest of loops. Tiles `in_registers` never reach memory."""
 
-    def __init__(self, memory: Memory, works: Sequence[Work], passing: set[str], loop: Expr | None) -> None:
+    def __init__(
+        self, memory: Memory, works: Sequence[Work], in_registers: set[str], loop: Expr | None
+    ) -> None:
         """`loop` is the variable of the innermost loop around the steps."""
-        self.memory, self.works, self.passing, self.loop = memory, works, passing, loop
+        self.memory, self.works, self.in_registers, self.loop = memory, works, in_registers, loop
         self.shape = works[0].shape
-        self.axis = memory.vectors.axis % len(self.shape)
-        self.lanes = memory.vectors.lanes_in(self.shape[self.axis])
-        self.height = memory.vectors.lanes_in(self.shape[0])
+        self.axis = memory.arrangement.axis % len(self.shape)
+        self.lanes = memory.arrangement.lanes_in(self.shape[self.axis])
+        self.height = memory.arrangement.lanes_in(self.shape[0])
         self.reductions = {
             id(work): RowReduction(memory, work, self.height, self.lanes)
             for work in works
@@ -94,10 +95,8 @@ class Sweep:
                 )
 
             rows = tirx.min(counts[0] - first, self.height)
-            start, end = (
-                [x.start_band(first) for x in reductions],
-                [x.end_band(first, rows) for x in reductions],
-            )
+            start = [each.start_band(first) for each in reductions]
+            end = [each.end_band(first, rows) for each in reductions]
             return start, rolled(rows, row, "row"), end
 
         return each_vector(counts[0], self.height, band, unroll=False)
@@ -108,7 +107,7 @@ class Sweep:
         )
 
     def _vector(self, start: Expr, position: Sequence[Expr]) -> Code:
-        lanes = Lanes(self.memory, start, self.lanes)
+        lanes = Vectorizer(self.memory, start, self.lanes)
         if len(position) == 2:
             lanes.ahead = self._ahead(start, position[1 - self.axis])
         for work in self.works:
@@ -125,12 +124,12 @@ class Sweep:
         """Where to prefetch: in a loop's later step, in a later line, or along its one line."""
         lines = self.shape[1 - self.axis]
         if self.loop is not None:
-            return self.loop, -(-AHEAD // prod(self.shape))
-        return (line, -(-AHEAD // self.shape[self.axis])) if lines > 1 else (start, AHEAD)
+            return self.loop, ceil(AHEAD / prod(self.shape))
+        return (line, ceil(AHEAD / self.shape[self.axis])) if lines > 1 else (start, AHEAD)
 
-    def _map(self, lanes: Lanes, work: Work, position: Sequence[Expr]) -> None:
+    def _map(self, lanes: Vectorizer, work: Work, position: Sequence[Expr]) -> None:
         (name,) = work.writes
         value = lanes.held[name] = lanes.let(lanes.value(work.at(work.stmt.value, *position)))
-        if name not in self.passing:
-            cells = convert(self.memory.vectors.tiles[name].dtype, spread(value, self.lanes))
+        if name not in self.in_registers:
+            cells = convert(self.memory.arrangement.tiles[name].dtype, broadcast(value, self.lanes))
             lanes.code.append(self.memory.write(name, position, cells))

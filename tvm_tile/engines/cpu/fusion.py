@@ -1,4 +1,4 @@
-"""Group the steps that can share one sweep over their elements."""
+"""Group the steps that can share one loop over their elements."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -42,14 +42,14 @@ def _can_share(group: Sequence[Work], work: Work) -> bool:
     return results.isdisjoint(_conflicts(group, [work]))
 
 
-def fuse(works: Sequence[Work], sweep_of: Callable[[Work], Hashable | None]) -> list[list[Work]]:
-    """The steps in groups, in an order that gives the same results. A sweep of None is never shared."""
+def fuse(works: Sequence[Work], loop_of: Callable[[Work], Hashable | None]) -> list[list[Work]]:
+    """The steps in groups, in an order that gives the same results. A loop of None is never shared."""
     groups: list[list[Work]] = []
     for work in works:
-        sweep, joined = sweep_of(work), []
-        for n in reversed(range(len(groups) if sweep is not None else 0)):
+        loop, joined = loop_of(work), []
+        for n in reversed(range(len(groups) if loop is not None else 0)):
             later = [each for group in groups[n + 1 :] for each in group]
-            if sweep_of(groups[n][0]) == sweep:
+            if loop_of(groups[n][0]) == loop:
                 # The earlier group waits for this step, if nothing between them needs it sooner.
                 if _can_share(groups[n], work) and not _conflicts(groups[n], later):
                     joined = groups.pop(n)

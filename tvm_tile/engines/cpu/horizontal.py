@@ -8,12 +8,12 @@ from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work
 
-from .engine import held_dtype
 from .llvm import rolled
 from .memory import Memory
+from .vector.narrow_floats import held_dtype
 from .vector.operators import convert, select
-from .vector.vectorizer import Lanes
-from .vector.vectors import element_type, lanes_of, run, spread
+from .vector.vectorizer import Vectorizer
+from .vector.vectors import broadcast, element_type, lanes_of, ramp
 
 
 class RowReduction:
@@ -30,13 +30,13 @@ class RowReduction:
         self.dtypes = [held_dtype(ir.dtype_of(each)) for each in results]
         binds = ir.collect(work.stmt, tirx.Bind)
         self.elements, self.merges = binds[: len(results)], binds[len(results) :]
-        cell_types = [memory.vectors.tiles[name].dtype for name in self.names]
-        self.row = [ir.buffer("row", (width,), dtype)[run(0, width)] for dtype in cell_types]
+        cell_types = [memory.arrangement.tiles[name].dtype for name in self.names]
+        self.row = [ir.buffer("row", (width,), dtype)[ramp(0, width)] for dtype in cell_types]
         self.band = [ir.buffer("band", (2 * height * width,), dtype) for dtype in cell_types]
 
-    def _merge(self, out: Lanes, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
+    def _merge(self, out: Vectorizer, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
         a, b = ([out.let(convert(*pair)) for pair in zip(self.dtypes, x, strict=True)] for x in (a, b))
-        inner = Lanes(self.memory, count=lanes_of(a[0]))
+        inner = Vectorizer(self.memory, count=lanes_of(a[0]))
         inner.code, inner.held = out.code, dict(zip(self.names, a, strict=True))
         inner.known = {bind.var: x for bind, x in zip(self.elements, b, strict=True)}
         inner.sources = [*inner.known, *self.results] if inner.count > 1 else []
@@ -45,10 +45,10 @@ class RowReduction:
     def _cells(self, first: Expr, count: int) -> list[Expr]:
         return [self.memory.cells(name, [first], count) for name in self.names]
 
-    def take(self, out: Lanes, position: Sequence[Expr]) -> None:
+    def take(self, out: Vectorizer, position: Sequence[Expr]) -> None:
         """Merge one vector of elements."""
         elements = [out.let(out.vector(self.work.at(bind.value, *position))) for bind in self.elements]
-        if self.memory.vectors.axis == 0:
+        if self.memory.arrangement.axis == 0:
             results = self._cells(position[0], self.width)
             out.code.append(_assign(results, self._merge(out, results, elements)))
             return
@@ -59,20 +59,20 @@ class RowReduction:
     def start_band(self, first: Expr) -> Code:
         """Merges whose results are dropped still get real states, since a merge may divide by one."""
         buffers = [tirx.AllocBuffer(each) for each in (*self.band, *(cell.source for cell in self.row))]
-        return buffers, _assign(self.row, [spread(each, self.width) for each in self._cells(first, 1)])
+        return buffers, _assign(self.row, [broadcast(each, self.width) for each in self._cells(first, 1)])
 
     def _states(self, start: Expr, count: int) -> list[Expr]:
-        return [each[run(start, count)] for each in self.band]
+        return [each[ramp(start, count)] for each in self.band]
 
     def end_row(self, n: Expr) -> Code:
         return _assign(self._states(n * self.width, self.width), self.row)
 
     def end_band(self, first: Expr, rows: Expr) -> Code:
         """Each round merges neighbouring states, and puts the results after all those before."""
-        out, start, count = Lanes(self.memory), 0, self.height * self.width
+        out, start, count = Vectorizer(self.memory), 0, self.height * self.width
 
         def halve(source: Expr, target: Expr, lanes: int) -> Code:
-            step = Lanes(self.memory)
+            step = Vectorizer(self.memory)
             both = [step.let(each) for each in self._states(source, 2 * lanes)]
             even, odd = ([tirx.Shuffle([x], [*range(n, 2 * lanes, 2)]) for x in both] for n in range(2))
             return step.code, _assign(self._states(target, lanes), self._merge(step, even, odd))
@@ -88,7 +88,7 @@ class RowReduction:
             start, count = start + count, count // 2
         results = self._cells(first, self.height)
         merged = self._merge(out, results, self._states(ir.i32(start), self.height))
-        is_live = tirx.LT(run(0, self.height), spread(rows, self.height))
+        is_live = tirx.LT(ramp(0, self.height), broadcast(rows, self.height))
         kept = [
             select(is_live, convert(element_type(old), new), old)
             for new, old in zip(merged, results, strict=True)

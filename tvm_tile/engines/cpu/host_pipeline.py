@@ -1,4 +1,4 @@
-"""The CPU skeleton: threads take blocks in turn, and each step is a nest of vector loops."""
+"""The CPU pipeline: threads take blocks in turn, and each step is a nest of vector loops."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -16,24 +16,24 @@ from tvm_tile.kernel.tree import Assign, Branch, Loop, Node
 from tvm_tile.lowering.schedule import Planned
 
 from . import packing
-from .fused_loops import Sweep
+from .fused_loops import FusedLoop
 from .fusion import fuse
 from .interior import round_up, with_interior
-from .live_extents import Live
+from .live_extents import LiveExtents
 from .memory import Memory
 from .parallel import each_block
-from .products import place_intrinsic
-from .scalar_steps import element_by_element, set_apart
-from .tile_layout import Vectors
-from .vector.vectorizer import Lanes
+from .products import emit_product
+from .scalar_steps import element_by_element, unvectorize
+from .tile_layout import CpuArrangement
+from .vector.vectorizer import Vectorizer
 
 
 def lower(planned: Planned, arrays: Arrays) -> Launch:
-    kernel, vectors = planned.kernel, planned.arrangement
-    assert isinstance(vectors, Vectors)
-    memory = Memory(kernel, vectors, arrays)
-    kernel = replace(kernel, body=set_apart(memory, kernel, kernel.body))
-    live = Live(replace(planned, kernel=kernel), memory)
+    kernel, arrangement = planned.kernel, planned.arrangement
+    assert isinstance(arrangement, CpuArrangement)
+    memory = Memory(kernel, arrangement, arrays)
+    kernel = replace(kernel, body=unvectorize(memory, kernel, kernel.body))
+    live = LiveExtents(replace(planned, kernel=kernel), memory)
     start = live.at_start()
     body = ir.seq(start, _Block(memory, live, works(kernel.body)).code(kernel.body, runs_once=True))
     return Launch(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
@@ -44,21 +44,21 @@ def _without(steps: Sequence[Work], others: Sequence[Work]) -> list[Work]:
 
 
 class _Block:
-    def __init__(self, memory: Memory, live: Live, every_work: list[Work]) -> None:
+    def __init__(self, memory: Memory, live: LiveExtents, every_work: list[Work]) -> None:
         self.memory, self.live, self.every_work = memory, live, every_work
 
     def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""
         code: list[Code] = []
         waiting = list(self.every_work)
-        for is_work, run in groupby(nodes, lambda node: isinstance(node, Work)):
-            steps = list(run)
+        for is_work, neighbours in groupby(nodes, lambda node: isinstance(node, Work)):
+            steps = list(neighbours)
             if not is_work:
                 code += [self._control(node, loop) for node in steps]
                 waiting = _without(waiting, works(steps))
                 continue
             code.append(self.live.before(steps))
-            for group in fuse(works(steps), self._sweep_of):
+            for group in fuse(works(steps), self._loop_of):
                 waiting = _without(waiting, group)
                 # In a loop, any other step may come after these.
                 others = waiting if runs_once else _without(self.every_work, group)
@@ -67,7 +67,7 @@ class _Block:
         return code
 
     def _control(self, node: Node, loop: Expr | None) -> Code:
-        lanes = Lanes(self.memory)
+        lanes = Vectorizer(self.memory)
         match node:
             case Assign(stmt):
                 cell = self.memory.scalars[stmt.buffer][tuple(map(lanes.value, stmt.indices))]
@@ -80,11 +80,11 @@ class _Block:
                 node = replace(node, condition=lanes.value(node.condition))
         return lanes.code, control(node, lambda body: self.code(body, loop))
 
-    def _sweep_of(self, work: Work) -> Hashable | None:
+    def _loop_of(self, work: Work) -> Hashable | None:
         """What steps must agree in to share their loops, or None for a step with loops of another kind."""
-        if not work.shape or work.kind == "copy" or packing.is_crosswise(self.memory, work):
+        if not work.shape or work.kind == "copy" or packing.is_transposed(self.memory, work):
             return None
-        if any(self.memory.vectors.tiles[name].is_packed for name in work.writes):
+        if any(self.memory.arrangement.tiles[name].shares_cells for name in work.writes):
             return None
         counts = [self.live.count(work, axis) for axis in range(len(work.shape))]
         return work.shape, *(int(count) if isinstance(count, tirx.IntImm) else id(count) for count in counts)
@@ -95,19 +95,22 @@ class _Block:
         if work.kind == "tensorized":
             return element_by_element(self.memory, work.stmt)
         if work.kind == "product":
-            return place_intrinsic(self.memory, self.live, work, self.every_work)
-        if self._sweep_of(work) is None:
-            step = packing.store_crosswise if work.kind == "store" else packing.fill
+            return emit_product(self.memory, self.live, work, self.every_work)
+        if self._loop_of(work) is None:
+            step = packing.store_transposed if work.kind == "store" else packing.pack
             return step(self.memory, self.live, work)
-        passing = {name for each in group if each.kind == "map" for name in each.writes} - needed
+        in_registers = {name for each in group if each.kind == "map" for name in each.writes} - needed
         counts = [self.live.count(work, axis) for axis in range(len(work.shape))]
-        lanes, stores = Lanes(self.memory), [each for each in group if each.kind == "store"]
-        if len(stores) == 1 and all(name in passing for each in group for name in each.writes):
+        lanes, stores = Vectorizer(self.memory), [each for each in group if each.kind == "store"]
+        if len(stores) == 1 and all(name in in_registers for each in group for name in each.writes):
             # The store is all that comes of these steps, so they go no further than it does.
             limits = list(stores[0].stmt.condition.args)[1::2]
             counts = [lanes.let(tirx.min(a, lanes.value(b))) for a, b in zip(counts, limits, strict=False)]
-        reach, axis = list(counts), self.memory.vectors.axis % len(counts)
-        reach[axis] = round_up(counts[axis], self.memory.vectors.lanes_in(work.shape[axis]))
+        reach, axis = list(counts), self.memory.arrangement.axis % len(counts)
+        reach[axis] = round_up(counts[axis], self.memory.arrangement.lanes_in(work.shape[axis]))
         return lanes.code, with_interior(
-            self.memory, group, reach, lambda each: Sweep(self.memory, each, passing, loop).code(counts)
+            self.memory,
+            group,
+            reach,
+            lambda each: FusedLoop(self.memory, each, in_registers, loop).code(counts),
         )

@@ -12,7 +12,7 @@ from tvm_tile.kernel.steps import Work
 from tvm_tile.tile.primitives import INSIDE
 
 from .memory import Memory
-from .vector.vectorizer import Lanes, can_fault
+from .vector.vectorizer import Vectorizer, can_fault
 
 
 def round_up(count: Expr, unit: int) -> Expr:
@@ -29,7 +29,7 @@ def with_interior(
     memory: Memory, works: Sequence[Work], reach: Sequence[Expr], code: Callable[[list[Work]], Code]
 ) -> Code:
     """`code(works)`, without their tests for edges if every window holds `reach` rows and columns."""
-    lanes, conditions = Lanes(memory), list[Expr]()
+    lanes, conditions = Vectorizer(memory), list[Expr]()
 
     def without_tests(work: Work) -> Work:
         reaches = dict(zip(work.position, reach, strict=True))

@@ -17,7 +17,7 @@ class Isa:
     """Whether one instruction converts between float16 and float32."""
     paired: tuple[str, ...] = ()
     """The dtypes for which one instruction multiplies and adds two neighbours in each 32-bit lane."""
-    has_quads: bool = False
+    has_vnni: bool = False
     """Whether one instruction does that for four bytes, those of one operand being unsigned."""
 
 
@@ -34,10 +34,17 @@ def _isa(text: str) -> Isa:
 
     triple = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
     if triple.startswith(("aarch64", "arm64")):
-        return Isa("neon", 16, 32, True)
+        return Isa("neon", vector_bytes=16, registers=32, converts_halves=True)
     if triple.startswith("x86_64") and has("avx512f", "avx512bw"):
-        floats = ("bfloat16", "float8_e4m3fn", "float8_e5m2") * has("avx512bf16")
-        return Isa("avx512" + "_bf16" * bool(floats), 64, 32, True, ("int8", *floats), has("avx512vnni"))
+        has_bf16 = has("avx512bf16")
+        return Isa(
+            "avx512_bf16" if has_bf16 else "avx512",
+            vector_bytes=64,
+            registers=32,
+            converts_halves=True,
+            paired=("int8", "bfloat16", "float8_e4m3fn", "float8_e5m2") if has_bf16 else ("int8",),
+            has_vnni=has("avx512vnni"),
+        )
     if triple.startswith("x86_64") and has("avx2", "f16c"):
-        return Isa("avx2", 32, 16, True, ("int8",))
-    return Isa("baseline", 16, 16)
+        return Isa("avx2", vector_bytes=32, registers=16, converts_halves=True, paired=("int8",))
+    return Isa("baseline", vector_bytes=16, registers=16)

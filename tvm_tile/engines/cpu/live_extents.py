@@ -14,11 +14,11 @@ from tvm_tile.lowering.schedule import Planned
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
 
-from .engine import FEW_LINES
 from .interior import units_in
 from .memory import Memory
-from .tile_layout import Vectors, window_of
-from .vector.vectorizer import Lanes, can_fault
+from .operand_layouts import FEW_LINES
+from .tile_layout import CpuArrangement, window_of
+from .vector.vectorizer import Vectorizer, can_fault
 
 SHORT = 4
 """A line of so few vectors is computed whole, since loops of a known length are unrolled."""
@@ -36,7 +36,7 @@ class _Axis:
     count: Expr | None = None
 
 
-class Live:
+class LiveExtents:
     def __init__(self, planned: Planned, memory: Memory) -> None:
         self.kernel, self.memory = planned.kernel, memory
         self._axes: dict[Hashable, _Axis] = {}
@@ -61,7 +61,7 @@ class Live:
                 self._add_limit(work, 1, valid)
             elif work.kind == "store":
                 self._add_store(work)
-        self._keep_short_axes(memory.vectors)
+        self._keep_short_axes(memory.arrangement)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return self.kernel.tiles[name].shape
@@ -96,14 +96,14 @@ class Live:
         is_safe = always_runs or not can_fault(limit)
         return is_safe and not ir.mentions(limit, *loops, *written, *self.kernel.scalars)
 
-    def _keep_short_axes(self, vectors: Vectors) -> None:
+    def _keep_short_axes(self, arrangement: CpuArrangement) -> None:
         for name, tile in self.kernel.tiles.items():
             for axis, extent in enumerate(tile.shape) if tile.role in MATRICES else ():
-                if extent <= (SHORT * vectors.lanes if axis == vectors.axis else FEW_LINES):
+                if extent <= (SHORT * arrangement.lanes if axis == arrangement.axis else FEW_LINES):
                     self._join((name, axis)).is_whole = True
 
     def _set(self, axis: _Axis, limits: Sequence[Expr]) -> Code:
-        lanes = Lanes(self.memory)
+        lanes = Vectorizer(self.memory)
         count = lanes.value(tirx.max(reduce(tirx.max, limits), 0))
         axis.count = lanes.let(count)
         return lanes.code
@@ -132,13 +132,12 @@ class Live:
 
     def count(self, of: Work | str, axis: int) -> Expr:
         """How many elements matter along an axis of a step or of a tile."""
-        is_work = isinstance(of, Work)
-        count = self._join((id(of) if is_work else of, axis)).count
-        whole = of.shape if isinstance(of, Work) else self._shape(of)
+        key, whole = (id(of), of.shape) if isinstance(of, Work) else (of, self._shape(of))
+        count = self._join((key, axis)).count
         return ir.i32(whole[axis]) if count is None else count
 
     def cells(self, name: str, axis: int) -> Expr:
-        return units_in(self.count(name, axis), self.memory.vectors.tiles[name].per_cell[axis])
+        return units_in(self.count(name, axis), self.memory.arrangement.tiles[name].per_cell[axis])
 
 
 def _zero_filled(copy: Work) -> Expr | None:

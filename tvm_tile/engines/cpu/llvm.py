@@ -51,12 +51,13 @@ def with_definitions(code: Stmt) -> Stmt:
     """`code` with the definitions of the instructions that it uses."""
     names = {each.value for each in ir.collect(code, tvm.ir.StringImm)}
     source = "".join(text for name, text in _DEFINITIONS.items() if name in names)
-    for match in filter(
-        None, (re.fullmatch(r"tvm_tile_(add|sub|mul)_(i\d+)x(\d+)", x) for x in sorted(names))
-    ):
+    for name in sorted(names):
+        match = re.fullmatch(r"tvm_tile_(add|sub|mul)_(i\d+)x(\d+)", name)
+        if match is None:
+            continue
         operation, element, lanes = match.groups()
         kind = element if lanes == "1" else f"<{lanes} x {element}>"
-        source += _WRAPPING.format(name=match[0], operation=operation, type=kind)
+        source += _WRAPPING.format(name=name, operation=operation, type=kind)
     return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(source), code)
 
 

@@ -10,10 +10,9 @@ from tvm_tile.engines.instructions import view
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
 from tvm_tile.kernel.tree import Kernel
 
-from .engine import held_dtype
-from .tile_layout import CACHE_LINE, Vectors
-from .vector.narrow_floats import stored_dtype
-from .vector.vectors import lanes_of, run
+from .tile_layout import CACHE_LINE, CpuArrangement
+from .vector.narrow_floats import held_dtype, stored_dtype
+from .vector.vectors import lanes_of, ramp
 
 IN_REGISTERS = 4
 """A tile of so few vectors lies on the stack, from where LLVM can lift it into registers."""
@@ -25,18 +24,18 @@ def _flat(name: str, dtype: str) -> Buffer:
 
 
 class Memory:
-    def __init__(self, kernel: Kernel, vectors: Vectors, arrays: Arrays) -> None:
-        self.vectors, self.arrays = vectors, arrays
+    def __init__(self, kernel: Kernel, arrangement: CpuArrangement, arrays: Arrays) -> None:
+        self.arrangement, self.arrays = arrangement, arrays
         self.scalars = {
             each: ir.buffer(each.name, each.shape, held_dtype(ir.dtype_of(each))) for each in kernel.scalars
         }
         self.flat: dict[Buffer, Buffer] = {}
         """Each array that the kernel uses, as the run of memory that starts at its first element."""
         self._own: dict[str, Buffer] = {}
-        self._borrowed: dict[str, tuple[Buffer, Expr]] = {}
+        self._in_place: dict[str, tuple[Buffer, Expr]] = {}
 
     def tile_name(self, buffer: Buffer) -> str | None:
-        is_tile = buffer.scope() != "global" and buffer.name in self.vectors.tiles
+        is_tile = buffer.scope() != "global" and buffer.name in self.arrangement.tiles
         return buffer.name if is_tile else None
 
     def array(self, array: Buffer) -> Buffer:
@@ -44,33 +43,36 @@ class Memory:
             self.flat[array] = _flat(array.name, stored_dtype(ir.dtype_of(array)))
         return self.flat[array]
 
-    def _place(self, name: str) -> Buffer:
+    def _storage(self, name: str) -> Buffer:
         if name not in self._own:
-            lines = self.vectors.tiles[name]
-            is_small = lines.size <= IN_REGISTERS * self.vectors.lanes and not lines.borrows
+            layout = self.arrangement.tiles[name]
+            is_small = layout.size <= IN_REGISTERS * self.arrangement.lanes and not layout.in_place
             self._own[name] = (
-                ir.buffer(name, (lines.size,), lines.dtype) if is_small else _flat(name, lines.dtype)
+                ir.buffer(name, (layout.size,), layout.dtype) if is_small else _flat(name, layout.dtype)
             )
         return self._own[name]
 
     def cells(self, name: str, position: Sequence[Expr], lanes: int) -> Expr:
         """The cells of a tile that start at a position."""
-        lines = self.vectors.tiles[name]
-        buffer, pitch = self._borrowed.get(name) or (self._place(name), ir.i64(lines.pitch))
-        return buffer[run(lines.offset(position, pitch), lanes)]
+        layout = self.arrangement.tiles[name]
+        buffer, pitch = self._in_place.get(name) or (self._storage(name), ir.i64(layout.pitch))
+        return buffer[ramp(layout.offset(position, pitch), lanes)]
 
     def write(self, name: str, position: Sequence[Expr], cells: Expr) -> Stmt:
         return ir.assign(self.cells(name, position, lanes_of(cells)), cells)
 
-    def borrow(self, name: str, condition: Expr, first: Expr, pitch: Expr) -> Code:
+    def read_in_place(self, name: str, condition: Expr, first: Expr, pitch: Expr) -> Code:
         """From here on and if `condition` holds, a tile is the lines of an array that start at `first`."""
-        lines = self.vectors.tiles[name]
-        there, here = (tirx.reinterpret("uint64", tirx.address_of(x)) for x in (first, self._place(name)[0]))
-        # LLVM is told that buffers never overlap, so the tile's own place is reached through this one too.
-        buffer, chosen = self._borrowed[name] = _flat(name, lines.dtype), ir.Var("pitch", "int64")
+        layout = self.arrangement.tiles[name]
+        there, here = (
+            tirx.reinterpret("uint64", tirx.address_of(x)) for x in (first, self._storage(name)[0])
+        )
+        # LLVM is told that buffers never overlap, so the tile's own storage is reached through this one too.
+        buffer, chosen = _flat(name, layout.dtype), ir.Var("pitch", "int64")
+        self._in_place[name] = buffer, chosen
         return (
             view(buffer, tirx.reinterpret("handle", tirx.Select(condition, there, here))),
-            tirx.Bind(chosen, tirx.Select(condition, pitch, ir.i64(lines.pitch))),
+            tirx.Bind(chosen, tirx.Select(condition, pitch, ir.i64(layout.pitch))),
         )
 
     def declared(self, code: Code) -> Code:
@@ -80,18 +82,20 @@ class Memory:
         small = [each for each in self._own.values() if each.scope() == "local"]
         large = {name: each for name, each in self._own.items() if each.scope() != "local"}
         for n, (name, buffer) in enumerate(large.items()):
-            # A load waits for a recent store to the same place in another page, so tiles start far apart.
+            # A load waits for a recent store to the same offset in another page, so tiles start far apart.
             size += (n * STAGGER - size) % PAGE
             address = tirx.reinterpret("uint64", base) + ir.cast("uint64", size)
             views.append(view(buffer, tirx.reinterpret("handle", address)))
-            lines = self.vectors.tiles[name]
-            size += lines.size * ir.itemsize(lines.dtype)
-        cpu = (ir.i32(1), ir.i32(0))
-        request = (ir.cast("uint64", max(size, 1)), ir.i32(1), ir.i32(8))
+            layout = self.arrangement.tiles[name]
+            size += layout.size * ir.itemsize(layout.dtype)
+        device = ir.i32(1), ir.i32(0)  # The CPU's type and number.
+        of_bytes = ir.i32(1), ir.i32(8)  # The code and the bits of uint8.
         return (
-            tirx.Bind(base, tirx.TVMBackendAllocWorkspace(*cpu, *request)),
+            tirx.Bind(
+                base, tirx.TVMBackendAllocWorkspace(*device, ir.cast("uint64", max(size, 1)), *of_bytes)
+            ),
             views,
             [tirx.AllocBuffer(each) for each in (*small, *self.scalars.values())],
             code,
-            tirx.TVMBackendFreeWorkspace(*cpu, base),
+            tirx.TVMBackendFreeWorkspace(*device, base),
         )

@@ -15,9 +15,9 @@ from tvm_tile.tile.primitives import pure
 
 from .isa import Isa
 from .llvm import add_pair_products, add_quad_products, rolled
-from .vector.vectors import bind, halves, lanes_of, spread, vector_type
+from .vector.vectors import bind, broadcast, halves, lanes_of, vector_type
 
-# These stand for what is known only once the tiles have their places. Positions count cells.
+# These stand for what is known only once the tiles have their addresses. Positions count cells.
 READ = pure("tt.cpu_read", "The cells of a tile that start at a position.").arg("position").op()
 WRITE = OpDef("tt.cpu_write", "Set the cells that start at a position.").arg("position").arg("cells").op()
 PREFETCH = (
@@ -87,25 +87,26 @@ class Microkernel:
     """Whether vectors run along the depth, as suits a few narrow lines and a wide operand in that order."""
     per_cell: int
     """How many elements along the depth share a cell."""
-    streams: int
+    streamed_lines: int
     """If not 0, the wide operand is read from its array, this many lines side by side."""
 
     def intrinsic(self) -> str:
         """Register it, and give its name."""
-        product, (_, *dtypes) = self.product, self.product.dtypes
-        form = ("dots" if self.along_depth else "outer") + f"_streams{self.streams}" * bool(self.streams)
+        product = self.product
+        form = "dots" if self.along_depth else "outer"
+        if self.streamed_lines:
+            form += f"_streams{self.streamed_lines}"
         form += {1: "", 2: "_pairs", 4: "_quads"}[self.per_cell]
-        name = (
-            f"cpu_{self.isa.name}_{form}_axis{self.axis}x{self.lanes}_{product.m}x{product.n}x{product.k}_"
-            f"{'_'.join(dict.fromkeys(dtypes))}_{'nt'[product.transpose_a]}{'nt'[product.transpose_b]}"
-        )
+        dtypes = "_".join(dict.fromkeys(product.dtypes[1:]))
+        order = "".join("t" if each else "n" for each in (product.transpose_a, product.transpose_b))
+        shape = f"{product.m}x{product.n}x{product.k}"
+        name = f"cpu_{self.isa.name}_{form}_axis{self.axis}x{self.lanes}_{shape}_{dtypes}_{order}"
 
         def meaning(c: Buffer, a: Buffer, b: Buffer) -> Stmt:
             return _without_unit_axes(product_block(c, a, b, product.transpose_a, product.transpose_b))
 
-        pieces = dict(
-            zip("cab", zip(product.shapes, product.dtypes, ["local"] * 3, strict=True), strict=True)
-        )
+        tiles = zip("cab", product.shapes, product.dtypes, strict=True)
+        pieces = {tile: (shape, dtype, "local") for tile, shape, dtype in tiles}
         return intrinsic(name, pieces, meaning, lambda *cab: _Code(self, *cab).product())
 
 
@@ -154,11 +155,11 @@ class _Code:
         lines, length = (int(self.c.shape[n]) for n in (1 - axis, axis))
         live_lines, live_length = self._live(self.c, 1 - axis), self._live(self.c, axis)
         if kernel.along_depth:
-            width = min(length, kernel.isa.registers // 8, kernel.streams or length)
+            width = min(length, kernel.isa.registers // 8, kernel.streamed_lines or length)
             return _strips(live_length, (width, 1), lambda j, w: self._dots(lines, j, w))
         width = panel_vectors(kernel.isa, length // self.lanes)
         widths, vectors = (width, min(width, 2), 1), tirx.truncdiv(live_length + (self.lanes - 1), self.lanes)
-        if kernel.streams:
+        if kernel.streamed_lines:
             return self._streamed(lines, length // self.lanes, vectors, widths)
 
         before, excess = self._excess(length, vectors, widths) if kernel.per_cell == 4 else (None, None)
@@ -176,10 +177,10 @@ class _Code:
         steps: Expr,
         narrow: Factor,
         wide: Factor,
-        finish: Callable[[Expr, Expr, Expr], Code],
+        keep_sum: Callable[[Expr, Expr, Expr], Code],
         meanwhile: Callable[[Expr], Code] = lambda _: None,
     ) -> Code:
-        """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `finish` takes each sum."""
+        """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `keep_sum` takes each sum."""
         height, width = shape
         sums = ir.buffer("sums", (height * width,), vector_type(self.dtype, self.lanes))
         row = ir.buffer("row", (width,), vector_type(self.cell_type, self.lanes))
@@ -197,21 +198,21 @@ class _Code:
             )
 
         # Each product starts from zero and is added at the end, which keeps rounding errors small.
-        zero = spread(ir.cast(self.dtype, 0), self.lanes)
+        zero = broadcast(ir.cast(self.dtype, 0), self.lanes)
         start = each(lambda i, j, total: ir.assign(total, zero))
-        return tirx.AllocBuffer(sums), tirx.AllocBuffer(row), start, rolled(steps, step, "k"), each(finish)
+        return tirx.AllocBuffer(sums), tirx.AllocBuffer(row), start, rolled(steps, step, "k"), each(keep_sum)
 
     def _factors(self, line: Expr, first: Expr, start: Expr) -> tuple[Factor, Factor]:
         """For outer products: a narrow element in every lane, and the wide vectors from the `first` on."""
         return (
-            lambda i, k: spread(self._read(self.narrow, line + i, start + k, 1), self.lanes),
+            lambda i, k: broadcast(self._read(self.narrow, line + i, start + k, 1), self.lanes),
             lambda j, k: self._read(self.wide, (first + j) * self.lanes, start + k, self.lanes),
         )
 
     def _excess(self, length: int, vectors: Expr, widths: Sequence[int]) -> tuple[Code, Buffer]:
         """What the narrow operand's offsets add to each sum, which is the product of a line of zeros."""
         excess = ir.buffer("excess", (length // self.lanes,), vector_type(self.dtype, self.lanes))
-        zeros = spread(ir.u32(OFFSETS), self.lanes)
+        zeros = broadcast(ir.u32(OFFSETS), self.lanes)
 
         def find(first: Expr, width: int) -> Code:
             def keep(_: Expr, j: Expr, total: Expr) -> Code:
@@ -263,8 +264,8 @@ class _Code:
 
         def part(start: Expr, steps: Expr) -> Code:
             return (
-                each(lambda i, v, cell: ir.assign(cell, spread(ir.cast(self.dtype, 0), self.lanes))),
-                _cut(start, steps, self.kernel.streams, band),
+                each(lambda i, v, cell: ir.assign(cell, broadcast(ir.cast(self.dtype, 0), self.lanes))),
+                _cut(start, steps, self.kernel.streamed_lines, band),
                 each(lambda i, v, cell: _add(self._result(i, v * self.lanes), cell)),
             )
 
@@ -273,7 +274,7 @@ class _Code:
     def _dots(self, height: int, first: Expr, width: int) -> Code:
         """Dot products of every narrow line with a few wide ones."""
 
-        def finish(i: Expr, j: Expr, total: Expr) -> Code:
+        def keep_sum(i: Expr, j: Expr, total: Expr) -> Code:
             code: list[Code] = []
             while lanes_of(total) > 1:
                 low, high = halves(total)
@@ -285,5 +286,5 @@ class _Code:
             tirx.truncdiv(self.depth + (self.lanes - 1), self.lanes),
             lambda i, n: self._read(self.narrow, i, n * self.lanes, self.lanes),
             lambda j, n: self._read(self.wide, first + j, n * self.lanes, self.lanes),
-            finish,
+            keep_sum,
         )

@@ -1,4 +1,4 @@
-"""Give a product's intrinsic the places of its tiles."""
+"""Give a product's intrinsic the addresses of its tiles."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from tvm_tile.kernel.steps import Work
 
 from .fused_loops import ordered
 from .interior import with_interior
-from .live_extents import Live
+from .live_extents import LiveExtents
 from .llvm import prefetch
 from .memory import Memory
 from .microkernel import LIVE, PREFETCH, READ, WRITE
@@ -21,27 +21,27 @@ LARGE = 2**16
 """A tile of so many cells does not stay close at hand from one product to the next."""
 
 
-def place_intrinsic(memory: Memory, live: Live, product: Work, works: Sequence[Work]) -> Code:
-    streamed = [name for name in product.reads if memory.vectors.tiles[name].streams]
+def emit_product(memory: Memory, live: LiveExtents, product: Work, works: Sequence[Work]) -> Code:
+    streamed = [name for name in product.reads if memory.arrangement.tiles[name].streamed_lines]
     loads = [work for work in works if set(work.writes) & set(streamed)]
     reach = reach_of(memory, live, streamed[0]) if streamed else []
-    return with_interior(memory, loads, reach, lambda each: _placed(memory, live, product.stmt, each))
+    return with_interior(memory, loads, reach, lambda each: _with_addresses(memory, live, product.stmt, each))
 
 
-def _placed(memory: Memory, live: Live, stmt: Stmt, loads: Sequence[Work]) -> Stmt:
+def _with_addresses(memory: Memory, live: LiveExtents, stmt: Stmt, loads: Sequence[Work]) -> Stmt:
     """`loads` holds the step that gives the streamed operand its value, if there is one."""
 
     def stream(store: Stmt) -> Stmt:
         if not ir.is_call(store.value, READ):
             return store
         (position,) = store.value.args
-        lines = memory.vectors.tiles[position.source.name]
-        if not lines.streams:
+        layout = memory.arrangement.tiles[position.source.name]
+        if not layout.streamed_lines:
             return store
         start, line = ir.Var("start", "int32"), ir.Var("line", "int32")
-        code, cells = cells_of(memory, loads[0], lines.axis, lanes_of(store.value), start, line)
+        code, cells = cells_of(memory, loads[0], layout.axis, lanes_of(store.value), start, line)
         bound = [
-            tirx.Bind(*pair) for pair in zip(ordered(lines.axis, start, line), position.indices, strict=True)
+            tirx.Bind(*pair) for pair in zip(ordered(layout.axis, start, line), position.indices, strict=True)
         ]
         return ir.seq(bound, code, tirx.BufferStore(store.buffer, cells, store.indices))
 
@@ -56,7 +56,7 @@ def _placed(memory: Memory, live: Live, stmt: Stmt, loads: Sequence[Work]) -> St
         if ir.is_call(evaluate.value, PREFETCH):
             (position,) = evaluate.value.args
             name = position.source.name
-            is_far = memory.vectors.tiles[name].borrows or memory.vectors.tiles[name].size >= LARGE
+            is_far = memory.arrangement.tiles[name].in_place or memory.arrangement.tiles[name].size >= LARGE
             return ir.seq(prefetch(memory.cells(name, position.indices, 1)) if is_far else None)
         if not ir.is_call(evaluate.value, WRITE):
             return evaluate

@@ -12,10 +12,10 @@ from tvm_tile.tile.primitives import READ_ONLY
 
 from .memory import Memory
 from .vector import accesses
-from .vector.vectorizer import Lanes
+from .vector.vectorizer import Vectorizer
 
 
-def set_apart(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:
+def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:
     """`nodes`, with each step that reads a tile away from its own position as a plain nest of loops."""
 
     def is_at_hand(work: Work, load: Expr) -> bool:
@@ -25,9 +25,9 @@ def set_apart(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:
 
     def changed(node: Node) -> Node:
         if isinstance(node, Loop | Branch):
-            node = replace(node, body=set_apart(memory, kernel, node.body))
+            node = replace(node, body=unvectorize(memory, kernel, node.body))
         if isinstance(node, Branch):
-            return replace(node, otherwise=set_apart(memory, kernel, node.otherwise))
+            return replace(node, otherwise=unvectorize(memory, kernel, node.otherwise))
         if not isinstance(node, Work) or not node.shape:
             return node
         reads = [each for each in ir.collect(node.stmt, ir.Load) if memory.tile_name(each.source)]
@@ -46,7 +46,7 @@ def element_by_element(memory: Memory, code: Code) -> Code:
 
 
 def _statement(memory: Memory, stmt: Stmt) -> Code:
-    out = Lanes(memory)
+    out = Vectorizer(memory)
     if isinstance(stmt, tirx.For):
         body = ir.seq(element_by_element(memory, stmt.body))
         bounds = out.value(stmt.min), out.value(stmt.extent)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import gcd
+from math import ceil, gcd
 
 from tvm import tirx
 
@@ -19,7 +19,7 @@ CACHE_LINE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lines(Plain):
+class TileLayout(Plain):
     """A tile as lines of cells, contiguous along `axis`. A cell is one element, widened, or several."""
 
     shape: tuple[int, ...]
@@ -33,13 +33,13 @@ class Lines(Plain):
     """How many neighbours along each axis share a 32-bit cell."""
     is_offset: bool = False
     """Whether bytes are held unsigned, with 128 added."""
-    borrows: bool = False
+    in_place: bool = False
     """Whether the tile is read where it lies in its array, whenever its window is whole."""
-    streams: int = 0
+    streamed_lines: int = 0
     """If not 0, the tile is never stored: its product reads this many lines of its source at a time."""
 
     @property
-    def is_packed(self) -> bool:
+    def shares_cells(self) -> bool:
         return self.per_cell != (1, 1)
 
     @property
@@ -50,12 +50,20 @@ class Lines(Plain):
     def pitch(self) -> int:
         """Cells from one line to the next. Lines a large power of two apart would share their cache sets."""
         length, size = self.shape[self.axis], ir.itemsize(self.dtype)
-        return self.panel or length + CACHE_LINE // size * (length * size % 1024 == 0)
+        if self.panel:
+            return self.panel
+        return length + CACHE_LINE // size if length * size % 1024 == 0 else length
 
     @property
     def size(self) -> int:
-        panels = -(-self.shape[self.axis] // self.panel) if self.panel else 1
-        return panels * (self.lines + bool(self.panel)) * self.pitch
+        if not self.panel:
+            return self.lines * self.pitch
+        return ceil(self.shape[self.axis] / self.panel) * self._panel_size
+
+    @property
+    def _panel_size(self) -> int:
+        """A spare line keeps panels out of each other's cache sets."""
+        return (self.lines + 1) * self.panel
 
     def offset(self, position: Sequence[Expr], pitch: Expr) -> Expr:
         along = ir.i64(position[self.axis])
@@ -63,19 +71,19 @@ class Lines(Plain):
             return along
         if self.panel and self.panel < self.shape[self.axis]:
             panel = along >> ir.i64(self.panel.bit_length() - 1)
-            along = panel * ((self.lines + 1) * self.panel) + (along & ir.i64(self.panel - 1))
+            along = panel * self._panel_size + (along & ir.i64(self.panel - 1))
         return ir.i64(position[1 - self.axis]) * pitch + along
 
 
 @dataclass(kw_only=True)
-class Vectors(Arrangement):
+class CpuArrangement(Arrangement):
     """The CPU engine's choices for one kernel."""
 
     isa: Isa
     lanes: int
     axis: int
     """The axis of a Tile along which vectors run."""
-    tiles: dict[str, Lines] = field(default_factory=dict)
+    tiles: dict[str, TileLayout] = field(default_factory=dict)
 
     def lanes_in(self, extent: int) -> int:
         """The longest vector that divides an extent."""
@@ -103,7 +111,9 @@ def slope(index: Expr, var: Expr) -> int | None:
 
 def memory_axis(elements: Sequence[Expr], position: Sequence[Expr]) -> int | None:
     """The axis of a matrix along which neighbours lie closest, in the first element that moves with both."""
-    for element in elements if len(position) == 2 else ():
+    if len(position) != 2:
+        return None
+    for element in elements:
         units = [ir.constant(stride) == 1 for stride in strides_of(element.source)]
         moving = [
             [(units[n], n) for n, index in enumerate(element.indices) if ir.mentions(index, var)]

@@ -11,11 +11,11 @@ from tvm_tile.engines.cpu.tile_layout import slope
 from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.tile.reduce_range import strides_of
 
-from .operators import across, convert, lane, like, matched, select
-from .vectors import element_type, lanes_of, run, spread
+from .operators import constant_like, convert, lane, matched, reduce_lanes, select
+from .vectors import broadcast, element_type, lanes_of, ramp
 
 if TYPE_CHECKING:
-    from .vectorizer import Lanes
+    from .vectorizer import Vectorizer
 
 
 def _sum(indices: list[Expr], strides: list[Expr]) -> Expr:
@@ -26,7 +26,7 @@ def _sum(indices: list[Expr], strides: list[Expr]) -> Expr:
     return total
 
 
-def offset(lanes: "Lanes", element: Expr) -> Expr:
+def offset(lanes: "Vectorizer", element: Expr) -> Expr:
     """How far the first lane's element lies from its array's start."""
     return _sum([lanes.first(index) for index in element.indices], strides_of(element.source))
 
@@ -38,7 +38,7 @@ def step(element: Expr, var: Expr) -> Expr | None:
 
 
 def _access(
-    lanes: "Lanes",
+    lanes: "Vectorizer",
     element: Expr,
     contiguous: Callable[[Expr], Code],
     scattered: Callable[[Expr], Code],
@@ -51,31 +51,29 @@ def _access(
         apart = scattered(tirx.Ramp(start, distance, lanes.count))
         return ir.when(ir.simplify(tirx.EQ(distance, ir.i64(1))), contiguous(start), apart)
     indices = [lanes.value(index) for index in element.indices]
-    code = scattered(spread(_sum(indices, strides), lanes.count))
+    code = scattered(broadcast(_sum(indices, strides), lanes.count))
     moving = [n for n, index in enumerate(indices) if lanes_of(index) > 1]
     if len(moving) == 1:  # An index that is clamped or divided is mostly a run, or one number.
         index, start = indices[moving[0]], lanes.let(_sum([lane(each, 0) for each in indices], strides))
         if repeated:
-            is_same = across("and", tirx.EQ(index, spread(lane(index, 0), lanes.count)))
+            is_same = reduce_lanes("and", tirx.EQ(index, broadcast(lane(index, 0), lanes.count)))
             code = ir.when(is_same, repeated(start), code)
-        is_run = across("and", tirx.EQ(index, run(lane(index, 0), lanes.count)))
+        is_run = reduce_lanes("and", tirx.EQ(index, ramp(lane(index, 0), lanes.count)))
         code = ir.when(tirx.all(is_run, strides[moving[0]] == 1), contiguous(start), code)
     return code
 
 
-def _look_ahead(lanes: "Lanes", element: Expr, start: Expr) -> Code:
+def _look_ahead(lanes: "Vectorizer", element: Expr, start: Expr) -> Code:
     """The hardware follows a run of memory, but not the jump to the next line of a window."""
     if lanes.ahead is None or not ir.mentions(element, lanes.ahead[0]):
         return None
     distance = step(element, lanes.ahead[0])
-    return (
-        None
-        if distance is None
-        else prefetch(lanes.memory.array(element.source)[start + distance * lanes.ahead[1]])
-    )
+    if distance is None:
+        return None
+    return prefetch(lanes.memory.array(element.source)[start + distance * lanes.ahead[1]])
 
 
-def _pattern(lanes: "Lanes", element: Expr) -> list[int] | None:
+def _pattern(lanes: "Vectorizer", element: Expr) -> list[int] | None:
     """How far each lane's element lies from the first's, if that is fixed and near, as for `j // 2`."""
     moving = [
         pair
@@ -97,19 +95,19 @@ def _pattern(lanes: "Lanes", element: Expr) -> list[int] | None:
     return pattern
 
 
-def load(lanes: "Lanes", element: Expr) -> Expr:
+def load(lanes: "Vectorizer", element: Expr) -> Expr:
     """The stored form of an array's element in each lane. Lanes outside the mask get any value."""
     flat, mask, count = lanes.memory.array(element.source), lanes.mask, lanes.count
     if not lanes.varies(element):
         return flat[offset(lanes, element)]
     if mask is None and lanes.var is not None and (pattern := _pattern(lanes, element)):
-        near = lanes.let(flat[run(lanes.let(offset(lanes, element)), max(pattern) + 1)])
+        near = lanes.let(flat[ramp(lanes.let(offset(lanes, element)), max(pattern) + 1)])
         copies = -(-count // lanes_of(near))  # TVM lets a shuffle give no more lanes than it takes.
-        return tirx.Shuffle([near] * copies, pattern) if any(pattern) else spread(near, count)
+        return tirx.Shuffle([near] * copies, pattern) if any(pattern) else broadcast(near, count)
     result = lanes.cell(ir.dtype_of(flat), count)
 
     def contiguous(start: Expr) -> Code:
-        index = run(start, count)
+        index = ramp(start, count)
         vector = flat[index] if mask is None else tirx.op.masked_load(result.ty, flat, index, mask)
         return ir.assign(result, vector), _look_ahead(lanes, element, start)
 
@@ -117,41 +115,41 @@ def load(lanes: "Lanes", element: Expr) -> Expr:
         inner = lanes.branch()
         if mask is not None:  # The other lanes read where one of these does.
             offsets = inner.let(offsets)
-            safe = across("smax", select(mask, offsets, like(offsets, -(2**62))))
+            safe = reduce_lanes("smax", select(mask, offsets, constant_like(offsets, -(2**62))))
             offsets = select(mask, offsets, safe)
         return inner.code, ir.assign(result, flat[offsets])
 
     lanes.code.append(
         _access(
-            lanes, element, contiguous, gather, lambda start: ir.assign(result, spread(flat[start], count))
+            lanes, element, contiguous, gather, lambda start: ir.assign(result, broadcast(flat[start], count))
         )
     )
     return result
 
 
-def store(lanes: "Lanes", element: Expr, stored: Expr) -> Code:
+def store(lanes: "Vectorizer", element: Expr, stored: Expr) -> Code:
     flat, mask, count = lanes.memory.array(element.source), lanes.mask, lanes.count
     if count == 1:
         return ir.assign(flat[offset(lanes, element)], stored)
 
     def contiguous(start: Expr) -> Code:
         if mask is None:
-            return ir.assign(flat[run(start, count)], stored)
-        return tirx.op.masked_store(flat, stored, run(start, count), mask)
+            return ir.assign(flat[ramp(start, count)], stored)
+        return tirx.op.masked_store(flat, stored, ramp(start, count), mask)
 
     def scatter(offsets: Expr) -> Code:
         if mask is None:
             return tirx.BufferStore(flat, stored, [offsets])
         inner = lanes.branch()
-        places, values, kept = (_spilled(inner, each) for each in (offsets, stored, convert("int8", mask)))
+        addresses, values, kept = (_spilled(inner, each) for each in (offsets, stored, convert("int8", mask)))
         return inner.code, ir.loop(
-            count, lambda n: ir.when(kept[n] != 0, ir.assign(flat[places[n]], values[n]))
+            count, lambda n: ir.when(kept[n] != 0, ir.assign(flat[addresses[n]], values[n]))
         )
 
     return _access(lanes, element, contiguous, scatter)
 
 
-def _spilled(lanes: "Lanes", vector: Expr) -> Buffer:
+def _spilled(lanes: "Vectorizer", vector: Expr) -> Buffer:
     buffer = ir.buffer("lanes", (lanes.count,), element_type(vector))
-    lanes.code += [tirx.AllocBuffer(buffer), ir.assign(buffer[run(0, lanes.count)], vector)]
+    lanes.code += [tirx.AllocBuffer(buffer), ir.assign(buffer[ramp(0, lanes.count)], vector)]
     return buffer

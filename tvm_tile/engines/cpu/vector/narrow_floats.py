@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_tile.ir import Expr
 
-from .operators import Straight, as_type, clamp, convert, is_nan, like, llvm, select
+from .operators import CodeWriter, as_type, clamp, constant_like, convert, is_nan, llvm, select
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,19 @@ FORMATS = {
 }
 
 
+def held_dtype(dtype: str) -> str:
+    """The type in which the CPU keeps and computes values of `dtype`."""
+    return "float32" if dtype in FORMATS else dtype
+
+
 def stored_dtype(dtype: str) -> str:
     """The type as which an array of `dtype` is read and written."""
-    return f"uint{FORMATS[dtype].bits}" if dtype in FORMATS else "int8" if dtype == "bool" else dtype
+    if dtype in FORMATS:
+        return f"uint{FORMATS[dtype].bits}"
+    return "int8" if dtype == "bool" else dtype
 
 
-def decode(out: Straight, dtype: str, stored: Expr) -> Expr:
+def decode(out: CodeWriter, dtype: str, stored: Expr) -> Expr:
     """The value of an array's element."""
     if dtype not in FORMATS:
         return convert(dtype, stored)
@@ -63,15 +70,15 @@ def decode(out: Straight, dtype: str, stored: Expr) -> Expr:
         return as_type("float32", word << 16)
     magnitude = out.let(word & form.nan)
     normal = as_type("float32", (magnitude << 23 - form.mantissa) + (127 - form.bias << 23))
-    subnormal = convert("float32", magnitude) * like(normal, 2.0 ** (1 - form.bias - form.mantissa))
+    subnormal = convert("float32", magnitude) * constant_like(normal, 2.0 ** (1 - form.bias - form.mantissa))
     value = select(magnitude < 1 << form.mantissa, subnormal, normal)
     if form.has_infinity:
-        value = select(magnitude >= form.overflow, like(normal, math.inf), value)
-    value = select(magnitude >= form.overflow + form.has_infinity, like(normal, math.nan), value)
+        value = select(magnitude >= form.overflow, constant_like(normal, math.inf), value)
+    value = select(magnitude >= form.overflow + form.has_infinity, constant_like(normal, math.nan), value)
     return as_type("float32", as_type("int32", value) | word >> form.bits - 1 << 31)
 
 
-def encode(out: Straight, dtype: str, value: Expr) -> Expr:
+def encode(out: CodeWriter, dtype: str, value: Expr) -> Expr:
     """What an array holds for a value. Floats round to the nearest, and ties to even."""
     if dtype not in FORMATS:
         return convert(stored_dtype(dtype), value)
@@ -86,24 +93,26 @@ def encode(out: Straight, dtype: str, value: Expr) -> Expr:
 
     word = as_type("uint32", value)
     if dtype == "bfloat16":
-        return convert("uint16", select(is_nan(value), like(word, 0x7FC0), nearest(word)))
+        return convert("uint16", select(is_nan(value), constant_like(word, 0x7FC0), nearest(word)))
     size = out.let(llvm("fabs", value))
-    normal = nearest(as_type("uint32", size) - like(word, 127 - form.bias << 23))
+    normal = nearest(as_type("uint32", size) - constant_like(word, 127 - form.bias << 23))
     # Adding this leaves a subnormal's bits, rounded, at the bottom of the sum.
-    large = like(size, 2.0 ** (24 - form.bias - form.mantissa))
+    large = constant_like(size, 2.0 ** (24 - form.bias - form.mantissa))
     subnormal = as_type("uint32", size + large) - as_type("uint32", large)
-    magnitude = select(size < like(size, 2.0 ** (1 - form.bias)), subnormal, normal)
-    magnitude = select(is_nan(value), like(word, form.nan), tirx.Min(magnitude, like(word, form.overflow)))
+    magnitude = select(size < constant_like(size, 2.0 ** (1 - form.bias)), subnormal, normal)
+    magnitude = select(
+        is_nan(value), constant_like(word, form.nan), tirx.Min(magnitude, constant_like(word, form.overflow))
+    )
     return convert(stored_dtype(dtype), magnitude | word >> 31 << form.bits - 1)
 
 
-def saturated(out: Straight, dtype: str, value: Expr) -> Expr:
+def saturated(out: CodeWriter, dtype: str, value: Expr) -> Expr:
     """A result that is about to be rounded to `dtype`. 8-bit floats stop at their largest finite value."""
     if dtype not in FORMATS or FORMATS[dtype].bits > 8:
         return value
     return clamp(out, value, FORMATS[dtype].largest)
 
 
-def rounded(out: Straight, dtype: str, value: Expr) -> Expr:
+def rounded(out: CodeWriter, dtype: str, value: Expr) -> Expr:
     """The nearest value that `dtype` has."""
     return decode(out, dtype, encode(out, dtype, saturated(out, dtype, value))) if dtype in FORMATS else value

@@ -9,17 +9,17 @@ from tvm_tile import ir
 from tvm_tile.engines.cpu.isa import Isa
 from tvm_tile.ir import Code, Expr
 
-from .vectors import bind, element_type, lanes_of, spread, vector_type
+from .vectors import bind, broadcast, element_type, lanes_of, vector_type
 
 
-def like(value: Expr, number: float) -> Expr:
+def constant_like(value: Expr, number: float) -> Expr:
     """A constant of the type of `value`."""
-    return spread(tirx.const(number, element_type(value)), lanes_of(value))
+    return broadcast(tirx.const(number, element_type(value)), lanes_of(value))
 
 
 def convert(dtype: str, value: Expr) -> Expr:
-    if dtype == "bool" != element_type(value):
-        return tirx.Not(tirx.EQ(value, like(value, 0)))
+    if dtype == "bool" and element_type(value) != "bool":
+        return tirx.Not(tirx.EQ(value, constant_like(value, 0)))
     return value if element_type(value) == dtype else tirx.Cast(vector_type(dtype, lanes_of(value)), value)
 
 
@@ -32,7 +32,7 @@ def as_type(dtype: str, value: Expr) -> Expr:
 def matched(*values: Expr) -> list[Expr]:
     """The values, as vectors if any of them is one."""
     lanes = max(map(lanes_of, values))
-    return [spread(each, lanes) for each in values]
+    return [broadcast(each, lanes) for each in values]
 
 
 def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
@@ -48,7 +48,7 @@ def llvm(name: str, *args: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(args[0].ty, f"llvm.{name}", *args)
 
 
-def across(name: str, vector: Expr) -> Expr:
+def reduce_lanes(name: str, vector: Expr) -> Expr:
     """One of LLVM's reductions over a vector's lanes."""
     return tirx.call_llvm_pure_intrin(element_type(vector), f"llvm.vector.reduce.{name}", vector)
 
@@ -59,13 +59,13 @@ def lane(vector: Expr, n: int) -> Expr:
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The constant term comes first."""
-    result = like(x, coefficients[-1])
+    result = constant_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        result = result * x + like(x, coefficient)
+        result = result * x + constant_like(x, coefficient)
     return result
 
 
-class Straight:
+class CodeWriter:
     """Straight-line code that is being written for one instruction set."""
 
     def __init__(self, isa: Isa) -> None:
@@ -76,6 +76,6 @@ class Straight:
         return bind(self.code, value)
 
 
-def clamp(out: Straight, x: Expr, limit: float) -> Expr:
+def clamp(out: CodeWriter, x: Expr, limit: float) -> Expr:
     """Keeps NaN, as TVM's min and max give their second argument if either is NaN."""
-    return out.let(tirx.Min(like(x, limit), out.let(tirx.Max(like(x, -limit), x))))
+    return out.let(tirx.Min(constant_like(x, limit), out.let(tirx.Max(constant_like(x, -limit), x))))

@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 
-from .operators import Straight, as_type, clamp, convert, like, llvm, polynomial, select
+from .operators import CodeWriter, as_type, clamp, constant_like, convert, llvm, polynomial, select
 from .vectors import element_type, lanes_of
 
 LN2 = math.log(2)
@@ -43,12 +43,12 @@ def _near_one(x: Expr, unit: float) -> Expr:
     return polynomial(x, [term * unit**n for n, term in enumerate(series)])
 
 
-def _has_scale(out: Straight, x: Expr) -> bool:
+def _has_scale(out: CodeWriter, x: Expr) -> bool:
     """Whether AVX-512's vscalef takes this vector."""
     return out.isa.name.startswith("avx512") and lanes_of(x) * ir.itemsize(element_type(x)) == 64
 
 
-def _nearest(out: Straight, x: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
+def _nearest(out: CodeWriter, x: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
     """The integer nearest to x, and what multiplies by 2 to that power, overflowing and underflowing well."""
     dtype = element_type(x)
     if _has_scale(out, x):
@@ -57,7 +57,7 @@ def _nearest(out: Straight, x: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
         every_lane, current_rounding = ir.cast(f"int{lanes_of(x)}", -1), ir.i32(4)
         return whole, lambda y: llvm(name, y, whole, whole, every_lane, current_rounding)
     integer, mantissa, bias = _FIELDS[dtype]
-    large = like(x, 1.5 * 2.0**mantissa)
+    large = constant_like(x, 1.5 * 2.0**mantissa)
     count = out.let(convert("int32", as_type(integer, x + large) - as_type(integer, large)))
     # One factor could reach neither the subnormal numbers nor infinity.
     first, second = (
@@ -67,46 +67,52 @@ def _nearest(out: Straight, x: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
     return out.let(convert(dtype, count)), lambda y: y * first * second
 
 
-def exp2(out: Straight, x: Expr) -> Expr:
+def exp2(out: CodeWriter, x: Expr) -> Expr:
     # vscalef gives 0 and infinity for infinite powers, even of NaN.
     x = x if _has_scale(out, x) else clamp(out, x, 2 * _FIELDS[element_type(x)][2])
     whole, scale = _nearest(out, x)
     return scale(_near_one(out.let(x - whole), LN2))
 
 
-def exp(out: Straight, x: Expr) -> Expr:
+def exp(out: CodeWriter, x: Expr) -> Expr:
     x = clamp(out, x, 2 * _FIELDS[element_type(x)][2] * LN2)
-    whole, scale = _nearest(out, out.let(x * like(x, 1 / LN2)))
+    whole, scale = _nearest(out, out.let(x * constant_like(x, 1 / LN2)))
     high, low = _LN2_PARTS[element_type(x)]
-    return scale(_near_one(out.let(whole * like(x, -low) + (whole * like(x, -high) + x)), 1))
+    return scale(
+        _near_one(out.let(whole * constant_like(x, -low) + (whole * constant_like(x, -high) + x)), 1)
+    )
 
 
-def sigmoid(out: Straight, x: Expr) -> Expr:
-    decay = out.let(exp(out, llvm("fabs", x) * like(x, -1)))
-    return select(x < like(x, 0), decay, like(x, 1)) / (like(x, 1) + decay)
+def sigmoid(out: CodeWriter, x: Expr) -> Expr:
+    decay = out.let(exp(out, llvm("fabs", x) * constant_like(x, -1)))
+    return select(x < constant_like(x, 0), decay, constant_like(x, 1)) / (constant_like(x, 1) + decay)
 
 
-def _log(base_two: bool, out: Straight, x: Expr) -> Expr:
-    is_subnormal = out.let(x < like(x, 2.0**-126))
-    word = out.let(as_type("int32", select(is_subnormal, x * like(x, 2.0**23), x)))
+def _log(base_two: bool, out: CodeWriter, x: Expr) -> Expr:
+    is_subnormal = out.let(x < constant_like(x, 2.0**-126))
+    word = out.let(as_type("int32", select(is_subnormal, x * constant_like(x, 2.0**23), x)))
     # x = 2**power * (1 + f), with 1 + f between the square roots of 1/2 and 2.
     power = out.let(word - int(np.float32(0.5**0.5).view(np.int32)) >> 23)
-    f = out.let(as_type("float32", word - (power << 23)) - like(x, 1))
-    power = out.let(convert("float32", power) - select(is_subnormal, like(x, 23), like(x, 0)))
+    f = out.let(as_type("float32", word - (power << 23)) - constant_like(x, 1))
+    power = out.let(
+        convert("float32", power) - select(is_subnormal, constant_like(x, 23), constant_like(x, 0))
+    )
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
-    s = out.let(f / (f + like(x, 2)))
+    s = out.let(f / (f + constant_like(x, 2)))
     near = f - s * (f - polynomial(out.let(s * s), [0, 2 / 3, 2 / 5, 2 / 7, 2 / 9]))
     high, low = _LN2_PARTS["float32"]
     if base_two:
-        result = near * like(x, 1 / LN2) + power
+        result = near * constant_like(x, 1 / LN2) + power
     else:
-        result = power * like(x, high) + (power * like(x, low) + near)
-    result = select(x < like(x, math.inf), result, x)
-    edge = select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), like(x, math.nan))
-    return select(x > like(x, 0), result, edge)
+        result = power * constant_like(x, high) + (power * constant_like(x, low) + near)
+    result = select(x < constant_like(x, math.inf), result, x)
+    edge = select(tirx.EQ(x, constant_like(x, 0)), constant_like(x, -math.inf), constant_like(x, math.nan))
+    return select(x > constant_like(x, 0), result, edge)
 
 
-def _odd_near_zero(out: Straight, x: Expr, tail: Callable[[float], float], limit: float, degree: int) -> Expr:
+def _odd_near_zero(
+    out: CodeWriter, x: Expr, tail: Callable[[float], float], limit: float, degree: int
+) -> Expr:
     """x + x * tail(x * x)"""
     return x * polynomial(out.let(x * x), _fit(tail, 0, limit**2, degree)) + x
 
@@ -115,7 +121,7 @@ def _tanh_tail(square: float) -> float:
     return math.tanh(math.sqrt(square)) / math.sqrt(square) - 1
 
 
-def _lambert(out: Straight, x: Expr) -> Expr:
+def _lambert(out: CodeWriter, x: Expr) -> Expr:
     """tanh near 0 in float64: the continued fraction x / (1 + x² / (3 + x² / ...)) as one ratio."""
     above, below = np.polynomial.Polynomial([0]), np.polynomial.Polynomial([1])
     for odd in range(17, 1, -2):
@@ -125,12 +131,14 @@ def _lambert(out: Straight, x: Expr) -> Expr:
     return x - x * (top / bottom)
 
 
-def tanh(out: Straight, x: Expr) -> Expr:
+def tanh(out: CodeWriter, x: Expr) -> Expr:
     size = out.let(llvm("fabs", x))
-    far = like(x, 1) - like(x, 2) / (exp2(out, out.let(size * like(x, 2 / LN2))) + like(x, 1))
+    far = constant_like(x, 1) - constant_like(x, 2) / (
+        exp2(out, out.let(size * constant_like(x, 2 / LN2))) + constant_like(x, 1)
+    )
     is_double = element_type(x) == "float64"
     near = _lambert(out, size) if is_double else _odd_near_zero(out, size, _tanh_tail, 0.75, 6)
-    return llvm("copysign", select(size < like(x, 0.75), near, far), x)
+    return llvm("copysign", select(size < constant_like(x, 0.75), near, far), x)
 
 
 def _erf_tail(square: float) -> float:
@@ -141,14 +149,16 @@ def _log2_erfc(beyond_one: float) -> float:
     return math.log2(math.erfc(1 + beyond_one))
 
 
-def erf(out: Straight, x: Expr) -> Expr:
-    size = out.let(tirx.Min(like(x, 4), out.let(llvm("fabs", x))))  # erf(4) rounds to 1.
-    far = like(x, 1) - exp2(out, out.let(polynomial(out.let(size - like(x, 1)), _fit(_log2_erfc, 0, 3, 8))))
+def erf(out: CodeWriter, x: Expr) -> Expr:
+    size = out.let(tirx.Min(constant_like(x, 4), out.let(llvm("fabs", x))))  # erf(4) rounds to 1.
+    far = constant_like(x, 1) - exp2(
+        out, out.let(polynomial(out.let(size - constant_like(x, 1)), _fit(_log2_erfc, 0, 3, 8)))
+    )
     near = _odd_near_zero(out, size, _erf_tail, 1, 6)
-    return llvm("copysign", select(size < like(x, 1), near, far), x)
+    return llvm("copysign", select(size < constant_like(x, 1), near, far), x)
 
 
-Function = Callable[[Straight, Expr], Expr]
+Function = Callable[[CodeWriter, Expr], Expr]
 _ANY_FLOAT: dict[str, Function] = {"exp": exp, "exp2": exp2, "sigmoid": sigmoid, "tanh": tanh}
 _FLOAT32: dict[str, Function] = {
     "log": partial(_log, False),

@@ -9,8 +9,7 @@ import tvm
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines import assertions, lets
-from tvm_tile.engines.cpu.engine import held_dtype
+from tvm_tile.engines import assertions
 from tvm_tile.engines.cpu.memory import Memory
 from tvm_tile.engines.cpu.tile_layout import slope
 from tvm_tile.engines.cuda.arithmetic import lowering_of
@@ -19,14 +18,25 @@ from tvm_tile.tile.checks import CHECKED
 from tvm_tile.tile.integers import DIVISIONS, INTEGER, WRAP
 from tvm_tile.tile.numbers import is_real_function, nearest
 from tvm_tile.tile.primitives import INSIDE, STRIDED
-from tvm_tile.tile.sharing import LET
+from tvm_tile.tile.sharing import BOUND, LET, unfold
 
 from . import accesses
 from .integer_math import integer, truncate
-from .narrow_floats import FORMATS, decode, encode, rounded, saturated
-from .operators import Straight, across, as_type, convert, is_nan, lane, like, llvm, matched, select
+from .narrow_floats import FORMATS, decode, encode, held_dtype, rounded, saturated
+from .operators import (
+    CodeWriter,
+    as_type,
+    constant_like,
+    convert,
+    is_nan,
+    lane,
+    llvm,
+    matched,
+    reduce_lanes,
+    select,
+)
 from .transcendentals import FUNCTIONS
-from .vectors import element_type, lanes_of, run, spread, variable
+from .vectors import broadcast, element_type, lanes_of, ramp, variable
 
 _WHOLE_VECTORS = ("fabs", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "nearbyint", "fma", "popcount")
 """The builtins that TVM gives to LLVM as vectors, and that become instructions."""
@@ -39,14 +49,14 @@ def can_fault(node: Any) -> bool:
     return bool(ir.array_reads(node) or risky)
 
 
-class Lanes(Straight):
+class Vectorizer(CodeWriter):
     """Code in which `var` stands for itself and the `count - 1` integers after it.
 
     A value that is the same in every lane stays a scalar. Short floats are float32, rounded to their type.
     """
 
     def __init__(self, memory: Memory, var: Expr | None = None, count: int = 1) -> None:
-        super().__init__(memory.vectors.isa)
+        super().__init__(memory.arrangement.isa)
         self.memory, self.count = memory, count
         self.var = var if count > 1 else None
         self.sources: list[Expr] = [] if self.var is None else [self.var]
@@ -59,7 +69,7 @@ class Lanes(Straight):
         self.ahead: tuple[Expr, int] | None = None
         """A variable and a count. What the loads will read when it has grown by that much is prefetched."""
 
-    def branch(self, mask: Expr | None = None) -> "Lanes":
+    def branch(self, mask: Expr | None = None) -> "Vectorizer":
         """Code that runs under a condition, and for the lanes in `mask` only."""
         inner = copy(self)
         inner.code, inner.known = [], dict(self.known)
@@ -73,12 +83,12 @@ class Lanes(Straight):
         """An index in the first lane."""
         if not self.varies(index):
             return self.value(index)
-        scalar = Lanes(self.memory)
+        scalar = Vectorizer(self.memory)
         scalar.code = self.code
         return scalar.value(index)
 
     def vector(self, node: Expr) -> Expr:
-        return spread(self.value(node), self.count)
+        return broadcast(self.value(node), self.count)
 
     def stored(self, node: Expr) -> Expr:
         """What an array of the node's dtype holds for it."""
@@ -99,7 +109,7 @@ class Lanes(Straight):
     def _compute(self, node: Expr) -> Expr:
         dtype = ir.dtype_of(node)
         if isinstance(node, ir.Var):
-            return run(node, self.count) if node.same_as(self.var) else convert(held_dtype(dtype), node)
+            return ramp(node, self.count) if node.same_as(self.var) else convert(held_dtype(dtype), node)
         if isinstance(node, ir.Load):
             return self._load(node)
         if isinstance(node, ir.Call):
@@ -117,7 +127,7 @@ class Lanes(Straight):
         # TVM fuses a product into a sum only if it finds one inside the other.
         a, b = matched(*(self._term(node, each) for each in (node.a, node.b)))
         if isinstance(node, DIVISIONS) and self.mask is not None and "int" in dtype and lanes_of(b) > 1:
-            b = b if isinstance(node.b, tirx.IntImm) else select(self.mask, b, like(b, 1))
+            b = b if isinstance(node.b, tirx.IntImm) else select(self.mask, b, constant_like(b, 1))
         if "float" in ir.dtype_of(a) and isinstance(node, tirx.NE):  # TVM's is false for NaN.
             return tirx.Not(tirx.EQ(a, b))
         if "float" in dtype and isinstance(node, tirx.Min | tirx.Max):  # TVM's give b if either is NaN.
@@ -128,10 +138,10 @@ class Lanes(Straight):
         if ir.dtype_of(node) == dtype:
             return self.value(node)
         if "float" in ir.dtype_of(node) and "int" in dtype:
-            return self._hidden(truncate(self.let, dtype, self.value(node)))
+            return self._opaque(truncate(self.let, dtype, self.value(node)))
         return rounded(self, dtype, convert(held_dtype(dtype), self.value(node)))
 
-    def _hidden(self, value: Expr) -> Expr:
+    def _opaque(self, value: Expr) -> Expr:
         """An integer whose range TVM cannot work out. It would take a cast to keep its argument's sign."""
         cell = self.cell(element_type(value), lanes_of(value))
         self.code.append(ir.assign(cell, value))
@@ -166,13 +176,14 @@ class Lanes(Straight):
         if ir.is_call(call, STRIDED):
             return self._window(*args)
         if ir.is_call(call, INTEGER):
-            return self._hidden(
-                integer(self._hidden, args[2].value, *matched(*map(self.value, list(args)[:2])))
+            a, b, operation = args
+            return self._opaque(
+                integer(self._opaque, operation.value, *matched(self.value(a), self.value(b)))
             )
         if ir.is_call(call, WRAP):
-            return self._hidden(convert(dtype, self.value(args[0])))
+            return self._opaque(convert(dtype, self.value(args[0])))
         if ir.is_call(call, LET):
-            return lets.in_lanes(self, call)
+            return self._let(call)
         if ir.is_call(call, CHECKED):
             self.where(tirx.Not(args[1]), lambda _: assertions.failure(call), fast=False)
             return self.value(args[0])
@@ -199,21 +210,40 @@ class Lanes(Straight):
             values = matched(*map(self.value, args))
             return rounded(self, dtype, ir.Call(call.op, values, ret_ty=values[0].ty))
         elif is_real_function(call):  # TVM's own formulas, as for sinh and asin, lose most of their digits.
-            in_c = partial(tirx.call_pure_extern, held, name + "f" * (held == "float32"))
+            in_c = partial(tirx.call_pure_extern, held, f"{name}f" if held == "float32" else name)
             return rounded(self, dtype, self._each_lane(in_c, args))
         return rounded(self, dtype, self._each_lane(lambda *x: ir.Call(call.op, x, ret_ty=held), args))
+
+    def _let(self, let: Expr) -> Expr:
+        """A `tt.let`'s value, with each of its parts computed once."""
+
+        def keep(node: Expr) -> Expr:
+            value, dtype = self.value(node), ir.dtype_of(node)
+            is_vector = lanes_of(value) > 1
+            if not is_vector:  # TVM would put a binding's value back.
+                cell = self.cell("int8" if dtype == "bool" else held_dtype(dtype), 1)
+                self.code.append(ir.assign(cell, value))
+                if "int" in dtype:  # It may be part of an index, which other code computes.
+                    return cell
+                value = ir.cast(held_dtype(dtype), cell)
+            # A vector mentions what differs from lane to lane, so that it is not taken for a scalar.
+            stand_in = ir.Call(BOUND, self.sources if is_vector else [], ret_ty=node.ty)
+            self.known[stand_in] = self.let(value)
+            return stand_in
+
+        return self.value(unfold(let, keep))
 
     def cell(self, dtype: str, lanes: int) -> Expr:
         """A variable that branches can set."""
         return variable(self.code, dtype, lanes)
 
-    def _result(self, like_this: Expr, *parts: Expr) -> tuple[Expr, Callable[["Lanes", Expr], Code]]:
+    def _result(self, like_this: Expr, *parts: Expr) -> tuple[Expr, Callable[["Vectorizer", Expr], Code]]:
         """A cell for a value that branches compute, and what sets it in the lanes of one branch."""
         dtype = "int8" if ir.dtype_of(like_this) == "bool" else held_dtype(ir.dtype_of(like_this))
         cell = self.cell(dtype, self.count if self.varies([like_this, *parts]) else 1)
 
-        def put(inner: Lanes, node: Expr) -> Code:
-            value = spread(convert(dtype, inner.value(node)), lanes_of(cell))
+        def put(inner: Vectorizer, node: Expr) -> Code:
+            value = broadcast(convert(dtype, inner.value(node)), lanes_of(cell))
             return ir.assign(cell, value if inner.mask is self.mask else select(inner.mask, value, cell))
 
         return convert(held_dtype(ir.dtype_of(like_this)), cell), put
@@ -233,7 +263,7 @@ class Lanes(Straight):
         self.where(tirx.Not(condition), lambda inner: put(inner, otherwise), fast=False)
         return result
 
-    def where(self, condition: Expr, body: Callable[["Lanes"], Code], fast: bool = True) -> None:
+    def where(self, condition: Expr, body: Callable[["Vectorizer"], Code], fast: bool = True) -> None:
         """Run `body` for the lanes in which a condition holds. If `fast`, it has no mask when all do."""
 
         def under(mask: Expr | None) -> Code:
@@ -242,14 +272,15 @@ class Lanes(Straight):
 
         parts = [condition]
         if ir.is_call(condition, INSIDE):
-            parts = [tirx.LT(*condition.args[:2]), tirx.LT(*condition.args[2:])]
+            row, rows, column, columns = condition.args
+            parts = [tirx.LT(row, rows), tirx.LT(column, columns)]
         same = ir.all_of(self.value(part) for part in parts if not self.varies(part))
         varying = [part for part in parts if self.varies(part)]
         if not varying:
             self.code.append(ir.when(same, under(None)))
             return
         mask = self.vector(ir.all_of(varying) if len(varying) > 1 else varying[0])
-        every, some = across("and", mask), across("or", mask)
+        every, some = reduce_lanes("and", mask), reduce_lanes("or", mask)
         edge, *others = varying
         is_edge = not others and isinstance(edge, tirx.LT) and not self.varies(edge.b)
         if is_edge and slope(edge.a, self.var) == 1:  # Scalars are compared faster.
@@ -257,7 +288,7 @@ class Lanes(Straight):
             every, some = start + self.count <= stop, start < stop
         if self.mask is not None:
             mask = self.let(tirx.And(self.mask, mask))
-            some = across("or", mask)
+            some = reduce_lanes("or", mask)
         partly = ir.when(tirx.all(same, some), under(mask))
         is_whole = llvm("expect", tirx.all(same, every), tirx.const(True))
         self.code.append(ir.when(is_whole, under(None), partly) if fast else partly)

@@ -10,7 +10,7 @@ def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
 
 
-def spread(value: Expr, lanes: int) -> Expr:
+def broadcast(value: Expr, lanes: int) -> Expr:
     """`value` in every lane, unless it is a vector already."""
     return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
 
@@ -23,7 +23,7 @@ def lanes_of(value: Expr) -> int:
     return int(ir.dtype_of(value).partition("x")[2] or 1)
 
 
-def run(start: Expr, lanes: int) -> Expr:
+def ramp(start: Expr, lanes: int) -> Expr:
     """The index of `lanes` neighbours."""
     start = ir.i32(start) if isinstance(start, int) else start
     return start if lanes == 1 else tirx.Ramp(start, ir.cast(ir.dtype_of(start), 1), lanes)
@@ -50,7 +50,7 @@ def bind(code: list[Code], value: Expr) -> Expr:
         dtype = element_type(value)
         cell = variable(code, "int8" if dtype == "bool" else dtype, lanes_of(value))
         code.append(ir.assign(cell, value))
-        return tirx.NE(cell, spread(ir.cast("int8", 0), lanes_of(value))) if dtype == "bool" else cell
+        return tirx.NE(cell, broadcast(ir.cast("int8", 0), lanes_of(value))) if dtype == "bool" else cell
     var = ir.Var("v", value.ty)
     code.append(tirx.Bind(var, value))
     return var
