@@ -66,7 +66,7 @@ class Function:
 
     @property
     def kernel(self):
-        from tvm_tile.sim.kernel import decoded
+        from tvm_tile.sim.ptx_kernel import decoded
 
         return decoded(self.module.ptx, self.name)
 

@@ -11,7 +11,7 @@ from tests.references.attention import check_attention
 from tests.tolerance import assert_close
 from tvm_tile import ir
 from tvm_tile.relax import DispatchTileKernels
-from tvm_tile.relax.graph import Graph
+from tvm_tile.relax.dataflow import Graph
 
 N, M = tvm.tirx.Var("n", "int64"), tvm.tirx.Var("m", "int64")
 

@@ -13,7 +13,7 @@ from tests.sim.cuda import run
 from tests.sim.references import product, whole_numbers
 from tvm_tile.sim.instructions.fragments import layout
 from tvm_tile.sim.layouts import descriptor_chunks
-from tvm_tile.sim.numbers import DTYPES
+from tvm_tile.sim.scalar_types import DTYPES
 from tvm_tile.toolchain.wheels import wheel_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]

@@ -1,5 +1,5 @@
 """Send a Relax model's matmuls, attention, softmax and norms to the tile kernels."""
 
-from .dispatch import DispatchTileKernels
+from .dispatch_pass import DispatchTileKernels
 
 __all__ = ["DispatchTileKernels"]

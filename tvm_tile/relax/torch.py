@@ -1,7 +1,7 @@
 """Import a `torch.export` program with its attention and norms whole. This imports torch.
 
 TVM's importer first breaks these ops into pieces. Told not to, it ignores attention's `scale`, knows no
-`rms_norm`, and gives every product float32. Its other ops are mended by `rewrites` and `importer`.
+`rms_norm`, and gives every product float32. Its other ops are mended by `decompositions` and `importer`.
 """
 
 import math
@@ -17,8 +17,8 @@ from tvm import relax
 from tvm_tile.ir import Expr
 from tvm_tile.torch.sdpa import refuse_dropout
 
+from .decompositions import REWRITES
 from .importer import Importer
-from .rewrites import REWRITES
 from .views import dtype_of, shape_of
 
 aten = torch.ops.aten

@@ -2,9 +2,9 @@
 
 from .context import Blocks, Simulation, current, simulate
 from .errors import KernelError
-from .kernel import launch_ptx
 from .launch import Launch
 from .module import LoadedModule, load
+from .ptx_kernel import launch_ptx
 from .tensor_map import TensorMap
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .numbers import Array, bits_of, flush
+from .scalar_types import Array, bits_of, flush
 
 _ULP = 2.0**-23  # of f32, relative to the start of a binade
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from .clocks import Clocks
 from .errors import Fault
-from .numbers import Array
+from .scalar_types import Array
 from .threads import WARP, Batch, warp_bits
 
 BARRIERS = 16

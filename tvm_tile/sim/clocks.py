@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .errors import KernelError, Kind
-from .numbers import Array
+from .scalar_types import Array
 from .syntax import Instruction
 from .threads import WARP, WARPGROUP, Batch
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .errors import Fault, KernelError
 from .machine import Machine
-from .numbers import DTYPES, UNITS, Array, is_float
+from .scalar_types import DTYPES, UNITS, Array, is_float
 from .syntax import Address, Instruction, Number, Operand, Register, Symbol, Vector
 
 Run = Callable[[Machine], None]

@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm_ffi
 
-from .numbers import Array
+from .scalar_types import Array
 
 CUDA = 2  # DLPack's device type
 

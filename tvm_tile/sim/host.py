@@ -24,7 +24,7 @@ from . import tensor_map
 from .dlpack import CUDA, device_tensor
 from .errors import KernelError
 from .memory.arrays import Arrays
-from .numbers import Array
+from .scalar_types import Array
 from .signatures import Signature, read_signatures
 
 

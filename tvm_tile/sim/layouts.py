@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from .numbers import Array
+from .scalar_types import Array
 
 
 @cache

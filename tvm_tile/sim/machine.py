@@ -14,7 +14,7 @@ from .memory.banks import count_conflicts
 from .memory.global_memory import GlobalMemory
 from .memory.local_memory import LocalMemory
 from .memory.shared_memory import SharedMemory
-from .numbers import Array
+from .scalar_types import Array
 from .syntax import Instruction
 from .threads import Batch, Group
 from .wgmma_registers import WgmmaRegisters

@@ -5,7 +5,7 @@ import numpy as np
 from .clocks import MBARRIERS, TIME_SHIFT, Clocks
 from .errors import Fault
 from .memory.shared_memory import SharedMemory
-from .numbers import Array
+from .scalar_types import Array
 from .threads import WARP, WARPGROUP, Batch
 
 _MOST = (1 << 20) - 1  # of arrivals, and of bytes in flight

@@ -12,9 +12,9 @@ from tvm_tile.toolchain.nvrtc import compile_cuda
 
 from .context import Blocks
 from .host import HostCode, Request
-from .kernel import blocks_in_force, decoded, dim3, pack
 from .launch import Dim3, Launch
 from .memory.arrays import Arrays
+from .ptx_kernel import blocks_in_force, decoded, dim3, pack
 
 # TVM's modules hash by identity. Compiling the host code again would cost more than a small launch.
 _host_code = lru_cache(maxsize=64)(HostCode)

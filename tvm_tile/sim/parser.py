@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from .errors import KernelError
-from .numbers import DTYPES
+from .scalar_types import DTYPES
 from .syntax import Address, Entry, Instruction, Number, Operand, Register, Symbol, Variable, Vector
 
 _NOISE = re.compile(r"^[ \t]*\.(?:loc|file)\b.*|//.*|/\*[\s\S]*?\*/", re.MULTILINE)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from .basic_blocks import Program
 from .errors import Fault, KernelError
 from .flow import Block, Step
 from .machine import DEAD, Machine
 from .memory.arrays import POISON
-from .numbers import UNITS
-from .program import Program
+from .scalar_types import UNITS
 from .syntax import Instruction, Register
 from .threads import Group
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from .errors import Fault, KernelError
-from .numbers import DTYPES, Array
+from .scalar_types import DTYPES, Array
 
 SIZE = 128
 _MAGIC = b"TMAP"

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from .launch import Dim3, Launch
-from .numbers import Array
+from .scalar_types import Array
 
 WARP = 32
 WARPGROUP = 128

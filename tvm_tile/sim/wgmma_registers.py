@@ -7,7 +7,7 @@ import numpy as np
 
 from .clocks import Clocks
 from .errors import Fault
-from .numbers import Array
+from .scalar_types import Array
 from .threads import WARPGROUP, Group
 
 

@@ -9,7 +9,7 @@ from tvm_tile.sim.decoder import Decoder, Run, handles
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.machine import Machine
 from tvm_tile.sim.memory.global_races import Actor
-from tvm_tile.sim.numbers import DTYPES, FLOATS, PAIRS, UNITS, Array, flush, select
+from tvm_tile.sim.scalar_types import DTYPES, FLOATS, PAIRS, UNITS, Array, flush, select
 
 from .load_store import SCOPES
 from .spaces import Space, let_others_run

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Run, handles
-from tvm_tile.sim.numbers import Array, bits_of
+from tvm_tile.sim.scalar_types import Array, bits_of
 
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)

@@ -13,7 +13,7 @@ from tvm_tile.sim.layouts import swizzle
 from tvm_tile.sim.machine import Machine
 from tvm_tile.sim.memory.addresses import RANK_SHIFT, check_alignment
 from tvm_tile.sim.memory.global_races import Actor
-from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.scalar_types import DTYPES, UNITS, Array
 from tvm_tile.sim.syntax import Address, Operand
 
 from .atomics import OPERATIONS, Update

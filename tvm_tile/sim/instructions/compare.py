@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, FLOATS, PAIRS, Array, is_float, select
+from tvm_tile.sim.scalar_types import DTYPES, FLOATS, PAIRS, Array, is_float, select
 
 from .floating import Format
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Run, handles
-from tvm_tile.sim.numbers import (
+from tvm_tile.sim.scalar_types import (
     DTYPES,
     FLOATS,
     PAIRS,

@@ -8,7 +8,7 @@ import numpy as np
 from tvm_tile.sim.approximations import approximation
 from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import (
+from tvm_tile.sim.scalar_types import (
     FLOATS,
     PAIRS,
     Array,

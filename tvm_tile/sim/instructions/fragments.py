@@ -8,7 +8,7 @@ import numpy as np
 from tvm_tile.sim.decoder import Decoder
 from tvm_tile.sim.layouts import fragment
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, UNITS, Array, bits_of, widen
+from tvm_tile.sim.scalar_types import DTYPES, UNITS, Array, bits_of, widen
 from tvm_tile.sim.syntax import Operand, Register
 from tvm_tile.sim.threads import WARP
 

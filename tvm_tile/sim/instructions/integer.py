@@ -7,7 +7,7 @@ import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, Array, bits_of
+from tvm_tile.sim.scalar_types import DTYPES, Array, bits_of
 from tvm_tile.sim.syntax import CARRY
 
 _INT32 = np.iinfo(np.int32)

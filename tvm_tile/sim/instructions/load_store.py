@@ -4,7 +4,7 @@ import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Run, handles
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, UNITS
+from tvm_tile.sim.scalar_types import DTYPES, UNITS
 from tvm_tile.sim.syntax import Address, Symbol
 
 from .spaces import Space, let_others_run

@@ -4,7 +4,7 @@ import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Gate, Run, handles
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.scalar_types import DTYPES, UNITS, Array
 from tvm_tile.sim.syntax import Address, Operand, Symbol
 
 from .spaces import Space

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_tile.sim.decoder import Decoder, Run, handles
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.scalar_types import UNITS, Array
 from tvm_tile.sim.threads import WARP
 
 from .fragments import Fragment, layout

@@ -5,7 +5,7 @@ import numpy as np
 from tvm_tile.sim.decoder import Decoder, Run, handles
 from tvm_tile.sim.machine import Machine
 from tvm_tile.sim.memory.addresses import LOCAL_WINDOW, RANK_SHIFT, SHARED_WINDOW, WINDOW_SHIFT
-from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.scalar_types import DTYPES, UNITS, Array
 from tvm_tile.sim.syntax import Vector
 
 # Constants and parameters are arrays like any other, so their addresses are already generic.

@@ -9,7 +9,7 @@ from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.machine import Machine
 from tvm_tile.sim.memory.addresses import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_SHIFT
 from tvm_tile.sim.memory.global_races import Actor
-from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.scalar_types import UNITS, Array
 
 _NAMES = {"shared": "shared", "shared::cta": "shared", "shared::cluster": "cluster", "local": "local"}
 _NAMES |= dict.fromkeys(("global", "const", "param", "param::entry"), "global")

@@ -6,7 +6,7 @@ from tvm_tile.sim.barriers import BARRIERS, Barrier
 from tvm_tile.sim.decoder import Decoder, Gate, Run, handles
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.scalar_types import Array
 from tvm_tile.sim.threads import WARP, WARPGROUP
 
 from .load_store import SCOPES

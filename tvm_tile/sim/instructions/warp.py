@@ -5,7 +5,7 @@ import numpy as np
 from tvm_tile.sim.decoder import Decoder, Gate, Reader, Run, handles
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, Array
+from tvm_tile.sim.scalar_types import DTYPES, Array
 from tvm_tile.sim.syntax import Operand
 from tvm_tile.sim.threads import WARP, warp_bits
 

@@ -8,7 +8,7 @@ from tvm_tile.sim.decoder import Decoder, Reader, Run, handles
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.layouts import descriptor_chunks
 from tvm_tile.sim.machine import Machine
-from tvm_tile.sim.numbers import DTYPES, Array
+from tvm_tile.sim.scalar_types import DTYPES, Array
 from tvm_tile.sim.syntax import Operand, Register, Vector
 from tvm_tile.sim.threads import WARP, WARPGROUP
 

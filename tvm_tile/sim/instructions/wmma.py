@@ -8,7 +8,7 @@ from tvm_tile.sim.decoder import Decoder, Run, handles
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.machine import Machine
 from tvm_tile.sim.memory.addresses import check_alignment
-from tvm_tile.sim.numbers import DTYPES, UNITS, Array
+from tvm_tile.sim.scalar_types import DTYPES, UNITS, Array
 from tvm_tile.sim.syntax import Operand
 from tvm_tile.sim.threads import WARP
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.scalar_types import Array
 
 _PAGE_SHIFT = 12
 _PAGE = 1 << _PAGE_SHIFT

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tvm_tile.sim.errors import Fault
-from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.scalar_types import Array
 
 WINDOW_SHIFT = 42
 SHARED_WINDOW = 1 << WINDOW_SHIFT

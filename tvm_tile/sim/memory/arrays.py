@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.scalar_types import UNITS, Array
 
 from .addresses import FIRST_ARRAY_WINDOW, WINDOW_SHIFT
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.scalar_types import Array
 
 
 def count_conflicts(addresses: Array, size: int, lanes: Array) -> int:

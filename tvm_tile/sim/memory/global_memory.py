@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.launch import Launch
-from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.scalar_types import UNITS, Array
 
 from .addresses import WINDOW_SHIFT, check_alignment, differs
 from .arrays import Arrays, Region

@@ -17,7 +17,7 @@ import numpy as np
 from tvm_tile.sim.clocks import AGENT_MASK, TIME_SHIFT, Clocks
 from tvm_tile.sim.errors import Fault
 from tvm_tile.sim.launch import Launch
-from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.scalar_types import Array
 from tvm_tile.sim.threads import unravel
 
 from .access_table import AccessTable

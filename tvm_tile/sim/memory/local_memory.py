@@ -3,7 +3,7 @@
 import numpy as np
 
 from tvm_tile.sim.errors import Fault
-from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.scalar_types import UNITS, Array
 
 from .addresses import check_alignment
 from .arrays import POISON

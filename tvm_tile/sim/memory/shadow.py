@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tvm_tile.sim.clocks import AGENT_MASK, TIME_SHIFT
-from tvm_tile.sim.numbers import Array
+from tvm_tile.sim.scalar_types import Array
 
 LINE = 16
 _MIXED = -1

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvm_tile.sim.clocks import ATOMIC, UNFENCED, Clocks
 from tvm_tile.sim.errors import Fault
-from tvm_tile.sim.numbers import UNITS, Array
+from tvm_tile.sim.scalar_types import UNITS, Array
 from tvm_tile.sim.threads import WARP, Batch
 
 from .addresses import RANK_SHIFT, check_alignment, differs

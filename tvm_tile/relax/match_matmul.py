@@ -9,8 +9,8 @@ from tvm_tile.schedules.matmul.epilogue import EPILOGUES
 from tvm_tile.schedules.matmul.op import matmul
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
-from .graph import RESHAPES, Graph, op_name
-from .kernel import Kernel
+from .dataflow import RESHAPES, Graph, op_name
+from .kernel_call import Kernel
 from .views import View, dtype_of, equal, shape_of, size
 
 

@@ -12,8 +12,8 @@ from tvm_tile.schedules.attention.plan import MAX_DIM
 from tvm_tile.schedules.common import user_functions
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
-from .graph import Graph
-from .kernel import Kernel
+from .dataflow import Graph
+from .kernel_call import Kernel
 from .views import View, dtype_of, equal, shape_of
 
 _HEADS_FIRST = (0, 2, 1, 3)

@@ -10,12 +10,12 @@ from tvm import relax
 from tvm_tile import ir
 from tvm_tile.engines import choose
 
-from .attention import attention_kernel
-from .graph import Graph, op_name
-from .kernel import Kernel
-from .matmul import matmul_kernel
-from .rows import layer_norm_kernel, rms_norm_kernel, softmax_kernel
-from .spelled import spelled_norm_kernel
+from .dataflow import Graph, op_name
+from .kernel_call import Kernel
+from .match_attention import attention_kernel
+from .match_matmul import matmul_kernel
+from .match_rowwise import layer_norm_kernel, rms_norm_kernel, softmax_kernel
+from .match_spelled_norm import spelled_norm_kernel
 from .views import is_known
 
 KERNELS: dict[str | None, Callable[..., Kernel | None]] = {

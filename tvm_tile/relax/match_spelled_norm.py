@@ -8,9 +8,9 @@ import tvm
 from tvm_tile.ir import Expr
 from tvm_tile.schedules import RMS_NORM
 
-from .graph import Graph
-from .kernel import Kernel
-from .rows import rows_kernel
+from .dataflow import Graph
+from .kernel_call import Kernel
+from .match_rowwise import rows_kernel
 from .views import dtype_of, equal, is_known, shape_of, size
 
 

@@ -9,6 +9,7 @@ from math import prod
 
 import numpy as np
 
+from .basic_blocks import Program
 from .context import Blocks, current
 from .launch import Dim3, Launch
 from .limits import check_launch
@@ -16,14 +17,13 @@ from .machine import Machine, Setup
 from .memory.arrays import Arrays
 from .memory.global_memory import GlobalMemory
 from .memory.global_races import GlobalRaces
-from .numbers import DTYPES, UNITS, Array
 from .parser import Source
-from .pointers import stored_through
-from .program import Program
+from .scalar_types import DTYPES, UNITS, Array
 from .scheduler import Scheduler
 from .syntax import Variable
 from .tensor_map import TensorMap
 from .threads import WARP, WARPGROUP, Batch, padded_threads, unravel
+from .written_pointers import stored_through
 
 # A batch is large enough to hide Python's cost for each instruction, and small enough to stay in cache.
 _BATCH_THREADS = 8192

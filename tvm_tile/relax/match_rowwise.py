@@ -8,8 +8,8 @@ from tvm_tile.ir import Expr
 from tvm_tile.schedules import LAYER_NORM, RMS_NORM, SOFTMAX
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
-from .graph import Graph
-from .kernel import Kernel
+from .dataflow import Graph
+from .kernel_call import Kernel
 from .views import View, dtype_of, equal, shape_of, size
 
 
