@@ -1,4 +1,4 @@
-"""Give a CUDA kernel's tiles their registers and shared memory, and turn coordinates into places."""
+"""Give a CUDA kernel's tiles their registers and shared memory, and turn positions into addresses."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,12 @@ from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import STRIDED
 
 SHARED_ALIGNMENT = 1024
+SWIZZLE_MODES = {8: 1, 4: 2, 2: 3}
+"""A descriptor's swizzle mode, for the 16-byte chunks in a panel's row."""
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -142,11 +148,11 @@ class Memory:
     def reserve(self, key: Any, nbytes: int, alignment: int = 32) -> int:
         """The offset of `nbytes` of shared memory. Asking again with one key and size gives the same."""
         if (key, nbytes) not in self._made:
-            self._made[key, nbytes] = start = -(-self.shared_bytes // alignment) * alignment
+            self._made[key, nbytes] = start = round_up(self.shared_bytes, alignment)
             self.shared_bytes = start + nbytes
         return int(self._made[key, nbytes])
 
-    def per_warp(self, nbytes: int, alignment: int = 32, purpose: str = "scratch") -> Expr:
+    def per_warp(self, nbytes: int, alignment: int = 32, purpose: str = "workspace") -> Expr:
         """The offset of `nbytes` that belong to the running warp."""
         return self.reserve((purpose, alignment), nbytes * self.warps, alignment) + self.warp * nbytes
 
@@ -190,7 +196,7 @@ class Memory:
             return None
         return Window(value.args[0], value.args[1], work.position, self.definitions)
 
-    def place(self, code: Code, overwrite: bool = False) -> ir.Stmt:
+    def lower(self, code: Code, overwrite: bool = False) -> ir.Stmt:
         """`code` with tiles replaced by where they are. With `overwrite`, a wgmma starts from zero."""
 
         def storage_of(buffer: Buffer) -> Any:
@@ -200,13 +206,11 @@ class Memory:
             if call.op.same_as(ops.DESCRIPTOR):
                 return self._descriptor(call.args[0], arguments(call).k_major)
             if call.op.same_as(ops.ACCUMULATE):
-                return ir.cast(
-                    "bool", call.args[0].indices[arguments(call).depth_axis] > 0 if overwrite else True
-                )
+                depth = call.args[0].indices[arguments(call).depth_axis]
+                return ir.cast("bool", depth > 0 if overwrite else True)
             if call.op.same_as(ops.FRAGMENT):
-                return storage_of(call.args[0].source).layout.register(
-                    *(i // 16 for i in call.args[0].indices)
-                )
+                piece = [index // 16 for index in call.args[0].indices]
+                return storage_of(call.args[0].source).layout.register(*piece)
             if call.op.same_as(ops.SCRATCH):
                 return tirx.address_of(self.shared("uint8")[self.per_warp(arguments(call).bytes)])
             return call
@@ -227,8 +231,8 @@ class Memory:
             is_fragments = tirx.is_buffer_var(var) and isinstance(storage_of(var), Fragments)
             return self.registers(var.name, ir.dtype_of(var)) if is_fragments else var
 
-        placed = ir.rewrite_accesses(ir.rewrite(ir.seq(code), ir.Call, by_element), element)
-        return ir.rewrite(ir.replace_calls(placed, ops.WORD, word), ir.Var, fragments)
+        lowered = ir.rewrite_accesses(ir.rewrite(ir.seq(code), ir.Call, by_element), element)
+        return ir.rewrite(ir.replace_calls(lowered, ops.WORD, word), ir.Var, fragments)
 
     def _descriptor(self, first: Expr, k_major: bool) -> Expr:
         """See "Matrix Descriptor Format" in the PTX ISA. Addresses and strides count 16 bytes."""
@@ -237,7 +241,7 @@ class Memory:
         storage = region.storage
         row = storage.panel // storage.chunk
         between_panels = 1 if k_major else storage.shape[0] * row
-        high = 8 * row | {8: 1, 4: 2, 2: 3}[row] << 30
+        high = ir.cast("uint64", 8 * row | SWIZZLE_MODES[row] << 30)
         if "base" not in self._made:
             address = ir.builder.cuda.cvta_generic_to_shared(tirx.address_of(self.shared("uint8")[0]))
             self._made["base"] = self.variable("descriptor_base", (address & ir.u32(0x3FFFF)) >> ir.u32(4))
@@ -245,6 +249,5 @@ class Memory:
         start = ir.u32(
             region.corner(self.slots.get(name, 0), *position) // storage.chunk + (between_panels << 16)
         )
-        return ir.cast("uint64", self._made["base"] + start) | ir.cast("uint64", high) << ir.cast(
-            "uint64", 32
-        )
+        low = ir.cast("uint64", self._made["base"] + start)
+        return low | high << ir.cast("uint64", 32)

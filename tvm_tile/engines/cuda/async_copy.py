@@ -1,4 +1,4 @@
-"""The cp.async skeleton: every thread both loads and computes, with one block-wide barrier for each stage.
+"""The cp.async pipeline: every thread both loads and computes, with one block-wide barrier for each stage.
 
 Before sm_80 there is no cp.async. There, shared memory holds one stage, and the next waits in registers.
 """
@@ -30,18 +30,18 @@ def lower(planned: Planned, arrays: Arrays, target: Any) -> Launch:
     assert isinstance(planned.engine, CudaEngine)
     kernel, memory = planned.kernel, Memory(planned.kernel, planned.arrangement, arrays)
     block = ir.Var("block", "int32")
-    skeleton = _Skeleton(memory, planned.engine, is_async=capability(str(target.arch)) >= 80)
+    pipeline = _Pipeline(memory, planned.engine, is_async=capability(str(target.arch)) >= 80)
     blocks = planned.arrangement.cluster
-    body = at_block(kernel, block // blocks, skeleton.code(kernel.body, repeated=False))
+    body = at_block(kernel, block // blocks, pipeline.code(kernel.body, repeated=False))
     if dependent_launch.is_available(target):
         body = dependent_launch.wait_for_earlier_kernels(), body
-    if skeleton.cluster:
-        body = skeleton.cluster.start(), body, skeleton.cluster.join()
+    if pipeline.cluster:
+        body = pipeline.cluster.start(), body, pipeline.cluster.join()
     code = cuda_kernel(memory, block, block_count(kernel) * blocks, planned.arrangement.threads, body)
     return Launch(code, shared_bytes=memory.shared_bytes)
 
 
-class _Skeleton:
+class _Pipeline:
     def __init__(self, memory: Memory, engine: CudaEngine, is_async: bool) -> None:
         self.memory, self.engine, self.is_async = memory, engine, is_async
         self.cluster = Cluster(memory) if memory.arrangement.cluster > 1 else None
@@ -64,14 +64,10 @@ class _Skeleton:
                 code.append(sync_block() if repeated and not pending else None)
                 code.append([copy.into(0), commit()] if self.is_async else copy.through_registers())
                 pending.update(node.writes)
-            elif (
-                isinstance(node, Loop)
-                and node.stages > 1
-                and any(is_kind(each, "copy") for each in node.body)
-            ):
+            elif isinstance(node, Loop) and _loads_ahead(node):
                 code.append(sync_block() if repeated else None)
                 # Its first wait and barrier also cover the pending copies.
-                code.append(self.pipeline(node) if self.is_async else self.pipeline_in_registers(node))
+                code.append(self.multistage(node) if self.is_async else self.double_buffered(node))
             else:
                 if pending & touched(node):
                     code += [self.wait(0), sync_block()]
@@ -79,34 +75,25 @@ class _Skeleton:
                 if isinstance(node, Work):
                     code.append(compute(self.memory, self.engine, node, cluster=self.cluster))
                 else:
-                    code.append(
-                        control(node, partial(self.code, repeated=repeated or isinstance(node, Loop)))
-                    )
+                    inside = partial(self.code, repeated=repeated or isinstance(node, Loop))
+                    code.append(control(node, inside))
         return code, self.wait(0) if pending else None  # A copy that nothing has read must end too.
 
-    def pipeline(self, loop: Loop) -> Code:
+    def multistage(self, loop: Loop) -> Code:
+        """A loop whose operands cp.async loads `stages - 1` iterations ahead, into a ring of slots."""
         memory, stages = self.memory, loop.stages
-        copies = [node for node in loop.body if isinstance(node, Work) and node.kind == "copy"]
-        scalars = self.scalars_for(loop, copies)
         current = memory.variable("slot", 0)
         following = tirx.Select(current == stages - 1, 0, current + 1)
-        for work in copies:
+        for work in _copies_in(loop):
             memory.region(work.writes[0], stages)
             memory.slots[work.writes[0]] = current
-        fills = [self.copy(work) for work in copies]
-        cursors = [each.vectors.follow(loop) for each in fills if each.vectors]
-        declare, count = ir.variable("count", loop.count)
-        # Past the last iteration, such copies read nothing. With no branch, they mix in among the products.
-        harmless = all(each.vectors and each.vectors.ends_with(loop) for each in fills)
-        limits = [each.vectors.window.inside for each in fills if each.vectors]
-        reads = ir.array_reads(resolve([limits, scalars], memory.definitions))
-        harmless = harmless and not ir.mentions(reads, loop.var)
+        ahead = _LoadsAhead(memory, loop, [self.copy(work) for work in _copies_in(loop)])
+        # With no branch round them, the copies mix in among the products.
+        is_unguarded = ahead.read_nothing_past_the_end()
 
         def fetch(step: Expr, slot: Expr) -> Code:
-            code = ir.seq(scalars, [each.into(slot) for each in fills], [advance for _, advance in cursors])
-            return ir.when(
-                harmless or step < count, ir.substitute(code, {loop.var: loop.start + step})
-            ), commit()
+            code = ahead.at(step, [[each.into(slot) for each in ahead.copies], ahead.advance])
+            return ir.when(is_unguarded or step < ahead.count, code), commit()
 
         def iteration(step: Expr, nodes: list[Node]) -> Code:
             return (
@@ -118,45 +105,72 @@ class _Skeleton:
             )
 
         return (
-            [declare, [start for start, _ in cursors]],
+            ahead.set_up,
             ir.assign(current, stages - 1),
             ir.rolled(stages - 1, lambda step: fetch(step, step), "ahead"),
-            iterate(loop, [node for node in loop.body if not is_kind(node, "copy")], 0, iteration),
+            iterate(loop, ahead.rest, 0, iteration),
             wait(0),
         )
 
-    def pipeline_in_registers(self, loop: Loop) -> Code:
-        """The next step's operands are loaded before this one's work, and stored after it."""
-        copies = [node for node in loop.body if isinstance(node, Work) and node.kind == "copy"]
-        scalars, fills = self.scalars_for(loop, copies), [self.copy(work) for work in copies]
-        cursors = [each.vectors.follow(loop) for each in fills if each.vectors]
-        loads, stores = zip(*(each.through_registers() for each in fills), strict=True)
-        declare, count = ir.variable("count", loop.count)
-
-        def at(step: Expr, code: Code) -> Code:
-            return ir.when(step < count, ir.substitute(ir.seq(scalars, code), {loop.var: loop.start + step}))
+    def double_buffered(self, loop: Loop) -> Code:
+        """The next iteration's operands wait in registers during this one's work."""
+        ahead = _LoadsAhead(self.memory, loop, [self.copy(work) for work in _copies_in(loop)])
+        loads, stores = zip(*(each.through_registers() for each in ahead.copies), strict=True)
 
         def load(step: Expr) -> Code:
-            return at(step, [loads, [advance for _, advance in cursors]])
+            return ir.when(step < ahead.count, ahead.at(step, [loads, ahead.advance]))
+
+        def store(step: Expr) -> Code:
+            return ir.when(step < ahead.count, ahead.at(step, stores))
 
         def iteration(step: Expr, nodes: list[Node]) -> Code:
             work = self.code(nodes, repeated=True)
-            return sync_block(), load(step + 1), work, sync_block(), at(step + 1, stores)
+            return sync_block(), load(step + 1), work, sync_block(), store(step + 1)
 
-        return (
-            [declare, [start for start, _ in cursors], load(ir.i32(0)), at(ir.i32(0), stores)],
-            iterate(loop, [node for node in loop.body if not is_kind(node, "copy")], 0, iteration),
-        )
+        return ahead.set_up, load(ir.i32(0)), store(ir.i32(0)), iterate(loop, ahead.rest, 0, iteration)
 
-    def scalars_for(self, loop: Loop, copies: list[Work]) -> Code:
+
+def _copies_in(loop: Loop) -> list[Work]:
+    return [node for node in loop.body if isinstance(node, Work) and node.kind == "copy"]
+
+
+def _loads_ahead(loop: Loop) -> bool:
+    return loop.stages > 1 and bool(_copies_in(loop))
+
+
+class _LoadsAhead:
+    """A loop's copies, made ready to run for a later iteration than the `rest` of its body."""
+
+    def __init__(self, memory: Memory, loop: Loop, copies: list[Copy]) -> None:
+        self.loop, self.copies, self.definitions = loop, copies, memory.definitions
+        self.rest = [node for node in loop.body if not is_kind(node, "copy")]
+        self._refuse_changing_sources()
+        assignments = (node.stmt for node in loop.body if isinstance(node, Assign))
+        self.scalars = [each for each in assignments if each.buffer in self.definitions]
         """The assignments that must run again to load for a later iteration."""
-        known = self.memory.definitions
-        changing = [node.stmt.buffer for node in walk(loop.body) if isinstance(node, Assign)]
-        for work in copies:
-            if ir.mentions(resolve(work.stmt, known), *changing):
+        cursors = [each.vectors.follow(loop) for each in copies if each.vectors]
+        set_count, self.count = ir.variable("count", loop.count)
+        self.set_up = set_count, [start for start, _ in cursors]
+        self.advance = [advance for _, advance in cursors]
+
+    def _refuse_changing_sources(self) -> None:
+        changing = [node.stmt.buffer for node in walk(self.loop.body) if isinstance(node, Assign)]
+        for work in _copies_in(self.loop):
+            if ir.mentions(resolve(work.stmt, self.definitions), *changing):
                 raise ValueError(
                     f"{work.writes[0]!r} is loaded ahead of its iteration, "
                     "so its source cannot use a scalar that the loop updates; "
                     "compute it from the loop's variable"
                 )
-        return [node.stmt for node in loop.body if isinstance(node, Assign) and node.stmt.buffer in known]
+
+    def at(self, step: Expr, code: Code) -> Code:
+        """`code`, with the scalars that it needs, for the loop's `step`th iteration."""
+        return ir.substitute(ir.seq(self.scalars, code), {self.loop.var: self.loop.start + step})
+
+    def read_nothing_past_the_end(self) -> bool:
+        """Whether the copies touch no array in the iterations after the loop's last."""
+        if not all(each.vectors and each.vectors.ends_with(self.loop) for each in self.copies):
+            return False
+        limits = [each.vectors.window.inside for each in self.copies if each.vectors]
+        reads = ir.array_reads(resolve([limits, self.scalars], self.definitions))
+        return not ir.mentions(reads, self.loop.var)

@@ -47,10 +47,10 @@ class Exchange:
         self.runs = memory.variable("runs", 0)
         cluster.barriers.append(self.barrier)
 
-    def send(self, rank: Expr, place: Expr, word: Expr) -> Code:
-        """Store a word of 32 or 64 bits at `place` in the shared memory of block `rank`."""
+    def send(self, rank: Expr, target: Expr, word: Expr) -> Code:
+        """Store a word of 32 or 64 bits at `target` in the shared memory of block `rank`."""
         code, remote = [], []
-        for pointer in (tirx.address_of(place), self.barrier):
+        for pointer in (tirx.address_of(target), self.barrier):
             declaration, address = ir.variable("remote", ir.u32(0))
             local = ir.builder.cuda.cvta_generic_to_shared(pointer)
             code += [declaration, ptx("mapa.shared::cluster.u32", address, local, ir.u32(rank))]

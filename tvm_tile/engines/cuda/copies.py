@@ -7,8 +7,9 @@ from functools import partial
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.addressing import UNBOUNDED, Window
+from tvm_tile.engines.addressing import ALIGNMENT, UNBOUNDED, Window
 from tvm_tile.engines.instructions import move, predicate, ptx, view
+from tvm_tile.engines.layout import Layout
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work
@@ -57,7 +58,7 @@ class Chunks:
         return -(-self.storage.shape[0] // self.step) * self.panels
 
     def number(self, down: Expr, right: Expr) -> Expr:
-        """A chunk's place in the order of `each`."""
+        """A chunk's index in the order of `each`."""
         return down // self.step * self.panels + right // self.storage.panel
 
     def each(self, body: Callable[[Expr, Expr], Code], unroll: int | None = None) -> Code:
@@ -69,9 +70,9 @@ class Chunks:
             exists = rows % self.step == 0 or self.row + down < rows
             return ir.when(exists, body(down, n % panels * self.storage.panel))
 
-        return (
-            ir.loop(count, one, annotations={"pragma_unroll": unroll}) if unroll else ir.unrolled(count, one)
-        )
+        if unroll:
+            return ir.loop(count, one, annotations={"pragma_unroll": unroll})
+        return ir.unrolled(count, one)
 
 
 class Vectors:
@@ -110,11 +111,12 @@ class Vectors:
 
     def ends_with(self, loop: Loop) -> bool:
         """Whether the window lies outside its array in every iteration after a loop's last."""
-        for axis in (0, 1) if self.cursor is not None else ():
+        if self.cursor is None:
+            return False
+        for axis in (0, 1):
             count = resolve(self.window.valid(axis), self.memory.definitions)
-            at_end, next_ = (
-                ir.substitute(count, {loop.var: at}) for at in (loop.start + loop.count, loop.var + 1)
-            )
+            at_end = ir.substitute(count, {loop.var: loop.start + loop.count})
+            next_ = ir.substitute(count, {loop.var: loop.var + 1})
             if self.window.proves(ir.simplify(at_end) <= 0) and ir.proves(next_ <= count):
                 return True
         return False
@@ -190,7 +192,7 @@ def line_at(window: Window, address: Expr) -> tuple[ir.Buffer, Code]:
 
 
 class Copy:
-    """Fills an operand's slots. Where its window allows, it only starts cp.async copies."""
+    """Loads an operand's slots. Where its window allows, it only starts cp.async copies."""
 
     def __init__(self, memory: Memory, work: Work, thread: Expr, threads: int, tf32: bool = False) -> None:
         self.memory, self.work, self.region = memory, work, memory.region(work.writes[0])
@@ -255,11 +257,16 @@ def _to_tf32(value: Expr) -> Expr:
     return tirx.Select(tirx.isnan(value), value, tirx.reinterpret("float32", nudged))
 
 
+def vector_length(layout: Layout, axis: int, dtype: str) -> int:
+    """How many of a thread's neighbouring elements along an axis one access can move."""
+    return min(layout.run(axis), ALIGNMENT // ir.itemsize(dtype))
+
+
 def write_run(target: Expr, count: int, value: Callable[[Expr], Expr]) -> Code:
     """Write `value(0)` to `value(count - 1)` from `target` on, in one access."""
     values = ir.buffer("values", (count,), ir.dtype_of(target), data_alignment=16)
     write = move(target, values[0], count)
-    if target.source.scope() == "global" and count * ir.itemsize(ir.dtype_of(target)) == 16:
+    if target.source.scope() == "global" and count * ir.itemsize(ir.dtype_of(target)) == ALIGNMENT:
         # Under a row stride that is known only at run time, NVRTC would cut a plain copy into four.
         words = ir.buffer("words", (4,), "uint32")
         store = ptx("st.global.v4.b32", tirx.address_of(target), *(words[n] for n in range(4)))

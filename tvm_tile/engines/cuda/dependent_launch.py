@@ -4,13 +4,14 @@ from typing import Any
 
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code
-from tvm_tile.toolchain.archs import capability
+from tvm_tile.toolchain.archs import has_clusters
 
 _FLAG = "tirx.use_programtic_dependent_launch"  # The spelling is TVM's.
 
 
 def is_available(target: Any) -> bool:
-    return target.kind.name == "cuda" and capability(str(target.arch)) >= 90
+    """It came with clusters, and every architecture has both or neither."""
+    return target.kind.name == "cuda" and has_clusters(str(target.arch))
 
 
 def wait_for_earlier_kernels() -> Code:

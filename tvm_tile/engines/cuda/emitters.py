@@ -1,4 +1,4 @@
-"""What each thread does for one step. The skeletons decide when."""
+"""What each thread does for one step. The pipelines decide when."""
 
 from tvm import tirx
 
@@ -13,7 +13,7 @@ from tvm_tile.kernel.tree import Loop, Node, scalar_code, walk
 
 from .allocation import Memory
 from .cluster import Cluster
-from .copies import write_run
+from .copies import vector_length, write_run
 from .row_reductions import reduce_rows
 from .running import own_sums, total_sums, unless_by_one
 from .staged import map_with_matrices
@@ -34,11 +34,11 @@ def compute(
     """The code for any step but a copy."""
     arrangement = memory.arrangement
     if work.kind in ("product", "tensorized"):
-        return memory.place(work.stmt)
+        return memory.lower(work.stmt)
     if work.kind == "reduce":
-        return memory.place(reduce_rows(memory, work, cluster))
+        return memory.lower(reduce_rows(memory, work, cluster))
     if work.kind in ("own sums", "total sums"):
-        return memory.place((own_sums if work.kind == "own sums" else total_sums)(memory, work))
+        return memory.lower((own_sums if work.kind == "own sums" else total_sums)(memory, work))
     layout = engine.layout(memory.kernel, arrangement.warps, work.shape)
     layout = layout.rows() if len(work.shape) == 1 else layout
     if work.kind == "store":
@@ -51,13 +51,13 @@ def compute(
         sync = ptx("bar.sync", ir.u32(STORE_BARRIER - memory.team), ir.u32(arrangement.threads))
         sync = cluster.sync() if cluster else sync
         code = store(memory, work, layout, engine.tensor_cores, None if is_ordered else maps)
-        return memory.place([sync if is_ordered else None, code, sync if is_read else None])
+        return memory.lower([sync if is_ordered else None, code, sync if is_read else None])
     if isinstance(arrangement.storage[work.writes[0]], Shared):
         # A Query's rows are read only by the warps that wrote them.
         sync = sync_warp() if arrangement.warps[1] == 1 else sync_block()
-        return memory.place([sync, _map_to_shared(work, layout), sync])
+        return memory.lower([sync, _map_to_shared(work, layout), sync])
     code = map_with_matrices(memory, work, layout) if engine.register_operands else None
-    return memory.place(code or unless_by_one(work, layout, _map(memory, work, layout)))
+    return memory.lower(code or unless_by_one(work, layout, _map(memory, work, layout)))
 
 
 def _is_stored_again(nodes: list[Node], array: ir.Buffer) -> bool:
@@ -73,7 +73,7 @@ def _is_stored_again(nodes: list[Node], array: ir.Buffer) -> bool:
 
 def _map_to_shared(work: Work, layout: Layout) -> Code:
     target = work.stmt.buffer
-    run = min(layout.run(1), 16 // ir.itemsize(ir.dtype_of(target)))
+    run = vector_length(layout, 1, ir.dtype_of(target))
 
     def write(i: Expr, j: Expr) -> Code:
         return write_run(target[i, j], run, lambda e: work.at(work.stmt.value, i, j + e))
@@ -83,11 +83,11 @@ def _map_to_shared(work: Work, layout: Layout) -> Code:
 
 def _map(memory: Memory, work: Work, layout: Layout) -> Code:
     window = memory.window(work)
-    for axis in range(len(work.shape)) if window else ():
-        assert window is not None
-        run = min(layout.run(axis), 16 // ir.itemsize(ir.dtype_of(window.array)))
-        if window.has_vectors(memory.arrays, axis, run):
-            return _load_vectors(memory, work, layout, axis, run)
+    if window is not None:
+        for axis in range(len(work.shape)):
+            run = vector_length(layout, axis, ir.dtype_of(window.array))
+            if window.has_vectors(memory.arrays, axis, run):
+                return _load_vectors(memory, work, layout, axis, run)
     return layout.each(lambda *at: work.at(work.stmt, *at))
 
 

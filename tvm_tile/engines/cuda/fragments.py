@@ -1,7 +1,8 @@
 """The schedule that WMMA and mma.sync share: a warp loads pieces of each operand, then multiplies them."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from tvm_tile.engines.engine import Arrangement, Unsupported
 from tvm_tile.engines.intrinsics import Product, split_product
@@ -10,8 +11,24 @@ from tvm_tile.engines.storage import Shared, Storage
 from tvm_tile.ops import Arguments
 from tvm_tile.tile.blocks import shape_of
 
-LoadPiece = Callable[[Product, int, Layout, Shared], tuple[Storage, str]]
-"""For operand 1 (a) or 2 (b), dealt out by a layout: its storage, and the intrinsic that loads a piece."""
+
+@dataclass(frozen=True)
+class Side:
+    """One operand of a product."""
+
+    name: Literal["a", "b"]
+    dtype: str
+    piece: tuple[int, int]
+    """The shape of what one instruction takes."""
+    is_transposed: bool
+
+    @property
+    def is_depth_last(self) -> bool:
+        return self.is_transposed == (self.name == "b")
+
+
+LoadPiece = Callable[[Side, Layout, Shared], tuple[Storage, str]]
+"""For an operand whose pieces a layout deals out: their storage, and the intrinsic that loads one."""
 
 
 def check_depth(args: Arguments, step: int) -> int:
@@ -34,22 +51,23 @@ def schedule_product(
 ) -> bool:
     depth = check_depth(args, product.k) // product.k
     loops = split_product(sch, block, pieces, product)
+    (_, a_dtype, b_dtype), (_, a_piece, b_piece) = product.dtypes, product.shapes
     sides = (
-        (1, args.a, not product.transpose_a, loops.depth),
-        (2, args.b, product.transpose_b, loops.column),
+        (Side("a", a_dtype, a_piece, product.transpose_a), args.a, loops.depth),
+        (Side("b", b_dtype, b_piece, product.transpose_b), args.b, loops.column),
     )
-    for index, operand, depth_last, loop in sides:
+    for axis, (side, operand, loop) in enumerate(sides):
         shared = arrangement.storage[operand.name]
         if not isinstance(shared, Shared):
             continue
         # A warp needs the pieces in line with its own part of the result, at every depth.
-        dealt = Layout((pieces.axes[index - 1], ())).compact().repeat(1, depth)
-        storage, name = load(product, index, dealt if depth_last else dealt.T, shared)
-        copy = sch.cache_read(block, index, storage.scope)
+        dealt = Layout((pieces.axes[axis], ())).compact().repeat(1, depth)
+        storage, name = load(side, dealt if side.is_depth_last else dealt.T, shared)
+        copy = sch.cache_read(block, 1 + axis, storage.scope)  # The block reads c, a and b.
         arrangement.storage[sch.get(copy).writes[0].source.name] = storage
         sch.compute_at(copy, loop)
         outer, inner = [], []
-        for each, size in zip(sch.get_loops(copy)[-2:], product.shapes[index], strict=True):
+        for each, size in zip(sch.get_loops(copy)[-2:], side.piece, strict=True):
             count, piece = sch.split(each, [None, size])
             sch.unroll(count)
             outer.append(count)

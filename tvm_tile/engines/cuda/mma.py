@@ -16,7 +16,7 @@ from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
 from tvm_tile.toolchain.archs import capability
 
-from .fragments import schedule_product
+from .fragments import Side, schedule_product
 
 OPERAND_TYPES = {
     "float16": "f16",
@@ -52,6 +52,12 @@ def instruction_depth(operand: Buffer) -> int:
     return 32 // ir.itemsize(ir.dtype_of(operand))
 
 
+def ptx_types(product: Product) -> tuple[str, str, str]:
+    """PTX's names for the dtypes of c, a and b."""
+    c, a, b = product.dtypes
+    return SUM_TYPES[c], OPERAND_TYPES[a], OPERAND_TYPES[b]
+
+
 def operand_registers(piece: Buffer, transposed: bool, first_row: Expr = 0) -> list[Expr]:
     """A lane's four registers for 16 rows of an operand, in the order that instructions list those of A."""
     layout = mma_operand(ir.itemsize(ir.dtype_of(piece)))
@@ -65,25 +71,27 @@ def accumulators(c: Buffer, layout: Layout) -> list[Expr]:
     return [word(c[at]) if ir.dtype_of(c) == "int32" else c[at] for at in layout.positions()]
 
 
-def _load(product: Product, index: int, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
-    transposed = product.transpose_a if index == 1 else not product.transpose_b
-    dtype, shape = product.dtypes[index], product.shapes[index]
+def _load(side: Side, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
+    transposed, dtype, shape = not side.is_depth_last, side.dtype, side.piece
+    is_left = side.name == "a"
 
     def code(target: Buffer, source: Buffer) -> Code:
         # Lanes 8q to 8q+7 name the rows of quarter q. The quarters that one mma.sync reads together
         # come out in neighbouring registers, as the hardware needs them.
-        words = [operand_registers(target, transposed)[n] for n in ((0, 1, 2, 3), (0, 2, 1, 3))[index - 1]]
+        registers = operand_registers(target, transposed)
+        words = registers if is_left else [registers[n] for n in (0, 2, 1, 3)]
         first, second = lane() // 8 % 2, lane() // 16
-        down, right = (first, second) if (index == 1) != transposed else (second, first)
+        down, right = (first, second) if is_left != transposed else (second, first)
         rows = tirx.address_of(source[lane() % 8 + 8 * down, shared.chunk * right])
+        order = ".trans" if transposed else ""
         # The tensor cores would drop a float32's last 13 bits, and not round.
         rounded = words if dtype == "float32" else []
         return (
-            ptx(f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16", *words, rows),
+            ptx(f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16", *words, rows),
             [ptx("cvt.rna.tf32.f32", each, tirx.reinterpret("float32", each)) for each in rounded],
         )
 
-    name = f"mma_load_{' ab'[index]}_{dtype}{'_transposed' * transposed}"
+    name = f"mma_load_{side.name}_{dtype}" + ("_transposed" if transposed else "")
     name = copy_intrinsic(name, (shape, dtype, "local"), (shape, dtype, shared.scope), code)
     layout = mma_operand(shared.itemsize)
     return Registers((layout.T if transposed else layout).tiled(pieces)), name
@@ -91,7 +99,7 @@ def _load(product: Product, index: int, pieces: Layout, shared: Shared) -> tuple
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     product = product_of(args, 16, 16, instruction_depth(args.a))
-    c_type, a_type, b_type = SUM_TYPES[product.dtypes[0]], *(OPERAND_TYPES[t] for t in product.dtypes[1:])
+    c_type, a_type, b_type = ptx_types(product)
     instruction = f"mma.sync.aligned.m16n8k{product.k}.row.col.{c_type}.{a_type}.{b_type}.{c_type}"
 
     def multiply(sums: list[Expr], operands: list[Expr]) -> Code:

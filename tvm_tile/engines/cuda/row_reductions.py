@@ -17,7 +17,7 @@ from .device_functions import reduce_warp
 
 FEW_PARTS = 8
 """Every thread reads up to this many parts of a row itself. More are dealt out to a warp's lanes."""
-FEW_PLACES = 32
+FEW_PARTIALS = 32
 
 State = Sequence[Expr]
 
@@ -55,7 +55,7 @@ class Reduction:
                 self.lane_bits += [digit.stride << n for n in range(lanes.bit_length() - 1)]
                 self.part += digit.of_thread() // lanes * self.parts
                 self.parts *= digit.extent // lanes
-        self.places = self.parts * work.shape[0]
+        self.partials = self.parts * work.shape[0]
         self.runs_once = any(node is work for node in memory.kernel.body)
 
     def own(self, i: Expr) -> State:
@@ -111,12 +111,12 @@ class Reduction:
         for digit in self.rows.axes[0]:
             if digit.in_threads:
                 holder, holders = holder * digit.extent + digit.of_thread(), holders * digit.extent
-        place = part * self.rows.shape[0] + self.rows.register(i) * holders + holder
+        index = part * self.rows.shape[0] + self.rows.register(i) * holders + holder
         found = []
         for n, dtype in enumerate(dtypes):
             size = ir.itemsize(dtype)
-            start = self.memory.reserve((owner, n, size), self.places * size) // size
-            found.append(self.memory.shared(dtype)[start + place])
+            start = self.memory.reserve((owner, n, size), self.partials * size) // size
+            found.append(self.memory.shared(dtype)[start + index])
         return found
 
     def gather(self, read: Callable[[Expr, Expr], State]) -> Code:
@@ -141,7 +141,7 @@ class Reduction:
 
     def across_warps(self) -> Code:
         # A small one that runs once has memory of its own, which no thread can still be reading.
-        is_alone = self.runs_once and self.places <= FEW_PLACES
+        is_alone = self.runs_once and self.partials <= FEW_PARTIALS
 
         def shared(part: Expr, i: Expr) -> State:
             return self.shared(self if is_alone else "rows", self.dtypes, part, i)
@@ -158,7 +158,7 @@ class Reduction:
 
         def send(rank: Expr, i: Expr) -> Code:
             pairs = zip(shared(self.part, i), self.own(i), strict=True)
-            return [exchange.send(rank, place, to_word(value)) for place, value in pairs]
+            return [exchange.send(rank, target, to_word(value)) for target, value in pairs]
 
         def read(part: Expr, i: Expr) -> State:
             return [from_word(*pair) for pair in zip(self.dtypes, shared(part, i), strict=True)]
@@ -172,7 +172,7 @@ class Reduction:
             return ir.when(rank < cluster.blocks, self.rows.each(lambda i: send(rank, i)))
 
         sends = ir.unrolled(ceil(cluster.blocks / senders), send_all)
-        return exchange.run(sends, self.places * sum(map(ir.itemsize, words))), self.gather(read)
+        return exchange.run(sends, self.partials * sum(map(ir.itemsize, words))), self.gather(read)
 
 
 def _assign(targets: State, values: State) -> Code:

@@ -19,8 +19,9 @@ WORTH_A_BRANCH = 32
 
 def _factor(work: Work) -> Expr | None:
     """What a map multiplies its tile by, if it does no more than that."""
-    if work.kind != "map" or not isinstance(value := work.stmt.value, tirx.Mul):
+    if work.kind != "map" or not isinstance(work.stmt.value, tirx.Mul):
         return None
+    value = work.stmt.value
     for own, factor in (value.a, value.b), (value.b, value.a):
         is_own = isinstance(own, ir.Load) and own.source.same_as(work.stmt.buffer)
         if is_own and not ir.mentions(factor, work.stmt.buffer):

@@ -15,15 +15,15 @@ from tvm_tile.kernel.steps import Work, works
 from tvm_tile.toolchain.archs import limits
 
 from . import tma
-from .allocation import Memory, Region
-from .copies import write_run
+from .allocation import SHARED_ALIGNMENT, Memory, Region, round_up
+from .copies import vector_length, write_run
 from .copy_out import copy_out
 
 BAND = 16
 """Rows that a warp passes through shared memory at once."""
 PIECE_BYTES = BAND * 128
 BARRIER_BYTES = 1024
-TURNED = Shared((BAND, 64), 2, swizzled=True)
+TRANSPOSED = Shared((BAND, 64), 2, swizzled=True)
 """16 columns of a warpgroup's 64 rows, as they lie in an array whose columns are contiguous."""
 GROUP_BARRIER = 4
 """The first warpgroup's named barrier for its stores."""
@@ -31,14 +31,15 @@ GROUP_BARRIER = 4
 
 def staging_room(memory: Memory, ring_bytes: int) -> int:
     """The shared memory that rings of this size leave to each warp."""
-    return (limits("sm_90a").shared_per_block - BARRIER_BYTES - -(-ring_bytes // 1024) * 1024) // memory.warps
+    taken = BARRIER_BYTES + round_up(ring_bytes, SHARED_ALIGNMENT)
+    return (limits("sm_90a").shared_per_block - taken) // memory.warps
 
 
 def staging_bytes(memory: Memory) -> int:
     """How much of what the rings leave each warp takes for its stores. With none, they are not staged."""
     most, kernel = limits("sm_90a").shared_per_block, memory.kernel
     room = staging_room(memory, memory.shared_bytes)
-    # TMA reads one piece while the warp fills another.
+    # TMA reads one piece while the warp writes another.
     wanted = 2 * PIECE_BYTES
     if kernel.options.blocks and memory.shared_bytes > most // 2:
         # No other block would fit. With room for its whole part of a tile, a warp never waits for TMA.
@@ -52,18 +53,19 @@ def staging_bytes(memory: Memory) -> int:
     return next((size for size in (PIECE_BYTES // 2, PIECE_BYTES // 4) if size <= fitting), 0)
 
 
-def store(memory: Memory, work: Work, layout: Layout, staged: bool, maps: tma.TensorMaps | None) -> Code:
-    """With `staged`, a layout whose runs are narrow goes through shared memory, and then by TMA if `maps`."""
+def store(memory: Memory, work: Work, layout: Layout, via_shared: bool, maps: tma.TensorMaps | None) -> Code:
+    """With `via_shared`, narrow runs go through shared memory, and then by TMA if there are `maps`."""
     window = memory.window(work)
     assert window is not None
     size = ir.itemsize(ir.dtype_of(window.array))
     last = len(window.array.shape) - 1
     axis = next((n for n in range(len(work.shape)) if window.axis_of(n) == last), 0)
-    run = min(layout.run(axis), 16 // size)
-    if staged and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
-        return _store_staged(memory, work, layout, window, maps)
-    if maps and (box := _turned_box(memory, work, window, maps)):
-        return _store_turned(memory, work, layout, window, box)
+    run = vector_length(layout, axis, ir.dtype_of(window.array))
+    if via_shared and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
+        return _store_via_shared(memory, work, layout, window, maps)
+    box = _transposed_box(memory, work, window, maps) if maps else None
+    if box:
+        return _store_transposed(memory, work, layout, window, box)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
 
     def write(*at: Expr) -> Code:
@@ -78,7 +80,7 @@ def _write_run(work: Work, target: Expr, at: tuple[Expr, ...], axis: int, run: i
     return write_run(target, run, lambda e: work.at(work.stmt.then_case.value, *moved(at, axis, e)))
 
 
-def _store_staged(
+def _store_via_shared(
     memory: Memory, work: Work, layout: Layout, window: Window, maps: tma.TensorMaps | None
 ) -> Code:
     dtype = ir.dtype_of(window.array)
@@ -86,8 +88,7 @@ def _store_staged(
     on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
     width = gcd(work.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
     storage = Shared((BAND, width), size, swizzled=True)
-    box = maps.box(window, work.shape, storage, BAND) if maps and not window.is_guarded else None
-    box = box if box and ir.proves(box.clips) else None
+    box = _store_box(maps, window, work.shape, storage) if maps else None
     pieces, within = layout.cut(storage.shape)
     slots = area // storage.nbytes if box else 1
     if on_hopper:
@@ -96,9 +97,9 @@ def _store_staged(
         start = memory.per_warp(storage.nbytes, storage.alignment, "staging")
     region = Region(storage, memory.shared(dtype), start // size)
     vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
-    value, run = _staged_value(work, window), within.run(1)
+    value, run = _guarded_value(work, window), within.run(1)
 
-    def fill(slot: Expr, row: Expr, column: Expr) -> Code:
+    def to_shared(slot: Expr, row: Expr, column: Expr) -> Code:
         def write(i: Expr, j: Expr) -> Code:
             return write_run(
                 region.element(slot, i, j), run, lambda e: work.at(value, row + i, column + j + e)
@@ -116,22 +117,22 @@ def _store_staged(
         row, column = band * BAND, panel * width
         number = pieces.compact().register(band, panel)
         slot = number % slots
-        filled = fill(slot, row, column)
+        written = to_shared(slot, row, column)
         if box is None:
             copied = copy_out(memory, work, window, region, row, column, vectors)
-            return filled, sync_warp(), copied, sync_warp()
+            return written, sync_warp(), copied, sync_warp()
         source = region.memory[region.corner(slot, 0, 0)]
         send = box.store(source, memory.uniform(row), column), ptx("cp.async.bulk.commit_group")
         return (
             ir.when(number >= slots, [_wait_for_reads(slots - 1), sync_warp()]),
-            [filled, tma.fence(), sync_warp(), ir.when(elect(), send)],
+            [written, tma.fence(), sync_warp(), ir.when(elect(), send)],
         )
 
     # TMA may still be reading what an earlier store left in the area.
     return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
 
 
-def _staged_value(work: Work, window: Window) -> Expr:
+def _guarded_value(work: Work, window: Window) -> Expr:
     """A whole piece is staged, but the value may read arrays, which end where the window does."""
     value = work.stmt.then_case.value
     zero = ir.cast(ir.dtype_of(value), 0)
@@ -139,12 +140,13 @@ def _staged_value(work: Work, window: Window) -> Expr:
 
 
 def _stmatrix(
-    work: Work, window: Window, target: Expr, row: Expr, column: Expr, turned: bool = False
+    work: Work, window: Window, target: Expr, row: Expr, column: Expr, transposed: bool = False
 ) -> Code:
     """Write a warp's 16x16 values from (row, column) on. Each lane names a `target` of 16 bytes."""
-    dtype, value = ir.dtype_of(window.array), _staged_value(work, window)
+    dtype, value = ir.dtype_of(window.array), _guarded_value(work, window)
     values, words = ir.buffer("values", (8,), dtype, data_alignment=16), ir.buffer("words", (4,), "uint32")
-    instruction = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
+    order = ".trans" if transposed else ""
+    instruction = f"stmatrix.sync.aligned.m8n8.x4{order}.shared.b16"
     return (
         tirx.AllocBuffer(values),
         MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], work.at(value, row + i, column + j))),
@@ -153,32 +155,37 @@ def _stmatrix(
     )
 
 
-def _turned_box(memory: Memory, work: Work, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
+def _transposed_box(memory: Memory, work: Work, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
     """A map for a wide 16-bit tile whose columns are contiguous in its array, if TMA can store it."""
     is_wide = len(work.shape) == 2 and work.shape[1] >= 4 * BAND
-    has_room = (memory.staging_bytes or 0) >= TURNED.nbytes
-    if not (is_wide and has_room and ir.itemsize(ir.dtype_of(window.array)) == 2) or window.is_guarded:
+    has_room = (memory.staging_bytes or 0) >= TRANSPOSED.nbytes
+    if not (is_wide and has_room and ir.itemsize(ir.dtype_of(window.array)) == 2):
         return None
     inside = ir.Call(window.inside.op, [*window.inside.args[2:], *window.inside.args[:2]], ret_ty="bool")
-    turned = replace(window, inside=inside, position=window.position[::-1])
-    box = maps.box(turned, work.shape[::-1], TURNED, BAND)
-    return box if box and ir.proves(box.clips) else None
+    transposed = replace(window, inside=inside, position=window.position[::-1])
+    return _store_box(maps, transposed, work.shape[::-1], TRANSPOSED)
 
 
-def _store_turned(memory: Memory, work: Work, layout: Layout, window: Window, box: tma.Box) -> Code:
-    """A warp's 16 rows would make runs of only 32 bytes, so four warps fill each other's areas.
+def _store_box(maps: tma.TensorMaps, window: Window, shape: tuple[int, ...], piece: Shared) -> tma.Box | None:
+    """A map that stores a window piece by piece, if the array's own edges are all that clip it."""
+    box = None if window.is_guarded else maps.box(window, shape, piece, BAND)
+    return box if box and box.always_clips else None
+
+
+def _store_transposed(memory: Memory, work: Work, layout: Layout, window: Window, box: tma.Box) -> Code:
+    """A warp's 16 rows would make runs of only 32 bytes, so four warps write to each other's areas.
 
     Of each 64 columns, a warp gets 16 with all the warpgroup's rows, and sends them.
     """
-    area, size = memory.staging_bytes or 0, TURNED.itemsize
-    slots, quarter, squares = area // TURNED.nbytes, memory.warp % 4, work.shape[1] // BAND
+    area, size = memory.staging_bytes or 0, TRANSPOSED.itemsize
+    slots, quarter, squares = area // TRANSPOSED.nbytes, memory.warp % 4, work.shape[1] // BAND
     own, rounds = memory.per_warp(area, 1024, "staging"), -(-squares // 4)
-    meet = ptx("bar.sync", ir.u32(GROUP_BARRIER + memory.warp // 4), ir.u32(128))
+    barrier = ptx("bar.sync", ir.u32(GROUP_BARRIER + memory.warp // 4), ir.u32(128))
     bands, _ = layout.cut((BAND, work.shape[1]))
 
     def region(warp: Expr) -> Region:
         return Region(
-            TURNED, memory.shared(ir.dtype_of(window.array)), (own + (warp - quarter) * area) // size
+            TRANSPOSED, memory.shared(ir.dtype_of(window.array)), (own + (warp - quarter) * area) // size
         )
 
     def piece(band: Expr, turn: Expr) -> Code:
@@ -199,12 +206,12 @@ def _store_turned(memory: Memory, work: Work, layout: Layout, window: Window, bo
             ptx("cp.async.bulk.commit_group"),
         )
         return (
-            ir.when(number >= slots, [_wait_for_reads(slots - 1), meet]),
-            [ir.unrolled(4, square), tma.fence(), meet, ir.when(elect(), send)],
+            ir.when(number >= slots, [_wait_for_reads(slots - 1), barrier]),
+            [ir.unrolled(4, square), tma.fence(), barrier, ir.when(elect(), send)],
         )
 
     pieces = bands.compact().each(lambda band, _: ir.unrolled(rounds, lambda turn: piece(band, turn)))
-    return _wait_for_reads(0), meet, pieces
+    return _wait_for_reads(0), barrier, pieces
 
 
 def _wait_for_reads(pending: int) -> Expr:
@@ -212,6 +219,6 @@ def _wait_for_reads(pending: int) -> Expr:
     return ptx("cp.async.bulk.wait_group.read", pending)
 
 
-def finish_tma_stores() -> Code:
+def drain_tma_stores() -> Code:
     """A block's shared memory must outlive the stores that read it."""
     return _wait_for_reads(0)

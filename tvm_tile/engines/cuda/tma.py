@@ -19,14 +19,17 @@ PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global.tile"
 STORE = "cp.async.bulk.tensor.{}d.global.shared::cta.tile.bulk_group"
 SWIZZLES = {32: 1, 64: 2, 128: 3}
 """The driver's CUtensorMapSwizzle for a panel's width in bytes."""
+NOT_INTERLEAVED = 0
 L2_PROMOTION_128B = 2
+FILL_WITH_ZEROS = 0
 STRIDE_LIMIT = 2**40
+BOTH_BLOCKS = 0b11
 TFLOAT32 = 11
 """The driver's CUtensorMapDataType for float32 that is rounded to tf32 as it is loaded."""
 
 
 def _axes(array: ir.Buffer, rows: RowAxes) -> list[int]:
-    """An array's axes as a map lists them. A box is filled along the earlier ones first."""
+    """An array's axes as a map lists them. A box is laid out along the earlier ones first."""
     *others, last = range(len(array.shape))
     return [last, *sorted(others[::-1], key=lambda axis: axis != rows.inner)]
 
@@ -41,6 +44,10 @@ class Box:
     clips: Expr
     """Whether the array's own edges, which are all that TMA knows, clip the window as it should be."""
 
+    @property
+    def always_clips(self) -> bool:
+        return ir.proves(self.clips)
+
     def _coordinates(self, i: Expr, j: Expr) -> list[Expr]:
         indices = self.window.origin()
         for axis, stride in enumerate(strides_of(self.window.array)[:-1]):
@@ -52,10 +59,16 @@ class Box:
         return [indices[axis] for axis in _axes(self.window.array, self.rows)]
 
     def load(self, target: Expr, i: Expr, j: Expr, barrier: Expr, multicast: bool) -> Expr:
-        instruction = LOAD.format(len(self.window.array.shape)) + ".multicast::cluster" * multicast
-        both = [ir.cast("uint16", 3)] * multicast
-        source = tirx.address_of(self.tensor_map), *self._coordinates(i, j)
-        return ptx(instruction, tirx.address_of(target), *source, barrier, *both)
+        instruction = LOAD.format(len(self.window.array.shape))
+        operands = (
+            tirx.address_of(target),
+            tirx.address_of(self.tensor_map),
+            *self._coordinates(i, j),
+            barrier,
+        )
+        if multicast:
+            return ptx(f"{instruction}.multicast::cluster", *operands, ir.cast("uint16", BOTH_BLOCKS))
+        return ptx(instruction, *operands)
 
     def prefetch(self, i: Expr, j: Expr) -> Expr:
         """Bring a panel into the L2 cache."""
@@ -141,9 +154,12 @@ class TensorMaps:
             reach = tirx.max(reach, tirx.Select(moves, stride * storage.itemsize * ir.i64(extent), ir.i64(0)))
         lengths = {along.outer: rows // along.count, along.inner: along.count}
         box = [storage.panel, *(lengths.get(axis, 1) for axis in outer)]
-        sizes = *extents, *steps, *box, *[1] * len(box)
+        element_strides = [1 for _ in box]
+        sizes = *extents, *steps, *box, *element_strides
         swizzle = SWIZZLES[storage.panel * storage.itemsize] if storage.swizzled else 0
-        options = 0, swizzle, L2_PROMOTION_128B, 0, *[TFLOAT32] * tf32
+        options = [NOT_INTERLEAVED, swizzle, L2_PROMOTION_128B, FILL_WITH_ZEROS]
+        if tf32:
+            options.append(TFLOAT32)
         dtype = "float32" if tf32 else f"uint{8 * storage.itemsize}"
         head = tensor_map, dtype, len(box), self.arrays.pointer(array)
         return tirx.call_packed("runtime.cuTensorMapEncodeTiled", *head, *sizes, *options)

@@ -15,7 +15,7 @@ from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
 
 from .fragments import check_depth
-from .mma import OPERAND_TYPES, SUM_TYPES, accumulators, instruction_depth, operand_registers
+from .mma import OPERAND_TYPES, accumulators, instruction_depth, operand_registers, ptx_types
 
 WARPGROUP = MMA.spread(0, 4, 32)
 
@@ -72,8 +72,7 @@ def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrang
     width = max(n for n in range(step, most + 1, step) if columns % n == 0)
     product = product_of(args, 64, width, depth)
     left_scope = arrangement.storage[args.a.name].scope
-    types = SUM_TYPES[product.dtypes[0]], *(OPERAND_TYPES[each] for each in product.dtypes[1:])
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{'.'.join(types)}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{'.'.join(ptx_types(product))}"
 
     def code(c: Buffer, a: Buffer, b: Buffer) -> Code:
         if left_scope == "local":
@@ -85,8 +84,10 @@ def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrang
         adds = predicate(call(ACCUMULATE, b[0, 0], int(product.transpose_b)))
         sums = accumulators(c, WARPGROUP.repeat(1, width // 16))
         # Only floats have signs to give their operands, and only 16-bit floats have orders.
-        options = [*[1, 1] * (dtype != "int8"), *transposes * (dtype in HALVES)]
-        return ptx(instruction, *sums, *left, call(DESCRIPTOR, b[0, 0], product.transpose_b), adds, *options)
+        signs = [] if dtype == "int8" else [1, 1]
+        orders = transposes if dtype in HALVES else []
+        right = call(DESCRIPTOR, b[0, 0], product.transpose_b)
+        return ptx(instruction, *sums, *left, right, adds, *signs, *orders)
 
     pieces, _ = arrangement.layout(args.c.name).cut((64, width))
     name = product.intrinsic(

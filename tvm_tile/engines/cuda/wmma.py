@@ -10,7 +10,7 @@ from tvm_tile import ir
 from tvm_tile.engines import layout
 from tvm_tile.engines.engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
 from tvm_tile.engines.instructions import FRAGMENT, SCRATCH, move, sync_warp, thread, view
-from tvm_tile.engines.intrinsics import Product, copy_intrinsic, intrinsic, tensorize_pieces
+from tvm_tile.engines.intrinsics import copy_intrinsic, intrinsic, tensorize_pieces
 from tvm_tile.engines.layout import Layout
 from tvm_tile.engines.storage import Fragments, Shared, Storage
 from tvm_tile.ir import Buffer, Code, Expr
@@ -21,7 +21,7 @@ from tvm_tile.tile.blocks import load_block, shape_of
 from tvm_tile.toolchain.archs import capability
 
 from . import bounce
-from .fragments import schedule_product
+from .fragments import Side, schedule_product
 
 PIECE = (16, 16)
 ACCUMULATOR = "wmma.accumulator"
@@ -64,23 +64,28 @@ class Wmma(CudaEngine):
         return arrangement
 
 
+def _fragment_index(piece: Buffer) -> tuple[Expr, Expr]:
+    """The array of fragments that holds a piece, and its index there."""
+    return piece.data, call(FRAGMENT, piece[0, 0])
+
+
 def _fragment(piece: Buffer) -> tuple[Expr, ...]:
     """The leading arguments of TVM's WMMA builtins."""
-    return piece.data, 16, 16, 16, call(FRAGMENT, piece[0, 0])
+    fragments, index = _fragment_index(piece)
+    return fragments, 16, 16, 16, index
 
 
-def _load(product: Product, index: int, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
-    side, dtype = " ab"[index], product.dtypes[index]
-    order = "col_major" if (product.transpose_a, product.transpose_b)[index - 1] else "row_major"
-    scope = f"wmma.matrix_{side}"
+def _load(side: Side, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
+    dtype, scope = side.dtype, f"wmma.matrix_{side.name}"
+    order = "col_major" if side.is_transposed else "row_major"
 
     def code(target: Buffer, source: Buffer) -> Code:
         matrix = tirx.address_of(source[0, 0]), shared.pitch
         if dtype == "bfloat16":
-            return _load_bfloat16(target, side, order.removesuffix("_major"), *matrix)
+            return _load_bfloat16(target, side.name, order.removesuffix("_major"), *matrix)
         return tirx.tvm_load_matrix_sync(*_fragment(target), *matrix, order)
 
-    name = f"wmma_load_{side}_{dtype}_{order}_pitch{shared.pitch}"
+    name = f"wmma_load_{side.name}_{dtype}_{order}_pitch{shared.pitch}"
     return Fragments(pieces, scope), copy_intrinsic(
         name, (PIECE, dtype, scope), (PIECE, dtype, shared.scope), code
     )
@@ -101,11 +106,11 @@ def _load_bfloat16(target: Buffer, side: str, order: str, pointer: Expr, pitch: 
     never = ir.when(
         thread() < 0, tirx.tvm_load_matrix_sync(*_fragment(target), pointer, pitch, f"{order}_major")
     )
-    return never, ir.builder.cuda.func_call(name, *_fragment(target)[::4], pointer, source_code=source)
+    return never, ir.builder.cuda.func_call(name, *_fragment_index(target), pointer, source_code=source)
 
 
 def _multiply(c: Buffer, a: Buffer, b: Buffer) -> Code:
-    return tirx.tvm_mma_sync(*(part for piece in (c, a, b, c) for part in _fragment(piece)[::4]))
+    return tirx.tvm_mma_sync(*(part for piece in (c, a, b, c) for part in _fragment_index(piece)))
 
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
@@ -120,7 +125,7 @@ def _pieces(arrangement: Arrangement, tile: Buffer) -> Layout:
     return storage.layout
 
 
-def _schedule_fill(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
+def _schedule_constant(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     if not isinstance(arrangement.storage[args.tile.name], Fragments):
         return False
     dtype = ir.dtype_of(args.tile)
@@ -166,14 +171,14 @@ def _schedule_scale(sch: Any, block: Any, args: Arguments, arrangement: Arrangem
     def code(c: Buffer, factors: Buffer) -> Code:
         def repeat(slice_: Buffer, i: Expr, j: Expr) -> Code:
             run = ir.buffer("factors", (4,), "float32", data_alignment=16)
-            fill = ir.unrolled(4, lambda e: ir.assign(run[e], factors[i]))
-            return tirx.AllocBuffer(run), fill, move(slice_[i * SLICE_PITCH + j], run[0], 4)
+            copies = ir.unrolled(4, lambda e: ir.assign(run[e], factors[i]))
+            return tirx.AllocBuffer(run), copies, move(slice_[i * SLICE_PITCH + j], run[0], 4)
 
         scale = _through_slice(
             "float32",
             lambda slice_: lanes.each_run(1, 4, partial(repeat, slice_)),
             lambda slice_: ir.builder.cuda.func_call(
-                "tt_scale_sums", *_fragment(c)[::4], count, *_matrix(slice_), source_code=SCALE_SUMS
+                "tt_scale_sums", *_fragment_index(c), count, *_matrix(slice_), source_code=SCALE_SUMS
             ),
         )
         # An online softmax's factors are 1 unless a maximum has moved, which it does less and less often.
@@ -203,7 +208,7 @@ def _schedule_bounce(sch: Any, block: Any, args: Arguments, arrangement: Arrange
                 # TVM learns the fragment's shape from the fill, which NVRTC then drops.
                 tirx.tvm_fill_fragment(*_fragment(target), ir.cast(dtype, 0)),
                 ir.builder.cuda.func_call(
-                    "tt_load_sums", *_fragment(target)[::4], *_matrix(slice_), source_code=LOAD_SUMS
+                    "tt_load_sums", *_fragment_index(target), *_matrix(slice_), source_code=LOAD_SUMS
                 ),
             ],
         )
@@ -230,4 +235,4 @@ SCHEDULE("wmma").set(primitives.PRODUCT, _schedule_product)
 SCHEDULE("wmma").set(bounce.BOUNCE, _schedule_bounce)
 SCHEDULE("wmma").set(bounce.SCALE_ROWS, _schedule_scale)
 for _op in bounce.LOADS:
-    SCHEDULE("wmma").set(_op, _schedule_fill)
+    SCHEDULE("wmma").set(_op, _schedule_constant)

@@ -1,4 +1,4 @@
-"""The consumers' side of the Hopper skeleton. Products run in the background until they are needed."""
+"""The consumers' side of the Hopper pipeline. Products run in the background until they are needed."""
 
 from dataclasses import dataclass, field
 
@@ -88,7 +88,7 @@ class Consumer:
                 pingpong.pass_turn(),
             ]
         after = self.sequence(nodes[stop:], running, overlapped=bool(running))
-        return before, main, needed, after, self.finish(running, len(running))
+        return before, main, needed, after, self.wait_for(running, len(running))
 
     def code(self, nodes: list[Node]) -> Code:
         return self.run(self.prune(nodes))
@@ -96,10 +96,10 @@ class Consumer:
     def run(self, nodes: list[Node]) -> Code:
         """The code for nodes that have been pruned, with all their products finished."""
         running: list[Group] = []
-        return self.sequence(nodes, running), self.finish(running, len(running))
+        return self.sequence(nodes, running), self.wait_for(running, len(running))
 
     def prune(self, nodes: list[Node]) -> list[Node]:
-        """The consumers' nodes, less any fill with zeros that the next product can do for free."""
+        """The consumers' nodes, less any zeroing that the next product can do for free."""
         kept = []
         for n, node in enumerate(nodes):
             if isinstance(node, Work) and is_zero_fill(node):
@@ -120,7 +120,7 @@ class Consumer:
             done = [each.ring for each in self.lifetimes if each.last is node]
             code += [
                 self.idle.hold_back() if needed and overlapped else None,
-                self.finish(running, max(needed, default=0)),
+                self.wait_for(running, max(needed, default=0)),
             ]
             overlapped = bool(running) and not is_product
             code.append([ring.acquire() for ring in acquired])
@@ -166,20 +166,11 @@ class Consumer:
         code = []
         for name in self.in_registers(work):
             own = self.memory.registers(name, self.memory.kernel.tiles[name].dtype)
-            own, kind = (
-                (own, ("float", "f"))
-                if ir.dtype_of(own) == "float32"
-                else (self.memory.words(own), ("unsigned", "r"))
-            )
-
-            def one(n: Expr, own: ir.Buffer = own, kind: tuple[str, str] = kind) -> Code:
-                return ir.builder.cuda.func_call(f"tt_pin_{kind[0]}", own[n], source_code=PIN.format(*kind))
-
-            code.append(ir.unrolled(int(own.shape[0]), one))
+            code.append(_pin(own if ir.dtype_of(own) == "float32" else self.memory.words(own)))
         return code
 
     def start(self, work: Work) -> Code:
-        instructions = self.memory.place(work.stmt, overwrite=id(work) in self.overwriting)
+        instructions = self.memory.lower(work.stmt, overwrite=id(work) in self.overwriting)
         return (
             self.pin(work),
             ptx("wgmma.fence.sync.aligned"),
@@ -187,7 +178,7 @@ class Consumer:
             ptx("wgmma.commit_group.sync.aligned"),
         )
 
-    def finish(self, running: list[Group], count: int) -> Code:
+    def wait_for(self, running: list[Group], count: int) -> Code:
         """Wait for the oldest `count` products."""
         done, running[:] = running[:count], running[count:]
         if not done:
@@ -244,6 +235,16 @@ class Consumer:
             ir.when(waits, ptx("bar.sync", *barrier)),
             ir.when(tirx.all(is_long, tirx.Not(is_second)), ptx("bar.arrive", *barrier)),
         )
+
+
+def _pin(registers: ir.Buffer) -> Code:
+    c_type, constraint = ("float", "f") if ir.dtype_of(registers) == "float32" else ("unsigned", "r")
+
+    def one(n: Expr) -> Code:
+        source = PIN.format(c_type, constraint)
+        return ir.builder.cuda.func_call(f"tt_pin_{c_type}", registers[n], source_code=source)
+
+    return ir.unrolled(int(registers.shape[0]), one)
 
 
 def _has_products(node: Node) -> bool:

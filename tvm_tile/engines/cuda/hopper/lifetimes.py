@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm_tile import ir
 from tvm_tile.engines.cuda import tma
-from tvm_tile.engines.cuda.allocation import Memory
+from tvm_tile.engines.cuda.allocation import SHARED_ALIGNMENT, Memory, round_up
 from tvm_tile.engines.cuda.stores import PIECE_BYTES, staging_room
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Expr
@@ -41,7 +41,7 @@ def _outer_stages(memory: Memory) -> int:
             elif isinstance(node, Work) and node.kind == "copy":
                 storage = memory.arrangement.storage[node.writes[0]]
                 assert isinstance(storage, Shared)
-                total += -(-storage.nbytes * stages // 1024) * 1024
+                total += round_up(storage.nbytes * stages, SHARED_ALIGNMENT)
         return total
 
     has_room = staging_room(memory, ring_bytes(memory.kernel.body, 2)) >= PIECE_BYTES
@@ -63,11 +63,9 @@ def _join_staged(spans: dict[tuple[int, int, int], list[Work]], nodes: list[Node
     for first, last, updates in list(spans):
         later = (n for n in range(last + 1, len(nodes)) if isinstance(nodes[n], Work | Loop | Branch))
         after = next((n for n in later if not is_kind(nodes[n], "copy")), None)
-        if (
-            first < last
-            or after is None
-            or not (is_kind(nodes[last], "map") and is_kind(nodes[after], "product"))
-        ):
+        if first < last or after is None:
+            continue
+        if not (is_kind(nodes[last], "map") and is_kind(nodes[after], "product")):
             continue
         if operands := spans.pop((after, after, updates), None):
             loads = spans.pop((first, last, updates)) + operands
@@ -88,7 +86,8 @@ def _find_rings(
     updates = 0  # A ring is filled all at once, so no scalar may change between its loads.
     for n, node in enumerate(nodes):
         assigned = (each.stmt.buffer for each in walk([node]) if isinstance(each, Assign))
-        updates += any(scalar not in memory.definitions for scalar in assigned)
+        if any(scalar not in memory.definitions for scalar in assigned):
+            updates += 1
         if isinstance(node, Work) and node.kind == "copy":
             readers = [m for m in range(n + 1, len(nodes)) if node.writes[0] in touched(nodes[m])]
             if readers:
@@ -102,9 +101,6 @@ def _find_rings(
         if isinstance(node, Loop):
             found += _find_rings(memory, maps, node.body, node.stages, may_share, node)
         elif isinstance(node, Branch):
-            found += [
-                each
-                for side in (node.body, node.otherwise)
-                for each in _find_rings(memory, maps, side, 1, may_share)
-            ]
+            found += _find_rings(memory, maps, node.body, 1, may_share)
+            found += _find_rings(memory, maps, node.otherwise, 1, may_share)
     return found

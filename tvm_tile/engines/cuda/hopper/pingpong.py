@@ -13,7 +13,7 @@ TEAMS = 2
 
 
 class PingPong:
-    """The teams share the rings. A turn passes with the place that each ring has reached.
+    """The teams share the rings. A turn passes with the state that each ring has reached.
 
     So a team need not know how many slots the other's tile took.
     """
@@ -43,12 +43,12 @@ class PingPong:
     def take_turn(self) -> Code:
         team, code = self.memory.team, []
         for n, ring in enumerate(self.rings):
-            declaration, place = ir.variable("place", self._mailbox(team, n))
-            code += [declaration, ring.resume(place)]
+            declaration, state = ir.variable("state", self._mailbox(team, n))
+            code += [declaration, ring.resume(state)]
         return ir.when(self.tile > 0, [self._barrier("sync", team), code])
 
     def pass_turn(self) -> Code:
         other = 1 - self.memory.team
-        places = [ir.assign(self._mailbox(other, n), ring.place) for n, ring in enumerate(self.rings)]
-        passed = ir.when(thread() == 0, places), self._barrier("arrive", other)
+        states = [ir.assign(self._mailbox(other, n), ring.state) for n, ring in enumerate(self.rings)]
+        passed = ir.when(thread() == 0, states), self._barrier("arrive", other)
         return ir.when(self.tile + 1 < self.tiles, passed)

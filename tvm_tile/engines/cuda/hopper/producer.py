@@ -1,4 +1,4 @@
-"""The producers' side of the Hopper skeleton: they fill each ring where the kernel makes its last load."""
+"""The producers' side of the Hopper pipeline: they fill each ring where the kernel makes its last load."""
 
 from dataclasses import dataclass
 from itertools import takewhile
@@ -21,7 +21,7 @@ class Producer:
     memory: Memory
     rings: list[Ring]
     rank: Expr
-    """The block's place in its cluster."""
+    """The block's rank in its cluster."""
     idle: Idle
 
     @property
@@ -53,7 +53,7 @@ class Producer:
             if not isinstance(node, Work):
                 code.append(control(node, self._code))
             elif id(node) in starts:
-                code.append(starts[id(node)].fill(self.rank, alone=not self.is_copying))
+                code.append(starts[id(node)].produce(self.rank, alone=not self.is_copying))
         return code
 
 

@@ -1,6 +1,7 @@
 """Rings of operand slots that a producer fills and consumers empty, ordered by mbarriers."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -24,6 +25,15 @@ def by_one_producer(memory: Memory, code: Code) -> Code:
     return ir.when(memory.warp == memory.warps, ir.when(elect(), code))
 
 
+class Transfer(NamedTuple):
+    """How a load reaches its slot."""
+
+    work: Work
+    box: tma.Box | None
+    multicast: bool
+    """Whether both blocks of a cluster need the window, so that each loads half of it for both."""
+
+
 class Ring:
     """The operands that are first needed together and last needed together."""
 
@@ -38,40 +48,38 @@ class Ring:
     ):
         self.memory, self.loads, self.stages = memory, loads, stages
         self.slot, self.phase, self.freed = (memory.variable(name, 0) for name in ("slot", "phase", "freed"))
-        self.boxes: list[tuple[tma.Box | None, bool]] = []
         self.short: dict[str, ShortRows] = {}
         """By their tiles' names, the loads that may reach past their arrays' last rows."""
-        for work in loads:
-            storage = memory.region(work.writes[0], stages).storage
-            memory.slots[work.writes[0]] = self.slot
-            window = memory.window(work) if copies.is_plain_copy(work) else None
-            # Both blocks of a cluster need this window, so each loads half of it for both.
-            varying = memory.kernel.axes[-1], *memory.kernel.scalars
-            shared = may_share and not ir.mentions(resolve(work.stmt, memory.definitions), *varying)
-            shared = shared and storage.shape[0] % 16 == 0
-            rows = storage.shape[0] // (1 + shared)
-            box = maps.box(window, work.shape, storage, rows, self._is_tf32(work)) if window else None
-            self.boxes.append((box, shared and box is not None))
-            if box and loop and not shared and ShortRows.suits(memory, box, rows, loop):
-                self.short[work.writes[0]] = ShortRows(
-                    memory, maps, box, memory.region(work.writes[0]), stages
-                )
-        self.multicast = any(shared for _, shared in self.boxes)
-        producer = thread() % PRODUCERS
-        self.copies = [
-            (
-                tirx.Not(box.clips) if box else True,
-                copies.Copy(memory, work, producer, PRODUCERS, self._is_tf32(work)),
-            )
-            for work, (box, _) in zip(loads, self.boxes, strict=True)
-            if not (box and ir.proves(box.clips))
-        ]
-        """What threads copy, and when."""
+        self.transfers = [self._transfer(maps, work, may_share, loop) for work in loads]
+        self.multicast = any(each.multicast for each in self.transfers)
+        self.copies: list[tuple[Expr, copies.Copy]] = []
+        """What threads copy, each with its condition."""
+        for work, box, _ in self.transfers:
+            if box is None or not box.always_clips:
+                copy = copies.Copy(memory, work, thread() % PRODUCERS, PRODUCERS, self._is_tf32(work))
+                self.copies.append((tirx.Not(box.clips) if box else True, copy))
         self.needs_threads = bool(self.copies)
         self.runs_ahead = self.needs_threads and all(
             needed is True and copy.vectors for needed, copy in self.copies
         )
         """Whether cp.async signals the slot's barrier itself, so that the producer need not wait for it."""
+
+    def _transfer(self, maps: tma.TensorMaps, work: Work, may_share: bool, loop: Loop | None) -> Transfer:
+        """Give a load its slots, and a tensor map if TMA can do it."""
+        memory, name = self.memory, work.writes[0]
+        region = memory.region(name, self.stages)
+        memory.slots[name] = self.slot
+        window = memory.window(work) if copies.is_plain_copy(work) else None
+        varying = memory.kernel.axes[-1], *memory.kernel.scalars
+        is_common = may_share and not ir.mentions(resolve(work.stmt, memory.definitions), *varying)
+        rows = region.storage.shape[0]
+        multicast = is_common and rows % 16 == 0
+        if multicast:
+            rows //= 2
+        box = maps.box(window, work.shape, region.storage, rows, self._is_tf32(work)) if window else None
+        if box and loop and not multicast and ShortRows.suits(memory, box, rows, loop):
+            self.short[name] = ShortRows(memory, maps, box, region, self.stages)
+        return Transfer(work, box, multicast and box is not None)
 
     def holds(self, tiles: Collection[str]) -> bool:
         """Whether any of these tiles is in the ring."""
@@ -93,11 +101,11 @@ class Ring:
         return self._barrier(self.stages + slot)
 
     def initialise(self) -> Code:
-        fillers = PRODUCERS if self.needs_threads else 1
-        readers = self.memory.arrangement.threads // 32 * (1 + self.multicast)
+        writers = PRODUCERS if self.needs_threads else 1
+        readers = self.memory.arrangement.threads // 32 * (2 if self.multicast else 1)
 
         def both(slot: Expr) -> Code:
-            counts = (self.full(slot), fillers), (self.empty(slot), readers)
+            counts = (self.full(slot), writers), (self.empty(slot), readers)
             return [ptx("mbarrier.init.shared.b64", barrier, ir.u32(count)) for barrier, count in counts]
 
         return ir.unrolled(self.stages, both)
@@ -109,16 +117,16 @@ class Ring:
         return self._next(self.slot), ir.assign(self.phase, self.phase ^ ir.i32(self.slot == 0))
 
     @property
-    def place(self) -> Expr:
+    def state(self) -> Expr:
         """The next slot and its phase, in one word."""
         return self.slot * 2 + self.phase
 
-    def resume(self, place: Expr) -> Code:
-        """Go on from the `place` that other consumers have reached. They release the slots before it."""
+    def resume(self, state: Expr) -> Code:
+        """Go on from the `state` that other consumers have reached. They release the slots before it."""
         return [
-            ir.assign(self.slot, place >> 1),
-            ir.assign(self.freed, place >> 1),
-            ir.assign(self.phase, place & 1),
+            ir.assign(self.slot, state >> 1),
+            ir.assign(self.freed, state >> 1),
+            ir.assign(self.phase, state & 1),
         ]
 
     def _wait_until_free(self) -> Code:
@@ -129,7 +137,7 @@ class Ring:
         """Wait until all slots are free. With multicast, a block must outlive the other's arrivals here."""
         return ir.rolled(self.stages, lambda _: [self._wait_until_free(), self.advance()])
 
-    def fill(self, rank: Expr, alone: bool) -> Code:
+    def produce(self, rank: Expr, alone: bool) -> Code:
         """The producer's part: wait for a free slot, and load it. With `alone`, one thread runs this."""
 
         def by_one(code: Code) -> Code:
@@ -156,15 +164,15 @@ class Ring:
     def _prefetch(self) -> Code:
         """Bring what TMA would load into the L2 cache."""
         code = []
-        for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
+        for work, box, multicast in self.transfers:
             storage = self.memory.region(work.writes[0]).storage
-            if box and not shared:
+            if box and not multicast:
                 code += [box.prefetch(0, j) for j in range(0, storage.shape[1], storage.panel)]
         return code
 
     def _start_tma(self, rank: Expr, expect: str) -> Code:
         choices, code, nbytes, full = [], [], ir.i32(0), self.full(self.slot)
-        for work, (box, shared) in zip(self.loads, self.boxes, strict=True):
+        for work, box, multicast in self.transfers:
             if short := self.short.get(work.writes[0]):
                 choice, size, load = short.load(self.slot, full)
                 choices.append(choice)
@@ -173,9 +181,9 @@ class Ring:
             elif box:
                 region = self.memory.region(work.writes[0])
                 (rows, columns), panel = region.storage.shape, region.storage.panel
-                row = rank * (rows // 2) if shared else 0
+                row = rank * (rows // 2) if multicast else 0
                 panels = [
-                    box.load(region.memory[region.corner(self.slot, row, j)], row, j, full, shared)
+                    box.load(region.memory[region.corner(self.slot, row, j)], row, j, full, multicast)
                     for j in range(0, columns, panel)
                 ]
                 code.append(ir.when(box.clips, panels))

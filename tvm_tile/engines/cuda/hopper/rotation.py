@@ -38,7 +38,8 @@ class Rotation:
         products = [n for n, node in enumerate(nodes) if is_kind(node, "product")]
         if loop.stages == 1 or len(products) < 2 or products[-1] != len(nodes) - 1:
             return None
-        head, middle, (tail,) = nodes[: products[0] + 1], nodes[products[0] + 1 : -1], works(nodes[-1:])
+        head, middle = nodes[: products[0] + 1], nodes[products[0] + 1 : -1]
+        (tail,) = works(nodes[-1:])
         # A warpgroup that has the turn must not wait for another, at a barrier or for a slot.
         inner = works([node for node in head if not isinstance(node, Work)])
         may_wait = any(work.kind in ("copy", "product") for work in inner)
@@ -84,7 +85,7 @@ class Rotation:
             running: list[Group] = []
             products = consumer.in_turn(consumer.sequence([*self.head, self.tail], running))
             running[0].releases.append(freed)
-            return products, consumer.sequence(nodes, running), consumer.finish(running, len(running))
+            return products, consumer.sequence(nodes, running), consumer.wait_for(running, len(running))
 
         return (
             self.first([freed, consumer.run(self.middle)]),
@@ -114,8 +115,10 @@ class Carry:
             return None
         loop = nodes[busy[0]]
         rotation = Rotation.of(consumer, loop) if isinstance(loop, Loop) else None
-        carry = rotation and Carry(rotation, nodes[: busy[0]], nodes[busy[0] + 1 :])
-        return carry if carry and carry._is_safe() else None
+        if rotation is None:
+            return None
+        carry = Carry(rotation, nodes[: busy[0]], nodes[busy[0] + 1 :])
+        return carry if carry._is_safe() else None
 
     def _is_safe(self) -> bool:
         """Whether the two tiles' steps, as they are interleaved, share no tile, slot or changing scalar."""
@@ -132,7 +135,7 @@ class Carry:
         )
 
     def code(self) -> tuple[Code, Code]:
-        """The code for a tile, and what finishes the block's last."""
+        """The code for a tile, and what ends the block's last."""
         consumer, rotation, memory = self.consumer, self.rotation, self.consumer.memory
         owed = memory.variable("owed", self.NOTHING)
         kept, keep = self._keep_scalars()
@@ -152,7 +155,7 @@ class Carry:
             rotation.first(consumer.sequence(rotation.head, running)),
         ]
         together = [consumer.in_turn(products), epilogue(running), consumer.sequence(self.late, running)]
-        together += [consumer.idle.hold_back(), consumer.finish(running, len(running))]
+        together += [consumer.idle.hold_back(), consumer.wait_for(running, len(running))]
         apart = [settle, consumer.run(self.late), acquire]
         apart.append(ir.when(has_steps, rotation.first(consumer.run(rotation.head))))
         tile = [

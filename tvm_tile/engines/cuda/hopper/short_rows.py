@@ -24,11 +24,11 @@ class ShortRows:
         self.remainder = ir.i32(box.window.array.shape[box.window.axis_of(0)]) % self.rows
         self.short = replace(box, tensor_map=maps.shortened(box, self.remainder))
         self.inside, self.zeroed = memory.variable("inside", self.rows), memory.variable("zeroed", 0)
-        """The rows inside the array at the last fill, and how many slots in a row have zeros past those."""
+        """The rows inside the array at the last load, and how many slots in a row have zeros past those."""
 
     @staticmethod
     def suits(memory: Memory, box: tma.Box, rows: int, loop: Loop) -> bool:
-        if box.window.axis_of(0) is None or rows < 16 or not ir.proves(box.clips):
+        if box.window.axis_of(0) is None or rows < 16 or not box.always_clips:
             return False
         extent, left = ir.i32(box.window.array.shape[box.window.axis_of(0)]), box.window.left(0)
         moves = ir.mentions(resolve(left, memory.definitions), loop.var)

@@ -1,4 +1,6 @@
-"""The Hopper skeleton: a producer warpgroup loads operands while consumer warpgroups multiply them."""
+"""The Hopper pipeline: a producer warpgroup loads operands while consumer warpgroups multiply them."""
+
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -6,8 +8,8 @@ from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
 from tvm_tile.engines.control_flow import Launch, at_block, block_count, cuda_kernel
 from tvm_tile.engines.cuda import dependent_launch, tma
-from tvm_tile.engines.cuda.allocation import Memory
-from tvm_tile.engines.cuda.stores import finish_tma_stores, staging_bytes
+from tvm_tile.engines.cuda.allocation import Memory, round_up
+from tvm_tile.engines.cuda.stores import drain_tma_stores, staging_bytes
 from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import ptx, sync_block, thread
 from tvm_tile.engines.storage import Registers
@@ -23,9 +25,17 @@ from .producer import Producer
 from .rings import PRODUCERS
 from .rotation import Carry
 
-REGISTERS = {256: (40, 232), 384: (32, 160)}
-"""For a number of consumer threads, how the register file is shared: (each producer, each consumer)."""
-COPYING_REGISTERS = {256: (56, 224), 384: (56, 152)}
+
+class Shares(NamedTuple):
+    """The registers of each thread in either role."""
+
+    producer: int
+    consumer: int
+
+
+REGISTERS = {256: Shares(40, 232), 384: Shares(32, 160)}
+"""For a number of consumer threads, how the register file is shared."""
+COPYING_REGISTERS = {256: Shares(56, 224), 384: Shares(56, 152)}
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
 OTHER_REGISTERS = 28
@@ -47,9 +57,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     memory.staging_bytes = staging_bytes(memory)
 
     block, total = ir.Var("block", "int32"), block_count(kernel)
-    most = (
-        kernel.options.blocks and -(-kernel.options.blocks // kernel.options.cluster) * kernel.options.cluster
-    )
+    most = round_up(kernel.options.blocks, kernel.options.cluster) if kernel.options.blocks else None
     blocks = tirx.min(total, most) if most else total
 
     def each_tile(body: Code, pingpong: PingPong | None = None) -> Code:
@@ -72,12 +80,12 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     computing = [
         dependent_launch.wait_for_earlier_kernels(),
         consumer.around([each_tile(tile, pingpong), last]),
-        finish_tma_stores(),
+        drain_tma_stores(),
     ]
     shares = _register_shares(memory, producer.is_copying)
     if shares:
-        loading.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares[0]))
-        computing.insert(0, ptx("setmaxnreg.inc.sync.aligned.u32", shares[1]))
+        loading.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares.producer))
+        computing.insert(0, ptx("setmaxnreg.inc.sync.aligned.u32", shares.consumer))
 
     setup = [
         [ptx("prefetch.tensormap", tirx.address_of(each)) for each in maps.maps.values()],
@@ -86,14 +94,16 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
         ptx("fence.mbarrier_init.release.cluster"),
     ]
     # No block of a cluster may start before the other's barriers exist. The fence has released them.
-    meet = [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")] if memory.clustered else None
+    cluster_sync = (
+        [ptx("barrier.cluster.arrive.relaxed"), ptx("barrier.cluster.wait")] if memory.clustered else None
+    )
     zeros = [
         ir.when(short.remainder > 0, at_block(kernel, block, short.zero_ahead()))
         for ring in rings
         for short in ring.short.values()
     ]
     body = [
-        [ir.when(thread() == 0, setup), zeros, meet or sync_block()],
+        [ir.when(thread() == 0, setup), zeros, cluster_sync or sync_block()],
         ir.when(memory.warp >= memory.warps, loading, computing),
     ]
     # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
@@ -102,7 +112,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     return Launch(code, maps.host, memory.shared_bytes)
 
 
-def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
+def _register_shares(memory: Memory, copying: bool) -> Shares | None:
     """The registers of each producer and each consumer, if the consumers need more than an even share."""
     held = {
         name: storage.layout.registers * ir.itemsize(memory.kernel.tiles[name].dtype) // 4
@@ -115,6 +125,6 @@ def _register_shares(memory: Memory, copying: bool) -> tuple[int, int] | None:
     multiplied = {name for work in works(memory.kernel.body) if work.kind == "product" for name in work.reads}
     # Short of registers, ptxas would run the products one by one, which is far worse than a producer's spill.
     needed = sum(held.get(name, 0) for name in multiplied) + OTHER_REGISTERS
-    return (COPYING_REGISTERS if copying and needed <= COPYING_REGISTERS[consumers][1] else REGISTERS)[
-        consumers
-    ]
+    if copying and needed <= COPYING_REGISTERS[consumers].consumer:
+        return COPYING_REGISTERS[consumers]
+    return REGISTERS[consumers]
