@@ -18,6 +18,8 @@ from .sim import simulate
 from .tile import (
     DESCRIBE,
     EXPAND,
+    STEP,
+    TRUSTED,
     BounceTile,
     Filled,
     Key,
@@ -40,6 +42,8 @@ from .tuning import tune
 __all__ = [
     "DESCRIBE",
     "EXPAND",
+    "STEP",
+    "TRUSTED",
     "AttrKey",
     "BounceTile",
     "CallEffectKind",

@@ -210,5 +210,6 @@ MERGE_ATTENTION = (
     .option("engine", ENGINE, default=None)
     .validate(_validate)
     .set_attr(tt.DESCRIBE, _describe)
+    .set_attr(tt.TRUSTED, True)
     .op()
 )

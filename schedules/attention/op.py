@@ -197,5 +197,6 @@ ATTENTION = (
     .validate(_validate)
     .front_end(_front_end)
     .set_attr(tt.DESCRIBE, _describe)
+    .set_attr(tt.TRUSTED, True)
     .op()
 )

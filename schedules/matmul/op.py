@@ -134,5 +134,6 @@ MATMUL = (
     .validate(_validate)
     .front_end(matmul)
     .set_attr(tt.DESCRIBE, _describe)
+    .set_attr(tt.TRUSTED, True)
     .op()
 )

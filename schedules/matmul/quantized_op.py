@@ -108,5 +108,6 @@ QUANTIZED_MATMUL = (
     .validate(_validate)
     .front_end(quantized_matmul)
     .set_attr(tt.DESCRIBE, _describe)
+    .set_attr(tt.TRUSTED, True)
     .op()
 )

@@ -223,5 +223,6 @@ REDUCE = (
     .validate(_validate)
     .front_end(call_reduce)
     .set_attr(tt.DESCRIBE, _describe)
+    .set_attr(tt.TRUSTED, True)
     .op()
 )

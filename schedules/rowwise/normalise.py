@@ -223,6 +223,7 @@ def _define(name: str, doc: str, make: Callable[..., Kind], *vectors: str, **opt
         .option("plan", tuple | None, default=None)
         .validate(partial(_validate, name))
         .set_attr(tt.DESCRIBE, partial(_describe, name, make))
+        .set_attr(tt.TRUSTED, True)
         .op()
     )
 

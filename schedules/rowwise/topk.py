@@ -212,5 +212,6 @@ TOPK = (
     .option("plan", tuple | None, default=None)
     .validate(_validate)
     .set_attr(tt.DESCRIBE, _describe)
+    .set_attr(tt.TRUSTED, True)
     .op()
 )

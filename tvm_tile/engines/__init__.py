@@ -8,9 +8,9 @@ from .cuda.mma import Mma
 from .cuda.simt import Simt
 from .cuda.wgmma import Wgmma
 from .cuda.wmma import Wmma
-from .engine import SCHEDULE, Arrangement, Engine, Unsupported
+from .engine import SCHEDULE, Arranged, Arrangement, Engine, Unsupported
 
-__all__ = ["ENGINES", "SCHEDULE", "Arrangement", "Engine", "Unsupported", "choose", "engine_for"]
+__all__ = ["ENGINES", "SCHEDULE", "Arranged", "Arrangement", "Engine", "Unsupported", "choose", "engine_for"]
 
 R = TypeVar("R")
 

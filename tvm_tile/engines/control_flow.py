@@ -1,7 +1,6 @@
 """What the pipeline skeletons share: the walk over a kernel's tree, and its grid."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import prod
 
 from tvm import tirx
@@ -18,16 +17,6 @@ from .cuda.allocation import Memory
 from .cuda.arithmetic import spell_out
 from .cuda.device_functions import mark
 from .lets import in_threads
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A variant of a kernel, ready for TVM's code generators."""
-
-    code: Stmt
-    host: Code = None
-    """What runs before each launch."""
-    shared_bytes: int = 0
 
 
 def control(node: Node, inner: Callable[[list[Node]], Code]) -> Code:

@@ -1,30 +1,38 @@
 """What an engine is: where it keeps each tile, and how it schedules each primitive."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import gcd, prod
-from typing import Any, ClassVar, Literal, Protocol
-
-import tvm_ffi
+from typing import Any, ClassVar, Protocol
 
 from tvm_tile import ir
+from tvm_tile.ir import Code, Expr, Stmt
+from tvm_tile.kernel.errors import Unsupported
 from tvm_tile.kernel.tree import Kernel, TileInfo
 from tvm_tile.ops import Arguments, AttrKey
 from tvm_tile.tile import primitives
 from tvm_tile.toolchain.archs import OLDEST, capability
 
+from .addressing import Arrays
 from .intrinsics import Product
 from .layout import Layout
 from .operand_rewrites import put_depth_last
 from .storage import Dense, Registers, Shared, Storage
 
-Pipeline = Literal["cp.async", "tma", "host"]
+__all__ = [
+    "FLOAT8",
+    "HALVES",
+    "SCHEDULE",
+    "Arranged",
+    "Arrangement",
+    "CudaEngine",
+    "Engine",
+    "Unsupported",
+    "Variant",
+    "product_of",
+]
+
 HALVES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-
-
-@tvm_ffi.register_error  # So that it keeps its type through `tvm.build`.
-class Unsupported(ValueError):
-    """An engine cannot run a kernel. The message says why."""
 
 
 @dataclass
@@ -47,6 +55,27 @@ class Arrangement:
         return storage.layout
 
 
+@dataclass(frozen=True)
+class Arranged:
+    """A kernel with its engine's choices."""
+
+    kernel: Kernel
+    engine: "Engine"
+    arrangement: Arrangement
+    calls: dict[str, Expr]
+    """The call of each primitive, by the name of its block."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel's code for arrays of one alignment, ready for TVM's code generators."""
+
+    code: Stmt
+    host: Code = None
+    """What runs before each launch."""
+    shared_bytes: int = 0
+
+
 class ScheduleStep(Protocol):
     """Tensorizes the block of one call. It gives False to leave the block to run element by element."""
 
@@ -66,9 +95,9 @@ def product_of(args: Arguments, m: int, n: int, k: int) -> Product:
 
 class Engine:
     name: ClassVar[str]
-    pipeline: ClassVar[Pipeline]
-    """The skeleton that moves its operands."""
     tensor_cores: ClassVar[bool] = False
+    reads_anywhere: ClassVar[bool] = False
+    """Whether a step may read any element of any tile, as it may when one thread holds them all."""
 
     def check(self, target: Any, dtype: str | None, precision: str) -> None:
         """Raise Unsupported unless it can multiply `dtype` on `target`. None is a kernel with no product."""
@@ -78,11 +107,18 @@ class Engine:
         """Place the kernel's tiles, adding any steps that this takes, or raise Unsupported."""
         raise NotImplementedError
 
+    def prepare(self, kernel: Kernel) -> Kernel:
+        """Rewrite or refuse the typed steps of a scheduled kernel, once for all its variants."""
+        return kernel
+
+    def pipeline(self, arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
+        """Emit the kernel's steps, with the stages, copies and barriers that run them."""
+        raise NotImplementedError
+
 
 class CudaEngine(Engine):
     """An engine whose tiles are repeats of one warp's `atom`, and whose operands are in shared memory."""
 
-    pipeline: ClassVar[Pipeline] = "cp.async"
     dtypes: ClassVar[tuple[str, ...]]
     oldest_arch: ClassVar[str] = OLDEST
     swizzled: ClassVar[bool] = False
@@ -108,6 +144,17 @@ class CudaEngine(Engine):
             raise Unsupported(f"it multiplies {', '.join(self.dtypes)}, not {dtype}")
         if dtype == "float32" and self.tensor_cores and precision != "tf32":
             raise Unsupported("it multiplies float32 only with precision='tf32', which keeps 11 of its bits")
+
+    # The back end is written in terms of this class, so it can be imported only once the class exists.
+    def prepare(self, kernel: Kernel) -> Kernel:
+        from .cuda.running import defer_sums
+
+        return replace(kernel, body=defer_sums(kernel))
+
+    def pipeline(self, arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
+        from .cuda import async_copy
+
+        return async_copy.lower(arranged, arrays, target)
 
     def default_warps(self, kernel: Kernel, rows: int, columns: int) -> tuple[int, int]:
         """Warps for tiles that all divide into `rows` by `columns` atoms."""

@@ -7,24 +7,29 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node, Step, TileInfo, resolve, steps
+from tvm_tile.kernel.tree import (
+    Kernel,
+    Node,
+    Primitive,
+    TileInfo,
+    map_nodes,
+    primitives_in,
+    resolve,
+)
 from tvm_tile.ops import arguments
 from tvm_tile.tile import primitives
 
 
 def _rewrite_calls(nodes: list[Node], change: Callable[[Expr], Expr | None]) -> list[Node]:
     """`nodes` with each step's call changed. None drops the step."""
-    result: list[Node] = []
-    for node in nodes:
-        if isinstance(node, Step):
-            result += [] if (call := change(node.stmt.value)) is None else [Step(tirx.Evaluate(call))]
-            continue
-        if isinstance(node, Loop | Branch):
-            node = replace(node, body=_rewrite_calls(node.body, change))
-        if isinstance(node, Branch):
-            node = replace(node, otherwise=_rewrite_calls(node.otherwise, change))
-        result.append(node)
-    return result
+
+    def changed(node: Node) -> Node | list[Node]:
+        if not isinstance(node, Primitive):
+            return node
+        call = change(node.stmt.value)
+        return [] if call is None else Primitive(tirx.Evaluate(call))
+
+    return map_nodes(nodes, changed)
 
 
 def _at(value: Expr, row: Expr, column: Expr) -> Expr:
@@ -60,7 +65,7 @@ def put_depth_last(kernel: Kernel, must_turn: Callable[[TileInfo], bool]) -> Non
 def inline_staged(kernel: Kernel) -> None:
     """Read the source of each Staged tile where it is used. This suits a machine with no shared memory."""
     declare = primitives.DECLARE["Staged"]
-    calls = [step.stmt.value for step in steps(kernel.body)]
+    calls = [step.stmt.value for step in primitives_in(kernel.body)]
     # A user's own primitive that takes one as a buffer needs it in memory.
     passed = {
         each

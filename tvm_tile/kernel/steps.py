@@ -1,117 +1,180 @@
-"""Open a scheduled kernel's blocks into plain statements on tiles."""
+"""The kinds of step that a scheduled kernel is made of. A back end has an emitter for each."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.instructions import thread
-from tvm_tile.engines.intrinsics import THREAD_STRIDE
-from tvm_tile.ir import Expr, Stmt
-from tvm_tile.lowering.schedule import TENSORIZED
-from tvm_tile.tile.integers import define_integers
-from tvm_tile.tile.primitives import FILLED, PRODUCT, READ_ONLY, REDUCE_ROWS, STORE
+from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.tile.primitives import FILLED
 
-from .tree import OP, Branch, Kernel, Loop, Node, Step, steps
+from .errors import Unsupported
+from .tree import Node, Step, walk
 
-
-@dataclass(frozen=True)
-class Work(Step):
-    """A step after scheduling. Unless it is tensorized, `stmt` handles the one element at `position`."""
-
-    kind: Literal["product", "tensorized", "copy", "map", "store", "reduce", "own sums", "total sums"]
-    """A copy fills an operand from outside the kernel's tiles. A map computes any other tile.
-
-    The sums are the two halves of a reduction that is finished only after its loop."""
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
-    position: tuple[Expr, ...] = ()
-    shape: tuple[int, ...] = ()
-
-    def at(self, node: Expr, *position: Expr) -> Expr:
-        """A part of `stmt`, for another element."""
-        return ir.substitute(node, dict(zip(self.position, map(ir.i32, position), strict=True)))
+Change = Callable[[Any], Any]
+Emitter = TypeVar("Emitter")
 
 
-def works(nodes: list[Node]) -> list[Work]:
-    return [step for step in steps(nodes) if isinstance(step, Work)]
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoadStep(Step):
+    """`tile[position] = value`."""
+
+    tile: Buffer
+    value: Expr
+
+    @cached_property
+    def stmt(self) -> Stmt:
+        return tirx.BufferStore(self.tile, self.value, list(self.position))
+
+    def rewritten(self, change: Change) -> "LoadStep":
+        return replace(self, value=change(self.value))
+
+
+class MapStep(LoadStep):
+    """A tile's new value, which the thread that holds an element computes."""
+
+    kind = "map"
+
+
+class CopyStep(LoadStep):
+    """The value of a read-only tile. It reads no tile, so any thread may make it, and ahead of time."""
+
+    kind = "copy"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoreStep(Step):
+    """`element = value` where `inside`, a `tt.inside` call, holds."""
+
+    kind = "store"
+    element: Expr
+    inside: Expr
+    value: Expr
+    combine: Literal["add", "max", "min"] | None = None
+    """How the value merges with what the array holds. None overwrites it."""
+
+    @property
+    def array(self) -> Buffer:
+        return self.element.source
+
+    @cached_property
+    def stmt(self) -> Stmt:
+        return tirx.IfThenElse(self.inside, ir.assign(self.element, self.value), None)
+
+    def rewritten(self, change: Change) -> "StoreStep":
+        inside, value = change(self.inside), change(self.value)
+        element = self.array[tuple(change(index) for index in self.element.indices)]
+        return replace(self, element=element, inside=inside, value=value)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """One of the tiles that a reduction merges together, such as the values or the indices of an argmax."""
+
+    result: Buffer
+    tile: Buffer
+    element: Expr
+    """The variable that stands for the tile's element."""
+    merged: Expr
+    """The result's next value, from every part's `result` and `element`."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ReduceStep(Step):
+    """Merge the elements along `axis` of some tiles into their results."""
+
+    kind = "reduce"
+    parts: tuple[Reduced, ...]
+    valid: Expr | None = None
+    """The elements from here on along the axis change no result, and may be skipped."""
+    axis: int = 1
+
+    @cached_property
+    def stmt(self) -> Stmt:
+        kept = self.position[1 - self.axis]
+        elements = [tirx.Bind(part.element, part.tile[self.position]) for part in self.parts]
+        merges, stores = [], []
+        for part in self.parts:
+            merged = ir.Var("merged", ir.dtype_of(part.result))
+            merges.append(tirx.Bind(merged, part.merged))
+            stores.append(ir.assign(part.result[kept], merged))
+        code = ir.seq(elements, merges, stores)
+        return code if self.valid is None else ir.when(self.position[self.axis] < self.valid, code)
+
+    def rewritten(self, change: Change) -> "ReduceStep":
+        valid = None if self.valid is None else change(self.valid)
+        parts = tuple(replace(part, merged=change(part.merged)) for part in self.parts)
+        return replace(self, parts=parts, valid=valid)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CodeStep(Step):
+    """A step that handles its whole tiles, and so has no position."""
+
+    code: Stmt
+
+    @property
+    def stmt(self) -> Stmt:
+        return self.code
+
+    def rewritten(self, change: Change) -> "CodeStep":
+        return replace(self, code=change(self.code))
+
+
+class TensorizedStep(CodeStep):
+    """What an engine's `SCHEDULE` rule made of any primitive but a product."""
+
+    kind = "tensorized"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProductStep(CodeStep):
+    """`accumulator += left @ right`, tensorized onto an engine's intrinsic. The three are names of tiles."""
+
+    kind = "product"
+    transpose_a: bool
+    transpose_b: bool
+
+    @property
+    def accumulator(self) -> str:
+        return self.writes[0]
+
+    @property
+    def left(self) -> str:
+        return self.reads[1]
+
+    @property
+    def right(self) -> str:
+        return self.reads[-1]
+
+
+def emitter_for(emitters: Mapping[type[Any], Emitter], step: Step) -> Emitter:
+    """A back end's emitter for the class of `step`."""
+    if type(step) not in emitters:
+        raise Unsupported(f"this back end has no emitter for a {type(step).__name__}")
+    return emitters[type(step)]
+
+
+def steps_in(nodes: Sequence[Node]) -> list[Step]:
+    """Every step under `nodes`, in program order."""
+    return [node for node in walk(nodes) if isinstance(node, Step)]
 
 
 def touched(*nodes: Node) -> set[str]:
     """The tiles that any step under these nodes reads or writes."""
-    return {name for work in works(list(nodes)) for name in (*work.reads, *work.writes)}
-
-
-def is_kind(node: Node, kind: str) -> bool:
-    return isinstance(node, Work) and node.kind == kind
+    return {name for step in steps_in(nodes) for name in (*step.reads, *step.writes)}
 
 
 def is_zero_fill(node: Node) -> bool:
-    if not isinstance(node, Work) or node.kind != "map":
-        return False
-    return ir.is_call(node.stmt.value, FILLED) and ir.is_zero(node.stmt.value.args[0])
+    return isinstance(node, MapStep) and ir.is_call(node.value, FILLED) and ir.is_zero(node.value.args[0])
 
 
-def open_body(kernel: Kernel, nodes: list[Node]) -> list[Node]:
-    def opened(node: Node) -> Node:
-        if isinstance(node, Step):
-            return _open_step(kernel, node.stmt)
-        if isinstance(node, Loop | Branch):
-            node = replace(node, body=open_body(kernel, node.body))
-        return (
-            replace(node, otherwise=open_body(kernel, node.otherwise)) if isinstance(node, Branch) else node
-        )
-
-    return [opened(node) for node in nodes]
+Work = Step
+works = steps_in
 
 
-def _open_step(kernel: Kernel, realize: Stmt) -> Work:
-    block, op = realize.block, realize.block.annotations[OP]
-    reads, writes = (
-        tuple(kernel.tiles_in([each.source for each in side])) for side in (block.reads, block.writes)
-    )
-    stmt = ir.rewrite(ir.rewrite(realize, s_tir.SBlockRealize, _open_block), tirx.For, _bind_threads)
-    if TENSORIZED in block.annotations:
-        return Work(stmt, "product" if op == PRODUCT.name else "tensorized", reads, writes)
-    stmt = stmt if op.startswith("tt.") else define_integers(stmt)
-    position, shape = [], []
-    while isinstance(stmt, tirx.For):
-        position.append(stmt.loop_var)
-        shape.append(int(stmt.extent))
-        stmt = stmt.body
-    if op == REDUCE_ROWS.name:
-        return Work(stmt, "reduce", reads, writes, tuple(position), tuple(shape))
-    if op == STORE.name:
-        return Work(stmt, "store", reads, writes, tuple(position), tuple(shape))
-    is_copy = kernel.tiles[writes[0]].role in READ_ONLY and not reads
-    return Work(stmt, "copy" if is_copy else "map", reads, writes, tuple(position), tuple(shape))
-
-
-def _open_block(realize: Stmt) -> Stmt:
-    block = realize.block
-    matches = {match.buffer: match.source for match in block.match_buffers}
-
-    def shift(element: Expr) -> Expr:
-        source = matches.get(element.source)
-        if source is None:
-            return element
-        return source.source[
-            tuple(span.min + i for span, i in zip(source.region, element.indices, strict=True))
-        ]
-
-    body = block.body
-    if matches:
-        body = ir.substitute(
-            ir.rewrite_accesses(body, shift), {piece: of.source for piece, of in matches.items()}
-        )
-    values = {axis.var: value for axis, value in zip(block.iter_vars, realize.iter_values, strict=True)}
-    return ir.substitute(body, values)
-
-
-def _bind_threads(loop: Stmt) -> Stmt:
-    if THREAD_STRIDE not in loop.annotations:
-        return loop
-    return ir.substitute(
-        loop.body, {loop.loop_var: thread() // int(loop.annotations[THREAD_STRIDE]) % loop.extent}
-    )
+def is_kind(node: Node, kind: str) -> bool:
+    return isinstance(node, Step) and node.kind == kind

@@ -1,9 +1,9 @@
 """A kernel as a tree of steps, loops and branches: the form that engines and pipelines work on."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeAlias
 
 import tvm
 from tvm import s_tir, tirx
@@ -26,10 +26,36 @@ _LARGEST_DEFINITION = 20_000
 
 
 @dataclass(frozen=True)
-class Step:
-    """One primitive: its call, or after expansion its block."""
+class Primitive:
+    """A primitive before it is read as a `Step`: its call, or after expansion its block."""
 
     stmt: Stmt
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step:
+    """A primitive after scheduling. `kernel/steps.py` has the kinds."""
+
+    kind: ClassVar[str]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    """The names of tiles."""
+    position: tuple[Expr, ...] = ()
+    """The variables for the element that the step's fields describe. They range over `shape`."""
+    shape: tuple[int, ...] = ()
+
+    @property
+    def stmt(self) -> Stmt:
+        """The step as one statement, for finding all that it mentions."""
+        raise NotImplementedError
+
+    def rewritten(self, change: Callable[[Any], Any]) -> "Step":
+        """The step with `change` applied to each of its expressions."""
+        raise NotImplementedError
+
+    def at(self, node: Any, *position: Expr) -> Any:
+        """One of the step's expressions, for another element."""
+        return ir.substitute(node, dict(zip(self.position, map(ir.i32, position), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -63,7 +89,7 @@ class Branch:
     otherwise: list["Node"]
 
 
-Node: TypeAlias = Step | Assign | Loop | Branch
+Node: TypeAlias = Primitive | Step | Assign | Loop | Branch
 
 
 def walk(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -76,8 +102,24 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from walk(node.otherwise)
 
 
-def steps(nodes: Sequence[Node]) -> list[Step]:
-    return [node for node in walk(nodes) if isinstance(node, Step)]
+def with_bodies(node: Node, change: Callable[[list[Node]], list[Node]]) -> Node:
+    """`node` with `change` applied to each list of nodes directly inside it."""
+    if isinstance(node, Branch):
+        return replace(node, body=change(node.body), otherwise=change(node.otherwise))
+    return replace(node, body=change(node.body)) if isinstance(node, Loop) else node
+
+
+def map_nodes(nodes: Sequence[Node], change: Callable[[Node], Node | list[Node]]) -> list[Node]:
+    """Replace every node, children first, by the node or the nodes that `change` gives."""
+    result: list[Node] = []
+    for node in nodes:
+        new = change(with_bodies(node, lambda body: map_nodes(body, change)))
+        result += new if isinstance(new, list) else [new]
+    return result
+
+
+def primitives_in(nodes: Sequence[Node]) -> list[Primitive]:
+    return [node for node in walk(nodes) if isinstance(node, Primitive)]
 
 
 def scalar_code(nodes: Sequence[Node]) -> list[Any]:
@@ -86,8 +128,10 @@ def scalar_code(nodes: Sequence[Node]) -> list[Any]:
     for node in walk(nodes):
         if isinstance(node, Assign):
             found.append(node.stmt)
-        elif not isinstance(node, Step):
-            found += [node.start, node.count] if isinstance(node, Loop) else [node.condition]
+        elif isinstance(node, Loop):
+            found += [node.start, node.count]
+        elif isinstance(node, Branch):
+            found.append(node.condition)
     return found
 
 
@@ -120,7 +164,7 @@ class Kernel:
 
     def calls(self, *ops: Any) -> list[Arguments]:
         """The arguments of each call of these ops, before expansion."""
-        found = [step.stmt.value for step in steps(self.body)]
+        found = [step.stmt.value for step in primitives_in(self.body)]
         return [arguments(call) for call in found if any(ir.is_call(call, op) for op in ops)]
 
     def tiles_in(self, node: Any) -> list[str]:
@@ -231,7 +275,7 @@ def read_body(kernel: Kernel, code: ir.Code) -> list[Node]:
             _check_scalar(kernel, stmt.value)
             nodes.append(Assign(stmt))
         elif _is_step(stmt):
-            nodes.append(Step(stmt))
+            nodes.append(Primitive(stmt))
         elif not (isinstance(stmt, tirx.AllocBuffer) or ir.same(stmt, ir.seq())):
             raise ValueError(
                 "a tile kernel holds tile primitives, scalars, for loops and ifs, "

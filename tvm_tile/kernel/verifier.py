@@ -1,58 +1,195 @@
-"""Refuse a user's primitive that an engine would run wrongly, element by element."""
+"""Check each primitive's block against the step that it declares, and read the step's fields from it.
+
+This is the only code that knows the form of those blocks. Built-in primitives pass through it as any other.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 from tvm import s_tir, tirx
 
 from tvm_tile import ir
-from tvm_tile.engines import Engine, Unsupported
-from tvm_tile.ir import Expr, Stmt
-from tvm_tile.tile.primitives import OPERANDS, READ_ONLY
+from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.tile.blocks import product_step
+from tvm_tile.tile.keys import STEP, TRUSTED, StepKind
+from tvm_tile.tile.primitives import INSIDE, OPERANDS, READ_ONLY
 
-from .tree import Kernel
+from .errors import Unsupported
+from .steps import CopyStep, MapStep, Reduced, ReduceStep, StoreStep
+from .tree import Kernel, Step
 
 
-def check_own_primitive(name: str, nest: Stmt, kernel: Kernel, engine: Engine) -> None:
-    """`nest` is what the primitive means, and `engine` has no schedule for it."""
+class _Mismatch(Exception):
+    """A block is not the step that it declares. The message completes "..., and"."""
 
-    def refuse(reason: str) -> Unsupported:
-        return Unsupported(f"{name} has no schedule on the engine {engine.name!r}, and {reason}")
 
-    target, position = _written(nest) or (None, [])
-    if target is None or kernel.tiles_in(target) != [target.name]:
-        raise refuse("its block is not `tile[i, j] = value` for every element of a tile")
-    written = kernel.tiles[target.name]
-    if written.role in READ_ONLY:
-        raise refuse(f"it writes a {written.role}, which is read-only")
-    for load in ir.collect(nest, ir.Load):
-        if not kernel.tiles_in(load.source):
+@dataclass(frozen=True)
+class _Element:
+    """What a nest of loops does at one position."""
+
+    stmt: Stmt
+    position: tuple[Expr, ...]
+    shape: tuple[int, ...]
+
+
+def read_step(op: Any, nest: Stmt, kernel: Kernel, engine: str, reads_anywhere: bool) -> Step:
+    """The step of a block that `engine` has left to run element by element."""
+    kind = STEP.get(op) or "map"
+    try:
+        if kind == "product":
+            raise _Mismatch("a product needs one")
+        if kind == "store" and not TRUSTED.get(op):
+            raise _Mismatch("no guard keeps its store inside the array; keep it there, and set tt.TRUSTED")
+        form, read = _READERS[kind]
+        element = _element_of(nest)
+        step = read(kernel, element) if element else None
+        if step is None:
+            raise _Mismatch(f"its block is not {form}")
+        _check_reads(kernel, step, reads_anywhere)
+    except _Mismatch as reason:
+        raise Unsupported(f"{op.name} has no schedule on the engine {engine!r}, and {reason}") from None
+    return step
+
+
+def read_product(op: Any, nest: Stmt) -> tuple[bool, bool]:
+    """Whether a product's block transposes its left and its right operand. An engine then replaces it."""
+    element = _element_of(nest)
+    operands = [load.source for load in ir.collect(nest, ir.Load)]
+    if element and len(element.shape) == len(operands) == 3 and all(len(x.shape) == 2 for x in operands):
+        for transposes in product((False, True), repeat=2):
+            if ir.same(element.stmt, product_step(*operands, *transposes, *element.position)):
+                return transposes[0], transposes[1]
+    raise Unsupported(f"{op.name} declares a product, and its block is not `c[i, j] += a[i, k] * b[k, j]`")
+
+
+def _element_of(nest: Stmt) -> _Element | None:
+    """None unless the loops have constant bounds, and visit each position of one block once."""
+    position, shape = [], []
+    while isinstance(nest, tirx.For):
+        extent = ir.constant(nest.extent)
+        if extent is None or not ir.is_zero(nest.min) or nest.step is not None:
+            return None
+        position.append(nest.loop_var)
+        shape.append(extent)
+        nest = nest.body
+    if isinstance(nest, s_tir.SBlockRealize):
+        block = nest.block
+        is_plain = ir.same(list(nest.iter_values), position) and ir.proves(nest.predicate)
+        if not is_plain or block.init is not None or block.match_buffers:
+            return None
+        axes = [axis.var for axis in block.iter_vars]
+        nest = ir.substitute(block.body, dict(zip(axes, position, strict=True)))
+    return _Element(nest, tuple(position), tuple(shape))
+
+
+def _common_fields(kernel: Kernel, element: _Element) -> dict[str, Any]:
+    read = [load.source for load in ir.collect(element.stmt, ir.Load)]
+    written = [store.buffer for store in ir.collect(element.stmt, tirx.BufferStore)]
+    return {
+        "reads": tuple(kernel.tiles_in(read)),
+        "writes": tuple(kernel.tiles_in(written)),
+        "position": element.position,
+        "shape": element.shape,
+    }
+
+
+def _role(kernel: Kernel, buffer: Buffer) -> str | None:
+    return kernel.tiles[buffer.name].role if kernel.tiles_in(buffer) else None
+
+
+def _assigns_a_whole_tile(kernel: Kernel, element: _Element) -> bool:
+    store = element.stmt
+    return (
+        isinstance(store, tirx.BufferStore)
+        and _role(kernel, store.buffer) is not None
+        and ir.same(list(store.indices), list(element.position))
+        and kernel.tiles[store.buffer.name].shape == element.shape
+    )
+
+
+def _read_map(kernel: Kernel, element: _Element) -> Step | None:
+    if not _assigns_a_whole_tile(kernel, element):
+        return None
+    role = _role(kernel, element.stmt.buffer)
+    if role in READ_ONLY:
+        raise _Mismatch(f"it writes a {role}, which is read-only")
+    return MapStep(tile=element.stmt.buffer, value=element.stmt.value, **_common_fields(kernel, element))
+
+
+def _read_copy(kernel: Kernel, element: _Element) -> Step | None:
+    if not _assigns_a_whole_tile(kernel, element) or _role(kernel, element.stmt.buffer) not in READ_ONLY:
+        return None
+    fields = _common_fields(kernel, element)
+    # Only the threads that hold a tile can compute from it.
+    step_class = MapStep if fields["reads"] else CopyStep
+    return step_class(tile=element.stmt.buffer, value=element.stmt.value, **fields)
+
+
+def _read_store(kernel: Kernel, element: _Element) -> Step | None:
+    test = element.stmt
+    if not (isinstance(test, tirx.IfThenElse) and ir.is_call(test.condition, INSIDE)):
+        return None
+    store = test.then_case
+    if test.else_case is not None or not isinstance(store, tirx.BufferStore):
+        return None
+    if store.buffer.scope() != "global":
+        return None
+    target = store.buffer[tuple(store.indices)]
+    fields = _common_fields(kernel, element)
+    return StoreStep(element=target, inside=test.condition, value=store.value, **fields)
+
+
+def _read_reduction(kernel: Kernel, element: _Element) -> Step | None:
+    if len(element.shape) != 2:
+        return None
+    (row, column), body, valid = element.position, element.stmt, None
+    if isinstance(body, tirx.IfThenElse) and body.else_case is None:
+        if not (isinstance(body.condition, tirx.LT) and body.condition.a.same_as(column)):
+            return None
+        body, valid = body.then_case, body.condition.b
+    code = ir.statements(body)
+    count = len(code) // 3
+    if [type(stmt) for stmt in code] != [tirx.Bind] * 2 * count + [tirx.BufferStore] * count:
+        return None
+    parts = []
+    for load, merge, store in zip(code[:count], code[count : 2 * count], code[2 * count :], strict=True):
+        is_element = isinstance(load.value, ir.Load) and _role(kernel, load.value.source) == "BounceTile"
+        is_result = _role(kernel, store.buffer) == "RowWise" and ir.same(list(store.indices), [row])
+        if not (is_element and is_result and store.value.same_as(merge.var)):
+            return None
+        parts.append(Reduced(store.buffer, load.value.source, load.var, merge.value))
+    step = ReduceStep(parts=tuple(parts), valid=valid, **_common_fields(kernel, element))
+    loads = [load.value for load in code[:count]]
+    return step if ir.same(loads, [part.tile[element.position] for part in parts]) else None
+
+
+_READERS: dict[StepKind, tuple[str, Callable[[Kernel, _Element], Step | None]]] = {
+    "map": ("`tile[i, j] = value` for every element of a tile", _read_map),
+    "copy": ("`tile[i, j] = value` for every element of a read-only tile", _read_copy),
+    "store": ("`if tt.inside(...): array[...] = value`", _read_store),
+    "reduction": ("of the form that `tt.reduce_rows` has", _read_reduction),
+}
+"""For each kind, the form of its block in words, and what reads that form."""
+
+
+def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool) -> None:
+    """A GPU's thread holds only its own elements of a tile, and no engine orders a step's own elements."""
+    for load in ir.collect(step.stmt, ir.Load):
+        if load.source.name not in step.reads or load.source.scope() == "global":
             continue
         tile = kernel.tiles[load.source.name]
         rank = len(tile.shape)
-        is_own = tile.shape == written.shape[:rank] and ir.same(list(load.indices), position[:rank])
-        if tile is written and not is_own:
-            raise refuse("it reads other elements of the tile that it writes; write a second tile")
-        if engine.pipeline == "host" or tile.role == "Staged":
+        is_own = tile.shape == step.shape[:rank] and ir.same(list(load.indices), list(step.position[:rank]))
+        if load.source.name in step.writes and not is_own:
+            raise _Mismatch("it reads other elements of the tile that it writes; write a second tile")
+        if reads_anywhere or tile.role == "Staged":
             continue
         if tile.role in OPERANDS:
-            raise refuse(f"it reads a {tile.role}, which only a product can")
+            raise _Mismatch(f"it reads a {tile.role}, which only a product can")
         if not is_own:
-            raise refuse(
+            raise _Mismatch(
                 f"it reads elements of a {tile.role} that other threads hold; read a tile of the same shape "
                 "at [i, j], a RowWise at [i], or a Staged tile anywhere"
             )
-
-
-def _written(nest: Stmt) -> tuple[ir.Buffer, list[Expr]] | None:
-    """The buffer that a nest of loops assigns each element of once, and the variables that index it."""
-    counters, shape = [], []
-    while isinstance(nest, tirx.For) and ir.is_zero(nest.min) and nest.step is None:
-        counters.append(nest.loop_var)
-        shape.append(ir.constant(nest.extent))
-        nest = nest.body
-    if isinstance(nest, s_tir.SBlockRealize):
-        is_plain = ir.same(list(nest.iter_values), counters) and ir.proves(nest.predicate)
-        if not is_plain or nest.block.init is not None:
-            return None
-        counters, nest = [axis.var for axis in nest.block.iter_vars], nest.block.body
-    if not (isinstance(nest, tirx.BufferStore) and ir.same(list(nest.indices), counters)):
-        return None
-    return (nest.buffer, counters) if list(map(ir.constant, nest.buffer.shape)) == shape else None

@@ -19,7 +19,7 @@ from tvm_tile.tile.sharing import LET
 
 from . import read_bounds
 from .overflow import Overflow
-from .tree import Assign, Branch, Kernel, Loop, Node, Step, resolve, scalar_code, steps
+from .tree import Assign, Branch, Kernel, Loop, Node, Primitive, primitives_in, resolve, scalar_code
 
 
 def guard_windows(kernel: Kernel, on_host: bool) -> None:
@@ -28,7 +28,7 @@ def guard_windows(kernel: Kernel, on_host: bool) -> None:
     A window itself tests only the far ends of its rows and columns. What the loops' bounds prove is free.
     """
     guard = _Guard(kernel, on_host)
-    code = [[each.stmt for each in steps(kernel.body)], scalar_code(kernel.body)]
+    code = [[each.stmt for each in primitives_in(kernel.body)], scalar_code(kernel.body)]
     arrays = {load.source for load in ir.array_reads(code)}
     for size in {size for array in arrays for size in array.shape if isinstance(size, ir.Var)}:
         # The launch checks the upper bound, and runs no block if the grid is empty.
@@ -63,8 +63,8 @@ class _Guard:
 
     def node(self, node: Node) -> Node:
         match node:
-            case Step(stmt):
-                return Step(tirx.Evaluate(self.step(stmt.value)))
+            case Primitive(stmt):
+                return Primitive(tirx.Evaluate(self.step(stmt.value)))
             case Assign(stmt):
                 return self.assignment(stmt)
             case Loop():
@@ -79,6 +79,7 @@ class _Guard:
                 with self.assuming(tirx.Not(condition)):
                     otherwise = [self.node(each) for each in otherwise]
                 return Branch(self.value(condition), body, otherwise)
+        raise AssertionError(f"a {type(node).__name__} comes only after scheduling")
 
     def assignment(self, store: ir.Stmt) -> Node:
         element = store.buffer[tuple(self.value(self.overflow.exact(each)) for each in store.indices)]

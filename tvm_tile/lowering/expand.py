@@ -10,14 +10,19 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
 from tvm_tile.kernel.read_bounds import guard_lets, guard_primitive
-from tvm_tile.kernel.tree import OP, Assign, Branch, Kernel, Loop, Node, Step, read_kernel
+from tvm_tile.kernel.tree import OP, Assign, Branch, Kernel, Loop, Node, Primitive, read_kernel
+from tvm_tile.kernel.verifier import read_product
 from tvm_tile.ops import arguments, call
 from tvm_tile.tile.integers import define_integers
-from tvm_tile.tile.keys import DESCRIBE, EXPAND
+from tvm_tile.tile.keys import DESCRIBE, EXPAND, STEP, TRUSTED
 from tvm_tile.tile.primitives import LAUNCH
 
+DESCRIBED = "tt.described"
+"""The attribute of a function that `describe` has made. Its trusted parts can no longer be told apart."""
 GRID = "tt.grid"
 """The annotation of a kernel's outermost loop. Its value names the kernel's block."""
+TRANSPOSES = "tt.transposes"
+"""The annotation of a product's block: whether it transposes its left and its right operand."""
 
 
 def uses_tiles(func: Any) -> bool:
@@ -29,9 +34,14 @@ def uses_tiles(func: Any) -> bool:
     return any(op.same_as(LAUNCH) or DESCRIBE.get(op) or EXPAND.get(op) for op in ops)
 
 
-def describe(body: Stmt, target: Any) -> Stmt:
-    """`body` with each call of an op that has a description replaced by it."""
+def describe(func: Any, target: Any) -> Any:
+    """`func` with its integer arithmetic defined, and each whole op replaced by its description."""
+    if func.attrs and DESCRIBED in func.attrs:
+        return func
+    return func.with_body(_describe(define_integers(func.body), target)).with_attr(DESCRIBED, True)
 
+
+def _describe(body: Stmt, target: Any) -> Stmt:
     def replace(stmt: Stmt) -> Stmt:
         is_op = isinstance(stmt.value, ir.Call) and isinstance(stmt.value.op, tvm.ir.Op)
         write = DESCRIBE.get(stmt.value.op) if is_op else None
@@ -40,11 +50,11 @@ def describe(body: Stmt, target: Any) -> Stmt:
         with ir.IRBuilder() as builder, ir.builder.prim_func(s_tir=True):
             write(arguments(stmt.value), target)
         written = builder.get().body
-        if stmt.value.op.name.startswith("tt."):  # The built-in ops clamp their own origins.
+        if TRUSTED.get(stmt.value.op):
             written = ir.replace_calls(written, LAUNCH, _trusted)
         else:
             written = define_integers(written)
-        return describe(written, target)
+        return _describe(written, target)
 
     return ir.rewrite(body, tirx.Evaluate, replace)
 
@@ -116,16 +126,17 @@ def expand(kernel: Kernel, name: str, loop_vars: set[Expr]) -> tuple[Stmt, dict[
                 return node.statement([code(each) for each in node.body])
             case Branch(condition, body, otherwise):
                 return ir.when(condition, [code(each) for each in body], [code(each) for each in otherwise])
-            case Step(stmt):
+            case Primitive(stmt):
                 op = stmt.value.op
                 meaning = EXPAND.get(op)
                 assert meaning is not None
                 label = f"{name}.{next(numbers)}.{op.name.split('.')[-1]}"
                 calls[label] = stmt.value
                 nest = meaning(arguments(safe(stmt.value)))
-                if not (op.name.startswith("tt.") or kernel.options.trusted):
+                if not (TRUSTED.get(op) or kernel.options.trusted):
                     nest = guard_primitive(kernel, stmt.value, nest)
-                return _wrap(nest, label, op.name, loop_vars)
+                return _wrap(nest, label, op, loop_vars)
+        raise AssertionError(f"a {type(node).__name__} comes only after scheduling")
 
     body = ir.seq([tirx.AllocBuffer(each) for each in kernel.scalars], [code(node) for node in kernel.body])
     own = [tile.buffer for tile in kernel.tiles.values()]
@@ -145,7 +156,7 @@ def _regions(body: Stmt, private: set[Any]) -> tuple[list[Any], list[Any]]:
     return [ir.whole(b) for b in read if b not in private], [ir.whole(b) for b in written if b not in private]
 
 
-def _wrap(nest: Stmt, label: str, op_name: str, loop_vars: set[Expr]) -> Stmt:
+def _wrap(nest: Stmt, label: str, op: Any, loop_vars: set[Expr]) -> Stmt:
     """Put a step in a block of its own, so that scheduling it moves nothing else."""
     outer = [var for var in dict.fromkeys(ir.collect(nest, ir.Var)) if var in loop_vars]
     inner = [ir.Var("v" + var.name, var.ty) for var in outer]
@@ -153,6 +164,9 @@ def _wrap(nest: Stmt, label: str, op_name: str, loop_vars: set[Expr]) -> Stmt:
     axes = [
         tirx.IterVar(domain, var, tirx.IterVar.Opaque) for domain, var in zip(domains, inner, strict=True)
     ]
+    annotations: dict[str, Any] = {OP: op.name}
+    if STEP.get(op) == "product":  # Its block will not outlast scheduling.
+        annotations[TRANSPOSES] = [int(flag) for flag in read_product(op, nest)]
     nest = ir.substitute(nest, dict(zip(outer, inner, strict=True)))
-    block = s_tir.SBlock(axes, *_regions(nest, set()), label, nest, annotations={OP: op_name})
+    block = s_tir.SBlock(axes, *_regions(nest, set()), label, nest, annotations=annotations)
     return s_tir.SBlockRealize(outer, True, block)

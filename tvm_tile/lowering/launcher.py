@@ -1,31 +1,24 @@
 """The host code around a kernel: it checks the sizes, picks a variant and launches it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines import Unsupported
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import Launch
-from tvm_tile.engines.cpu.host_pipeline import lower as lower_for_cpu
-from tvm_tile.engines.cuda import async_copy
-from tvm_tile.engines.cuda.hopper import warp_roles
-from tvm_tile.engines.cuda.running import defer_sums
+from tvm_tile.engines.engine import Arranged, Variant
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
-from tvm_tile.kernel.steps import open_body, works
-from tvm_tile.kernel.tree import read_body, scalar_code
+from tvm_tile.kernel.steps import CopyStep, steps_in
 from tvm_tile.ops import op_attr
 from tvm_tile.tile.primitives import EDGE, FILLED, INSIDE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
 from tvm_tile.toolchain.archs import limits
 
-from .schedule import Planned
+from .read_steps import read_steps
 
 UNALIGNED = "tt.unaligned"
 """A function attribute: the names of the arrays that may be unaligned. The caller vouches for the rest,
@@ -44,47 +37,28 @@ class Launcher:
     """The function's buffers that the kernel writes, and those that it reads or writes."""
 
 
-def make_launcher(planned: Planned, nest: Stmt, func: Any, target: Any) -> Launcher:
+def make_launcher(arranged: Arranged, nest: Stmt, func: Any, target: Any) -> Launcher:
     """Lower the scheduled loops `nest` of one of `func`'s kernels."""
-    axes = []
+    kernel = arranged.engine.prepare(read_steps(arranged.kernel, arranged.engine, nest))
+    arranged = replace(arranged, kernel=kernel)
     while isinstance(nest, tirx.For):
-        axes.append(nest)
         nest = nest.body
-    assert isinstance(nest, s_tir.SBlockRealize)
-    scalars = [
-        alloc.buffer for alloc in ir.statements(nest.block.body) if isinstance(alloc, tirx.AllocBuffer)
-    ]
-    kernel = replace(
-        planned.kernel,
-        axes=[each.loop_var for each in axes],
-        extents=[each.extent for each in axes],
-        scalars=scalars,
-    )
-    kernel.body = open_body(kernel, read_body(kernel, nest.block.body))
-    if planned.engine.pipeline != "host":
-        kernel.body = defer_sums(kernel)
-    planned = replace(planned, kernel=kernel)
 
     used = [region.source for region in (*nest.block.reads, *nest.block.writes)]
     used += [load.source for load in ir.collect(kernel.extents, ir.Load)]
     arrays = [each for each in dict.fromkeys(used) if each.scope() == "global"]
     roots = _roots(func, arrays)
-    _check_overlap(planned, nest.block, roots)
+    _check_overlap(arranged, nest.block, roots)
     pointers: dict[Buffer, Expr] = {}
     fresh = {
         each for each in arrays if roots[each] not in set(func.params) and ir.constant(each.elem_offset) == 0
     }
     listed = func.attrs.get(UNALIGNED) if func.attrs else None
-    skeletons: dict[str, Callable[[Planned, Arrays], Launch]] = {
-        "cp.async": partial(async_copy.lower, target=target),
-        "tma": warp_roles.lower,
-        "host": lower_for_cpu,
-    }
 
     def variant(aligned: bool) -> tuple[Code, Expr]:
         view = Arrays(pointers, fresh, lambda array: aligned and roots[array].name not in (listed or ()))
-        launch = skeletons[planned.engine.pipeline](planned, view)
-        _check_shared(planned, launch, target)
+        launch = arranged.engine.pipeline(arranged, view, target)
+        _check_shared(arranged, launch, target)
         return [launch.host, launch.code], ir.all_of(
             each for group in view.assumed.values() for each in group
         )
@@ -95,7 +69,7 @@ def make_launcher(planned: Planned, nest: Stmt, func: Any, target: Any) -> Launc
     elif not ir.proves(holds):
         code = ir.when(holds, code, variant(aligned=False)[0])
 
-    blocks = prod(map(ir.i64, kernel.extents)) * planned.arrangement.cluster
+    blocks = prod(map(ir.i64, kernel.extents)) * arranged.arrangement.cluster
     sizes = [blocks, *(ir.i64(extent) for array in arrays for extent in array.shape)]
     fits = ir.all_of(size <= MAX_EXTENT for size in sizes)
     has_blocks = ir.all_of(extent > 0 for extent in kernel.extents)
@@ -129,28 +103,21 @@ def _roots(func: Any, arrays: list[Buffer]) -> dict[Buffer, Buffer]:
     return roots
 
 
-def _check_overlap(planned: Planned, block: Any, roots: dict[Buffer, Buffer]) -> None:
+def _check_overlap(arranged: Arranged, block: Any, roots: dict[Buffer, Buffer]) -> None:
     written = {region.source for region in block.writes}
-    if planned.engine.pipeline == "tma":  # The producer works scalars out too, and waits for no store.
-        for load in ir.array_reads(scalar_code(planned.kernel.body)):
-            if load.source in written:
-                raise Unsupported(
-                    f"on {planned.engine.name}, a kernel cannot store to {roots[load.source].name!r} "
-                    "and read a scalar from it"
-                )
-    for work in works(planned.kernel.body):
-        for load in ir.collect(work.stmt, ir.Load) if work.kind == "copy" else ():
+    for step in steps_in(arranged.kernel.body):
+        for load in ir.array_reads(step.value) if isinstance(step, CopyStep) else ():
             if load.source in written:
                 raise ValueError(
                     f"a kernel cannot store to {roots[load.source].name!r} and load an operand from it"
                 )
 
 
-def _check_shared(planned: Planned, launch: Launch, target: Any) -> None:
+def _check_shared(arranged: Arranged, launch: Variant, target: Any) -> None:
     if launch.shared_bytes and launch.shared_bytes > (most := limits(str(target.arch)).shared_per_block):
         raise Unsupported(
-            f"kernel {planned.kernel.options.name!r} needs {launch.shared_bytes} bytes of shared memory, and "
-            f"{target.arch} has {most}; use smaller tiles or fewer stages"
+            f"kernel {arranged.kernel.options.name!r} needs {launch.shared_bytes} bytes of shared memory, "
+            f"and {target.arch} has {most}; use smaller tiles or fewer stages"
         )
 
 

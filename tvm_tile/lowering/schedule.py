@@ -1,37 +1,22 @@
 """Schedule a function's tile kernels onto their engines."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
 from tvm_tile import ir
-from tvm_tile.engines import SCHEDULE, Arrangement, Engine, choose
-from tvm_tile.ir import Expr, Stmt
+from tvm_tile.engines import SCHEDULE, Arranged, Arrangement, Engine, choose
+from tvm_tile.ir import Stmt
 from tvm_tile.kernel.tree import Kernel
-from tvm_tile.kernel.verifier import check_own_primitive
 from tvm_tile.kernel.window_bounds import guard_windows
 from tvm_tile.ops import arguments
-from tvm_tile.tile.integers import define_integers
 from tvm_tile.tile.primitives import PRODUCT
 
 from .expand import GRID, describe, expand, join_sizes, replace_kernels
 
 TENSORIZED = "tt.tensorized"
 """The annotation of a step's block once an engine has scheduled it."""
-BUILT_IN = "tt.built_in"
-"""The attribute of a function that holds only built-in ops, which keep their own integers in range."""
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A kernel with its engine's choices."""
-
-    kernel: Kernel
-    engine: Engine
-    arrangement: Arrangement
-    calls: dict[str, Expr]
 
 
 def schedule(func: Any, target: Any) -> Any:
@@ -41,17 +26,16 @@ def schedule(func: Any, target: Any) -> Any:
     return schedule_kernels(func, tvm.target.Target(target))[0]
 
 
-def schedule_kernels(func: Any, target: Any) -> tuple[Any, dict[str, Planned]]:
+def schedule_kernels(func: Any, target: Any) -> tuple[Any, dict[str, Arranged]]:
     """The schedule, and each kernel by the name of its block."""
     for unused in set(func.params) - set(ir.collect(func.body, ir.Var)):
         # TVM's parser gives all such parameters the last one's name, and its place in the body.
         if sum(param.name == unused.name for param in func.params) > 1 and tirx.is_buffer_var(unused):
             raise ValueError("two parameters share one T.Buffer annotation; write it out for each")
-    body = func.body if func.attrs and BUILT_IN in func.attrs else define_integers(func.body)
-    func = join_sizes(func.with_body(describe(body, target)))
+    func = join_sizes(describe(func, target))
     body = func.body
     loop_vars = {loop.loop_var for loop in ir.collect(body, tirx.For)}
-    kernels: dict[str, Planned] = {}
+    kernels: dict[str, Arranged] = {}
 
     def plan(kernel: Kernel) -> Stmt:
         def attempt(engine: Engine) -> tuple[Engine, Arrangement]:
@@ -67,7 +51,7 @@ def schedule_kernels(func: Any, target: Any) -> tuple[Any, dict[str, Planned]]:
         name = ir.identifier(kernel.options.name)
         name += f"_{len(kernels)}" * (name in kernels)
         nest, calls = expand(kernel, name, loop_vars)
-        kernels[name] = Planned(kernel, engine, arrangement, calls)
+        kernels[name] = Arranged(kernel, engine, arrangement, calls)
         return nest
 
     body = replace_kernels(body, plan)
@@ -76,8 +60,8 @@ def schedule_kernels(func: Any, target: Any) -> tuple[Any, dict[str, Planned]]:
     if target.kind.name == "cuda":
         _check_host(body.block.body)
     sch = s_tir.Schedule(func.with_body(body))
-    for planned in kernels.values():
-        _apply(sch, planned)
+    for arranged in kernels.values():
+        _apply(sch, arranged)
     return sch, kernels
 
 
@@ -97,19 +81,17 @@ def _check_host(code: ir.Code) -> None:
             raise ValueError(f"{load.source.name!r} is on the GPU, so read it inside tt.grid, not before it")
 
 
-def _apply(sch: Any, planned: Planned) -> None:
-    steps = {label: sch.get_sblock(label) for label in planned.calls}
+def _apply(sch: Any, arranged: Arranged) -> None:
+    steps = {label: sch.get_sblock(label) for label in arranged.calls}
     for step in steps.values():
         for index, region in enumerate(sch.get(step).writes):
-            storage = planned.arrangement.storage.get(region.source.name)
+            storage = arranged.arrangement.storage.get(region.source.name)
             if storage and region.source.scope() == "local" != storage.scope:
                 sch.set_scope(step, index, storage.scope)
                 renamed = sch.get(step).writes[index].source.name
-                planned.arrangement.storage[renamed] = storage
-                planned.kernel.tiles[renamed] = planned.kernel.tiles[region.source.name]
-    for label, call in planned.calls.items():
-        rule = SCHEDULE(planned.engine.name).get(call.op)
-        if rule and rule(sch, sch.get_child_blocks(steps[label])[0], arguments(call), planned.arrangement):
+                arranged.arrangement.storage[renamed] = storage
+                arranged.kernel.tiles[renamed] = arranged.kernel.tiles[region.source.name]
+    for label, call in arranged.calls.items():
+        rule = SCHEDULE(arranged.engine.name).get(call.op)
+        if rule and rule(sch, sch.get_child_blocks(steps[label])[0], arguments(call), arranged.arrangement):
             sch.annotate(steps[label], TENSORIZED, 1)
-        elif not call.op.name.startswith("tt."):
-            check_own_primitive(call.op.name, sch.get(steps[label]).body, planned.kernel, planned.engine)

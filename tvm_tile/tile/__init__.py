@@ -1,7 +1,7 @@
 """The tile primitives, from which kernels are written."""
 
 from . import script
-from .keys import DESCRIBE, EXPAND
+from .keys import DESCRIBE, EXPAND, STEP, TRUSTED
 from .loops import edge, grid, pipeline, scalar
 from .reduce_range import ReduceRange
 from .sources import Filled, Strided
@@ -10,6 +10,8 @@ from .tiles import BounceTile, Key, Query, RowWise, Staged, Tile, Value, reduce_
 __all__ = [
     "DESCRIBE",
     "EXPAND",
+    "STEP",
+    "TRUSTED",
     "BounceTile",
     "Filled",
     "Key",

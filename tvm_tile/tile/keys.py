@@ -1,6 +1,6 @@
 """The typed attributes that give an op its meaning."""
 
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tvm_tile.ir import Stmt
 from tvm_tile.ops import Arguments, AttrKey
@@ -20,3 +20,12 @@ class Describe(Protocol):
 
 EXPAND = AttrKey("tt.expand", Expand)
 DESCRIBE = AttrKey("tt.describe", Describe)
+
+StepKind = Literal["map", "copy", "store", "reduction", "product"]
+STEP: AttrKey[StepKind] = AttrKey("tt.step", StepKind)  # type: ignore[arg-type]
+"""The kind of step that a primitive's block is. It is a map by default."""
+
+TRUSTED = AttrKey("tt.trusted", bool)
+"""The op's description, block or lowering stays inside its arrays, and its integers never overflow.
+
+It then gets no guards, and its arithmetic is left as it is written."""

@@ -15,7 +15,7 @@ from tvm_tile.ops import Arguments, CallEffectKind, OpDef, call, op_attr
 
 from .blocks import block, load_block, product_block, shape_of
 from .effects import refuse_effects
-from .keys import EXPAND
+from .keys import EXPAND, STEP, TRUSTED, Expand, StepKind
 from .numbers import check_functions
 
 OPERANDS = ("Query", "Key", "Value")
@@ -37,7 +37,12 @@ def role_of(buffer: Buffer) -> str | None:
 
 
 def pure(name: str, doc: str) -> OpDef:
-    return OpDef(name, doc).set_attr(op_attr.TCallEffectKind, CallEffectKind.PURE)
+    return OpDef(name, doc).set_attr(op_attr.TCallEffectKind, CallEffectKind.PURE).set_attr(TRUSTED, True)
+
+
+def primitive(name: str, doc: str, step: StepKind, expand: Expand) -> OpDef:
+    """A built-in primitive. Its block only applies its arguments, which the kernel's guards have seen."""
+    return OpDef(name, doc).set_attr(STEP, step).set_attr(EXPAND, expand).set_attr(TRUSTED, True)
 
 
 ROW = pure("tt.row", "The row of the element that a value describes.").returns("int32").op()
@@ -126,12 +131,12 @@ def _check_load(roles: tuple[str, ...], args: Arguments) -> None:
 
 
 def _loader(name: str, doc: str, *roles: str) -> Any:
+    step: StepKind = "copy" if roles[0] in READ_ONLY else "map"
     return (
-        OpDef(name, doc)
+        primitive(name, doc, step, lambda args: load_block(args.tile, partial(at, args.value)))
         .arg("tile", "buffer")
         .arg("value")
         .validate(partial(_check_load, roles))
-        .set_attr(EXPAND, lambda args: load_block(args.tile, partial(at, args.value)))
         .op()
     )
 
@@ -172,12 +177,11 @@ def _store_block(args: Arguments) -> Stmt:
 
 
 STORE = (
-    OpDef("tt.store", "Write a value, laid out like `tile`, through a window.")
+    primitive("tt.store", "Write a value, laid out like `tile`, through a window.", "store", _store_block)
     .arg("tile", "buffer")
     .arg("target")
     .arg("value")
     .validate(_check_store)
-    .set_attr(EXPAND, _store_block)
     .op()
 )
 
@@ -203,14 +207,13 @@ def _check_product(args: Arguments) -> None:
 
 
 PRODUCT = (
-    OpDef("tt.product", "c += a @ b")
+    primitive("tt.product", "c += a @ b", "product", lambda args: product_block(**vars(args)))
     .arg("c", "buffer")
     .arg("a", "buffer")
     .arg("b", "buffer")
     .option("transpose_a", bool)
     .option("transpose_b", bool)
     .validate(_check_product)
-    .set_attr(EXPAND, lambda args: product_block(**vars(args)))
     .op()
 )
 
@@ -249,14 +252,16 @@ def _reduce_rows_block(args: Arguments) -> Stmt:
 
 
 REDUCE_ROWS = (
-    OpDef(
-        "tt.reduce_rows", "Merge each row of tiles into RowWise values. Takes (rows, tile, merged) triples."
+    primitive(
+        "tt.reduce_rows",
+        "Merge each row of tiles into RowWise values. Takes (rows, tile, merged) triples.",
+        "reduction",
+        _reduce_rows_block,
     )
     .arg("valid", dtype="int32")
     .variadic("parts", "any")
     .returns("void")
     .validate(_check_reduce_rows)
-    .set_attr(EXPAND, _reduce_rows_block)
     .op()
 )
 

@@ -14,6 +14,7 @@ from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.ops import call, op_attr
 
 from . import graph
+from .keys import STEP
 from .primitives import STORE, pure, role_of
 from .sharing import LET
 
@@ -123,6 +124,11 @@ def written(stmt: Stmt) -> set[Buffer]:
     for step in (each.value for each in ir.collect(stmt, tirx.Evaluate) if isinstance(each.value, ir.Call)):
         if ir.is_call(step, STORE):
             found.add(step.args[1].args[0].source)
-        elif not str(graph.op_name(step)).startswith("tt."):
+        elif not _writes_only_tiles(step.op):
             found.update(filter(tirx.is_buffer_var, ir.collect(step, ir.Var)))
     return found
+
+
+def _writes_only_tiles(op: Expr) -> bool:
+    """A primitive that declares no step may have a schedule that writes whatever it is given."""
+    return isinstance(op, tvm.ir.Op) and STEP.get(op) not in (None, "store")

@@ -4,13 +4,25 @@ from math import gcd
 from typing import Any
 
 from tvm_tile import ir
-from tvm_tile.engines.engine import FLOAT8, HALVES, SCHEDULE, Arrangement, Engine, Unsupported, product_of
+from tvm_tile.engines.addressing import Arrays
+from tvm_tile.engines.engine import (
+    FLOAT8,
+    HALVES,
+    SCHEDULE,
+    Arranged,
+    Arrangement,
+    Engine,
+    Unsupported,
+    Variant,
+    product_of,
+)
 from tvm_tile.engines.operand_rewrites import inline_staged
 from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
 
+from .host_pipeline import lower
 from .isa import isa_of
 from .microkernel import Microkernel
 from .operand_layouts import contiguous_axis, lay_out_operands, operands_of
@@ -23,7 +35,7 @@ MOST_TILE_BYTES = 64 * 2**20
 
 class Cpu(Engine):
     name = "cpu"
-    pipeline = "host"
+    reads_anywhere = True
     dtypes = ("float32", "float64", *HALVES, *FLOAT8, "int8")
 
     def check(self, target: Any, dtype: str | None, precision: str) -> None:
@@ -31,6 +43,9 @@ class Cpu(Engine):
             raise Unsupported(f"it needs the target 'llvm', not {target.kind.name!r}")
         if dtype is not None and dtype not in self.dtypes:
             raise Unsupported(f"it multiplies {', '.join(self.dtypes)}, not {dtype}")
+
+    def pipeline(self, arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
+        return lower(arranged, arrays)
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
         inline_staged(kernel)

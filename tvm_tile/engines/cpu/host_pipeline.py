@@ -9,11 +9,11 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
 from tvm_tile.engines.assertions import raising
-from tvm_tile.engines.control_flow import Launch, at_block, block_count, control
+from tvm_tile.engines.control_flow import at_block, block_count, control
+from tvm_tile.engines.engine import Arranged, Variant
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work, works
 from tvm_tile.kernel.tree import Assign, Branch, Loop, Node
-from tvm_tile.lowering.schedule import Planned
 
 from . import packing
 from .fused_loops import FusedLoop
@@ -28,15 +28,15 @@ from .tile_layout import CpuArrangement
 from .vector.vectorizer import Vectorizer
 
 
-def lower(planned: Planned, arrays: Arrays) -> Launch:
-    kernel, arrangement = planned.kernel, planned.arrangement
+def lower(arranged: Arranged, arrays: Arrays) -> Variant:
+    kernel, arrangement = arranged.kernel, arranged.arrangement
     assert isinstance(arrangement, CpuArrangement)
     memory = Memory(kernel, arrangement, arrays)
     kernel = replace(kernel, body=unvectorize(memory, kernel, kernel.body))
-    live = LiveExtents(replace(planned, kernel=kernel), memory)
+    live = LiveExtents(replace(arranged, kernel=kernel), memory)
     start = live.at_start()
     body = ir.seq(start, _Block(memory, live, works(kernel.body)).code(kernel.body, runs_once=True))
-    return Launch(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
+    return Variant(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
 
 
 def _without(steps: Sequence[Work], others: Sequence[Work]) -> list[Work]:

@@ -1,7 +1,6 @@
 """A second version of some steps' code, for the blocks whose windows reach past no edge."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import tvm
 from tvm import tirx
@@ -56,7 +55,7 @@ def with_interior(
             conditions.extend(lanes.value(limit) >= least for limit, least in zip(limits, needs, strict=True))
             return tirx.const(True)
 
-        return replace(work, stmt=ir.replace_calls(work.stmt, INSIDE, drop))
+        return work.rewritten(lambda value: ir.replace_calls(value, INSIDE, drop))
 
     interior = [without_tests(work) for work in works]
     if not conditions:

@@ -7,10 +7,10 @@ from functools import reduce
 from tvm import tirx
 
 from tvm_tile import ir
+from tvm_tile.engines.engine import Arranged
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work, works
 from tvm_tile.kernel.tree import Loop, Node, resolve, walk
-from tvm_tile.lowering.schedule import Planned
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
 
@@ -37,8 +37,8 @@ class _Axis:
 
 
 class LiveExtents:
-    def __init__(self, planned: Planned, memory: Memory) -> None:
-        self.kernel, self.memory = planned.kernel, memory
+    def __init__(self, arranged: Arranged, memory: Memory) -> None:
+        self.kernel, self.memory = arranged.kernel, memory
         self._axes: dict[Hashable, _Axis] = {}
         self._works = works(self.kernel.body)
         self._definitions = self.kernel.definitions()
@@ -49,7 +49,7 @@ class LiveExtents:
             if work.kind == "tensorized":
                 for name in (*work.reads, *work.writes):
                     self._join((name, 0)).is_whole = self._join((name, 1)).is_whole = True
-        for args in (arguments(call) for call in planned.calls.values() if ir.is_call(call, PRODUCT)):
+        for args in (arguments(call) for call in arranged.calls.values() if ir.is_call(call, PRODUCT)):
             a, b, c = args.a.name, args.b.name, args.c.name
             self._join((c, 0), (a, int(args.transpose_a)))
             self._join((c, 1), (b, int(not args.transpose_b)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, steps, walk
+from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, primitives_in, walk
 from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
@@ -68,7 +68,7 @@ class _Operands:
     def _only_products_read(self) -> bool:
         """A user's own primitive may read an operand, and must then find its elements."""
         known = [primitives.PRODUCT, *primitives.DECLARE.values()]
-        statements = [step.stmt for step in steps(self.kernel.body)]
+        statements = [step.stmt for step in primitives_in(self.kernel.body)]
         others = [stmt for stmt in statements if not any(ir.is_call_of(stmt, op) for op in known)]
         return self.uses.keys().isdisjoint(self.kernel.tiles_in(others))
 
@@ -161,7 +161,7 @@ def _lines_at_once(result_shape: tuple[int, ...], in_dots: bool, dtype: str) -> 
 
 def _is_used_at_once(kernel: Kernel, name: str) -> bool:
     """Whether an operand reads no tile, and no scalar or loop moves on between its load and its products."""
-    users = [step for step in steps(kernel.body) if name in kernel.tiles_in(step.stmt)]
+    users = [step for step in primitives_in(kernel.body) if name in kernel.tiles_in(step.stmt)]
     if kernel.tiles_in(users[0].stmt) != [name]:
         return False
     bodies = [kernel.body, *(node.body for node in walk(kernel.body) if isinstance(node, Loop | Branch))]

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import TensorizedStep, Work
 from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node
 from tvm_tile.tile.primitives import READ_ONLY
 
@@ -36,7 +36,7 @@ def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]
         nest = node.stmt
         for var, extent in reversed(list(zip(node.position, node.shape, strict=True))):
             nest = tirx.For(var, ir.i32(0), ir.i32(extent), tirx.ForKind.SERIAL, nest)
-        return Work(nest, "tensorized", node.reads, node.writes)
+        return TensorizedStep(code=nest, reads=node.reads, writes=node.writes)
 
     return [changed(node) for node in nodes]
 

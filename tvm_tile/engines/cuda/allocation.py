@@ -8,9 +8,9 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines import Arrangement
 from tvm_tile.engines import instructions as ops
 from tvm_tile.engines.addressing import Arrays, Window
+from tvm_tile.engines.engine import Arrangement
 from tvm_tile.engines.storage import Fragments, Registers, Shared
 from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.kernel.steps import Work

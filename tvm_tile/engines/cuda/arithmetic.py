@@ -11,6 +11,7 @@ from tvm_tile.ir import Expr
 from tvm_tile.ops import op_attr
 from tvm_tile.tile import fast
 from tvm_tile.tile.integers import ARITHMETIC, COMPARISONS, INTEGER, WRAP, define_integers
+from tvm_tile.tile.keys import TRUSTED
 from tvm_tile.tile.numbers import is_real_function, nearest
 
 from . import device_functions as cuda
@@ -127,4 +128,4 @@ def lowering_of(call: Expr, target: str) -> Expr | None:
     lowered = lowering(call) if lowering else call
     if lowered.same_as(call):
         return None
-    return lowered if call.op.name.startswith("tt.") else define_integers(lowered)
+    return lowered if TRUSTED.get(call.op) else define_integers(lowered)

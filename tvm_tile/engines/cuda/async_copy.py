@@ -10,13 +10,12 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import Launch, at_block, block_count, control, cuda_kernel, iterate
-from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.control_flow import at_block, block_count, control, cuda_kernel, iterate
+from tvm_tile.engines.engine import Arranged, CudaEngine, Variant
 from tvm_tile.engines.instructions import sync_block, thread
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import Work, is_kind, touched
 from tvm_tile.kernel.tree import Assign, Loop, Node, resolve, walk
-from tvm_tile.lowering.schedule import Planned
 from tvm_tile.toolchain.archs import capability
 
 from . import dependent_launch
@@ -26,19 +25,19 @@ from .copies import Copy, commit, wait
 from .emitters import compute
 
 
-def lower(planned: Planned, arrays: Arrays, target: Any) -> Launch:
-    assert isinstance(planned.engine, CudaEngine)
-    kernel, memory = planned.kernel, Memory(planned.kernel, planned.arrangement, arrays)
+def lower(arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
+    assert isinstance(arranged.engine, CudaEngine)
+    kernel, memory = arranged.kernel, Memory(arranged.kernel, arranged.arrangement, arrays)
     block = ir.Var("block", "int32")
-    pipeline = _Pipeline(memory, planned.engine, is_async=capability(str(target.arch)) >= 80)
-    blocks = planned.arrangement.cluster
+    pipeline = _Pipeline(memory, arranged.engine, is_async=capability(str(target.arch)) >= 80)
+    blocks = arranged.arrangement.cluster
     body = at_block(kernel, block // blocks, pipeline.code(kernel.body, repeated=False))
     if dependent_launch.is_available(target):
         body = dependent_launch.wait_for_earlier_kernels(), body
     if pipeline.cluster:
         body = pipeline.cluster.start(), body, pipeline.cluster.join()
-    code = cuda_kernel(memory, block, block_count(kernel) * blocks, planned.arrangement.threads, body)
-    return Launch(code, shared_bytes=memory.shared_bytes)
+    code = cuda_kernel(memory, block, block_count(kernel) * blocks, arranged.arrangement.threads, body)
+    return Variant(code, shared_bytes=memory.shared_bytes)
 
 
 class _Pipeline:

@@ -9,17 +9,18 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
-from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Step, steps
+from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Primitive, primitives_in
 from tvm_tile.ops import OpDef, arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import load_block, shape_of
-from tvm_tile.tile.keys import EXPAND
+from tvm_tile.tile.keys import EXPAND, TRUSTED
 
 BOUNCE = (
     OpDef("tt.bounce", "Copy between an accumulator's fragments and its registers.")
     .arg("target", "buffer")
     .arg("source", "buffer")
     .set_attr(EXPAND, lambda args: load_block(args.target, lambda i, j: args.source[i, j]))
+    .set_attr(TRUSTED, True)
     .op()
 )
 SCALE_ROWS = (
@@ -27,6 +28,7 @@ SCALE_ROWS = (
     .arg("c", "buffer")
     .arg("factors", "buffer")
     .set_attr(EXPAND, lambda args: scale_block(args.c, args.factors))
+    .set_attr(TRUSTED, True)
     .op()
 )
 LOADS = (primitives.LOAD, primitives.DECLARE["Tile"], primitives.DECLARE["BounceTile"])
@@ -56,7 +58,7 @@ def scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
     """`nodes`, with no bounce for an accumulator that they only multiply into and scale by rows."""
 
     def is_only_multiplied(tile: Buffer) -> bool:
-        uses = [step for step in steps(nodes) if ir.mentions(step.stmt, tile)]
+        uses = [step for step in primitives_in(nodes) if ir.mentions(step.stmt, tile)]
         others = [step for step in uses if _row_factor(kernel, step) is None]
         return bool(others) and all(ir.is_call_of(step.stmt, primitives.PRODUCT) for step in others)
 
@@ -68,17 +70,17 @@ def scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
             return [replace(node, body=scale_in_fragments(kernel, node.body))]
         if isinstance(node, Branch):
             return [replace(node, body=rewritten(node.body), otherwise=rewritten(node.otherwise))]
-        factor = _row_factor(kernel, node) if isinstance(node, Step) else None
+        factor = _row_factor(kernel, node) if isinstance(node, Primitive) else None
         if factor is None or not is_only_multiplied(tile := arguments(node.stmt.value).tile):
             return [node]
         factors = kernel.add_tile("factors", shape_of(tile)[:1], "float32", "RowWise")
         load = ir.Call(primitives.LOAD, [factors, factor], ret_ty="void")
-        return [Step(tirx.Evaluate(each)) for each in (load, call(SCALE_ROWS, tile, factors))]
+        return [Primitive(tirx.Evaluate(each)) for each in (load, call(SCALE_ROWS, tile, factors))]
 
     return rewritten(nodes)
 
 
-def _row_factor(kernel: Kernel, step: Step) -> Expr | None:
+def _row_factor(kernel: Kernel, step: Primitive) -> Expr | None:
     """The factor, if the step is `tile[i, j] *= factor` in float32, and that comes from RowWise values."""
     if not ir.is_call_of(step.stmt, primitives.LOAD):
         return None
@@ -98,7 +100,7 @@ class _Tracker:
     def __init__(self, fragments: dict[Buffer, Buffer]) -> None:
         self.fragments = fragments
 
-    def uses(self, step: Step) -> tuple[dict[Buffer, Buffer], dict[Buffer, Buffer]]:
+    def uses(self, step: Primitive) -> tuple[dict[Buffer, Buffer], dict[Buffer, Buffer]]:
         """The accumulators that a step reads and that it writes, each with the copy that it uses."""
         value = step.stmt.value
         args = arguments(value)
@@ -123,15 +125,15 @@ class _Tracker:
         for node in nodes:
             if isinstance(node, Assign):
                 result.append(node)
-            elif isinstance(node, Step):
+            elif isinstance(node, Primitive):
                 reads, writes = self.uses(node)
                 result += self.refresh(reads, current)
-                result.append(Step(ir.substitute(node.stmt, writes)))
+                result.append(Primitive(ir.substitute(node.stmt, writes)))
                 current.update({tile: {copy} for tile, copy in writes.items()})
             else:
                 # Every path enters and leaves with the copy that the first step inside uses.
                 entry: dict[Buffer, Buffer] = {}
-                for step in reversed(steps([node])):
+                for step in reversed(primitives_in([node])):
                     reads, writes = self.uses(step)
                     entry |= {tile: copy for tile, copy in (writes | reads).items() if tile in current}
                 result += self.refresh(entry, current)
@@ -151,6 +153,6 @@ class _Tracker:
         bounces: list[Node] = []
         for tile, copy in wanted.items():
             if copy not in current[tile]:
-                bounces.append(Step(tirx.Evaluate(call(BOUNCE, copy, *current[tile]))))
+                bounces.append(Primitive(tirx.Evaluate(call(BOUNCE, copy, *current[tile]))))
                 current[tile].add(copy)
         return bounces

@@ -1,13 +1,14 @@
 """Shortcuts for the running values of a loop, such as those of an online softmax."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.layout import Layout
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, is_zero_fill, touched, works
+from tvm_tile.kernel.steps import ReduceStep, Work, is_zero_fill, touched, works
 from tvm_tile.kernel.tree import Kernel, Loop, Node
 
 from .allocation import Memory
@@ -15,6 +16,22 @@ from .row_reductions import Reduction
 
 WORTH_A_BRANCH = 32
 """A thread that holds this many elements of a tile tests the factors before it scales them."""
+
+
+class OwnSums(ReduceStep):
+    """The half of a row sum that stays in its loop: each thread adds its own columns."""
+
+    kind = "own sums"
+
+
+class TotalSums(ReduceStep):
+    """The half of a row sum that follows its loop: the threads add up their parts."""
+
+    kind = "total sums"
+
+
+def _as(step_class: type[ReduceStep], step: Work, **changes: Any) -> ReduceStep:
+    return step_class(**{field.name: getattr(step, field.name) for field in fields(step)} | changes)
 
 
 def _factor(work: Work) -> Expr | None:
@@ -50,10 +67,10 @@ def defer_sums(kernel: Kernel) -> list[Node]:
             nodes.append(node)
             continue
         sums = [each for each in node.body if isinstance(each, Work) and _can_wait(each, node, nodes)]
-        own: dict[int, Node] = {id(each): replace(each, kind="own sums") for each in sums}
+        own: dict[int, Node] = {id(each): _as(OwnSums, each) for each in sums}
         body = [own.get(id(each), each) for each in node.body]
         nodes.append(replace(node, body=body))
-        nodes += [replace(each, kind="total sums", reads=each.writes) for each in sums]
+        nodes += [_as(TotalSums, each, reads=each.writes) for each in sums]
     return nodes
 
 

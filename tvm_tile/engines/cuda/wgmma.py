@@ -2,19 +2,33 @@
 
 from typing import Any
 
+from tvm import tirx
+
 from tvm_tile import ir
-from tvm_tile.engines.engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
+from tvm_tile.engines.addressing import Arrays
+from tvm_tile.engines.engine import (
+    HALVES,
+    SCHEDULE,
+    Arranged,
+    Arrangement,
+    CudaEngine,
+    Unsupported,
+    Variant,
+    product_of,
+)
 from tvm_tile.engines.instructions import ACCUMULATE, DESCRIPTOR, predicate, ptx, thread
 from tvm_tile.engines.intrinsics import split_product
 from tvm_tile.engines.layout import MMA, Layout
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Buffer, Code
-from tvm_tile.kernel.tree import Kernel
+from tvm_tile.kernel.steps import steps_in
+from tvm_tile.kernel.tree import Kernel, scalar_code
 from tvm_tile.ops import Arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
 
 from .fragments import check_depth
+from .hopper import warp_roles
 from .mma import OPERAND_TYPES, accumulators, instruction_depth, operand_registers, ptx_types
 
 WARPGROUP = MMA.spread(0, 4, 32)
@@ -22,7 +36,6 @@ WARPGROUP = MMA.spread(0, 4, 32)
 
 class Wgmma(CudaEngine):
     name = "wgmma"
-    pipeline = "tma"
     tensor_cores = True
     dtypes = tuple(OPERAND_TYPES)
     swizzled = True
@@ -33,6 +46,23 @@ class Wgmma(CudaEngine):
         super().check(target, dtype, precision)
         if target.arch != "sm_90a":
             raise Unsupported(f"it needs sm_90a, and the target's arch is {target.arch}")
+
+    def prepare(self, kernel: Kernel) -> Kernel:
+        stored = {
+            store.buffer
+            for step in steps_in(kernel.body)
+            for store in ir.collect(step.stmt, tirx.BufferStore)
+        }
+        # The producer works scalars out too, and waits for no store.
+        for load in ir.array_reads(scalar_code(kernel.body)):
+            if load.source in stored:
+                raise Unsupported(
+                    f"on {self.name}, a kernel cannot store to {load.source.name!r} and read a scalar from it"
+                )
+        return super().prepare(kernel)
+
+    def pipeline(self, arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
+        return warp_roles.lower(arranged, arrays)
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
         for args in kernel.calls(primitives.DECLARE["Query"]):

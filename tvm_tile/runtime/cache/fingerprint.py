@@ -1,6 +1,7 @@
 """Everything that decides a kernel's machine code."""
 
 import hashlib
+import inspect
 import os
 from functools import cache
 from pathlib import Path
@@ -10,9 +11,10 @@ import tvm
 import tvm_ffi
 
 from tvm_tile import ir
-from tvm_tile.ops import op_attr
+from tvm_tile.ops import AttrKey, op_attr
 from tvm_tile.ops.signature import SIGNATURE
 from tvm_tile.runtime.call.places import Place
+from tvm_tile.tile.keys import EXPAND
 from tvm_tile.toolchain.nvrtc import compiler_path
 from tvm_tile.toolchain.wheels import wheel_path
 
@@ -24,12 +26,19 @@ def fingerprint(function: Any, place: Place) -> str:
 
 
 def foreign_lowerings(function: Any, place: Place) -> tuple[Any, ...]:
-    """How the user's own ops in `function` are lowered. The IR holds only their names."""
+    """The functions from outside this package that lower the ops in `function`. The IR holds only names."""
     called = dict.fromkeys(call.op for call in ir.collect(function.body, ir.Call))
-    own = (op for op in called if isinstance(op, tvm.ir.Op) and not op.name.startswith("tt."))
+    ops = [op for op in called if isinstance(op, tvm.ir.Op) and SIGNATURE.get(op) is not None]
     targets = str(place.target.kind.name), "default"
-    keys = [key(target) for key in (op_attr.FLowerIntrinsic, op_attr.FLegalize) for target in targets]
-    return tuple(key.get(op) for op in own if SIGNATURE.get(op) is not None for key in keys)
+    keys: list[AttrKey[Any]] = [EXPAND]
+    keys += [key(target) for key in (op_attr.FLowerIntrinsic, op_attr.FLegalize) for target in targets]
+    rules = [key.get(op) for op in ops for key in keys]
+    return tuple(rule for rule in rules if rule is not None and not _is_in_package(rule))
+
+
+def _is_in_package(rule: Any) -> bool:
+    """Whether a function is defined in this package, whose source is part of every fingerprint."""
+    return inspect.isfunction(rule) and rule.__module__.partition(".")[0] == "tvm_tile"
 
 
 @cache

@@ -67,8 +67,7 @@ def function_for(launch: Launch, place: Place) -> Any:
 
 
 def _described(launch: Launch, place: Place) -> Any:
-    function = launch.function(place.is_gpu)
-    return function.with_body(describe(function.body, place.target))
+    return describe(launch.function(place.is_gpu), place.target)
 
 
 def _load(function: Any, place: Place, lend: bool) -> Kernel:

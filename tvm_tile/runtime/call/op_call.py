@@ -7,7 +7,6 @@ from typing import Any
 
 from tvm_tile import ir, ops
 from tvm_tile.lowering.launcher import UNALIGNED
-from tvm_tile.lowering.schedule import BUILT_IN
 from tvm_tile.runtime.arrays.views import View
 from tvm_tile.schedules.common.user_functions import filled_in
 
@@ -50,7 +49,7 @@ class Launch:
             ir.builder.evaluate(self._call(self._with(lambda name, _: buffers[name])))
         # The CPU's vectors need no alignment, so it has one variant for all.
         unaligned = [name for name, view in views.items() if not (on_gpu and view.is_aligned)]
-        return builder.get().with_attr({UNALIGNED: unaligned, BUILT_IN: True})
+        return builder.get().with_attr(UNALIGNED, unaligned)
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         arguments = {name: filled_in(value) for name, value in arguments.items()}

@@ -6,16 +6,15 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import Launch, at_block, block_count, cuda_kernel
+from tvm_tile.engines.control_flow import at_block, block_count, cuda_kernel
 from tvm_tile.engines.cuda import dependent_launch, tma
 from tvm_tile.engines.cuda.allocation import Memory, round_up
 from tvm_tile.engines.cuda.stores import drain_tma_stores, staging_bytes
-from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.engine import Arranged, CudaEngine, Variant
 from tvm_tile.engines.instructions import ptx, sync_block, thread
 from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import works
-from tvm_tile.lowering.schedule import Planned
 
 from .consumer import Consumer
 from .lifetimes import find_lifetimes
@@ -42,10 +41,10 @@ OTHER_REGISTERS = 28
 """What a consumer needs beside the operands and sums of its products."""
 
 
-def lower(planned: Planned, arrays: Arrays) -> Launch:
-    assert isinstance(planned.engine, CudaEngine)
-    kernel = planned.kernel
-    memory, maps = Memory(kernel, planned.arrangement, arrays), tma.TensorMaps(arrays)
+def lower(arranged: Arranged, arrays: Arrays) -> Variant:
+    assert isinstance(arranged.engine, CudaEngine)
+    kernel = arranged.kernel
+    memory, maps = Memory(kernel, arranged.arrangement, arrays), tma.TensorMaps(arrays)
     memory.teams = TEAMS if kernel.options.pingpong else 1
     # The shuffle tells the compiler that the value is the same across a warp.
     memory.warp = memory.variable(
@@ -72,7 +71,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
 
     idle = Idle(memory)
     producer = Producer(memory, rings, block % 2, idle)
-    consumer = Consumer(memory, planned.engine, maps, lifetimes, idle)
+    consumer = Consumer(memory, arranged.engine, maps, lifetimes, idle)
     pingpong = PingPong(memory, rings) if kernel.options.pingpong else None
     carry = Carry.of(consumer)
     tile, last = carry.code() if carry else (consumer.tile(pingpong), None)
@@ -109,7 +108,7 @@ def lower(planned: Planned, arrays: Arrays) -> Launch:
     # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
     producers = PRODUCERS if producer.is_copying or shares else 32
     code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
-    return Launch(code, maps.host, memory.shared_bytes)
+    return Variant(code, maps.host, memory.shared_bytes)
 
 
 def _register_shares(memory: Memory, copying: bool) -> Shares | None:
