@@ -118,8 +118,10 @@ def exported(call: Call, length: int) -> Ready:
     results = _results(call)
     out = tuple(results) if len(results) > 1 else results[0]
     (job,) = jobs(TARGET, getattr(tt, call.op), *call.operands, **call.options, out=out)
-    views = job.launches[0].views().values()
-    return _filling(function, [job.arguments[x.name].as_strided(x.shape, x.strides) for x in views], results)
+    views = job.calls[0].views().values()
+    return _filling(
+        function, [job.arguments[x.source].as_strided(x.shape, x.strides) for x in views], results
+    )
 
 
 ROUTES: dict[str, Callable[[Call, int], Ready]] = {

@@ -23,7 +23,7 @@ from benchmarks.gpu.goals import COPY, GOALS, OURS, STOCK
 from benchmarks.gpu.peers import dlight, pytorch, triton_attention, triton_matmul
 from tests.sim.triton_kernels import Boxed, Call
 from tvm_tile.runtime import Runner
-from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call import targets
 from tvm_tile.runtime.call.dispatch import jobs
 
 TINY, FULL = all_cases("cpu"), all_cases("meta")
@@ -52,7 +52,7 @@ def test_peers_compute_the_reference_and_ours_accepts_the_inputs(title, monkeypa
     assert all(error < 0.02 for error in found.values()), found
     with tt.simulate("sm_90a"):
         call = case.contenders[OURS](*inputs)
-    assert jobs(places.cuda("sm_90a").target, call)[0].launches
+    assert jobs(targets.cuda("sm_90a").tvm, call)[0].calls
 
 
 def test_torch_accepts_the_calls_that_only_a_gpu_can_run(monkeypatch):

@@ -14,7 +14,7 @@ import tvm
 
 from tvm_tile.engines import ENGINES, Unsupported
 from tvm_tile.runtime import Runner
-from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call import targets
 
 from .bounds import misses
 from .build import build
@@ -66,7 +66,7 @@ def _case(seed):
 
 def _run(seed, engine):
     # The simulator reads PTX, so ptxas need only accept it.
-    if places.gpu_arch() is None:
+    if targets.gpu_arch() is None:
         os.environ["TVM_CUDA_PTXAS_EXTRA_OPTS"] = "-O0"
     signal.alarm(PATIENCE)
     try:

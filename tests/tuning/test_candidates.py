@@ -8,13 +8,13 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.runtime import Runner
-from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import MatmulPlan
 from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.tuning.calls import OpenCall
 from tvm_tile.tuning.candidates import Space
 
-HOPPER = places.cuda("sm_90a").target
+HOPPER = targets.cuda("sm_90a").tvm
 WIDE = MatmulPlan("wgmma", 128, 256, 64, (8, 1), 4, blocks=132)
 X, HEADS = normal(0, 256, 256), normal(0, 1, 2, 256, 64)
 

@@ -15,14 +15,14 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.runtime import Runner
-from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import MatmulPlan, tuned
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
 from tvm_tile.schedules.matmul_plan import plan_matmul
 from tvm_tile.schedules.reduce.plan import RowPlan, plan_rows
 
 ROOT = Path(__file__).parents[2]
-SM_80 = places.cuda("sm_80").target
+SM_80 = targets.cuda("sm_80").tvm
 PLAN = MatmulPlan("mma", 32, 64, 32, (1, 2), 3)
 # As format 1 was first written, less the names that have defaults. It must open in every release.
 FORMAT_1 = """{"format": 1,
@@ -60,7 +60,7 @@ def test_a_winner_serves_its_class_and_no_other(user_folder):
     write(user_folder / "card.json")
     assert [chosen(m) == PLAN for m in (64, 65, 100, 128, 129)] == [False, True, True, True, False]
     assert PLAN not in (chosen(dtype="bfloat16"), chosen(engine="wmma"))
-    assert chosen(target=places.cuda("sm_86").target) != PLAN
+    assert chosen(target=targets.cuda("sm_86").tvm) != PLAN
 
     def attention(dims, causal):
         return tuned.choose(plan_attention, SM_80, "float16", None, dims, 8, 4, 512, 512, causal)

@@ -13,7 +13,7 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.cli import main
-from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call import targets
 from tvm_tile.runtime.call.dispatch import jobs
 from tvm_tile.schedules import tuned
 from tvm_tile.tuning import Trial, Tuner, device, workers
@@ -27,7 +27,7 @@ PRODUCT = partial(tt.matmul, A, B)
 
 
 def plan_of(call):
-    return jobs(None, call)[0].launches[0].arguments["plan"]
+    return jobs(None, call)[0].calls[0].arguments["plan"]
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_only_right_plans_are_timed_and_a_crash_costs_one(monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_command_tunes_through_an_rpc_server(capsys):
     server = rpc.Server("127.0.0.1", key="bench", silent=True)
-    where = "--remote", f"127.0.0.1:{server.port}/bench", "--target", places.host().description
+    where = "--remote", f"127.0.0.1:{server.port}/bench", "--target", targets.host().description
     try:
         shapes = "1x4x40x32", "1x2x50x32", "1x2x50x32", "mask=40x50:bool"
         assert main(["tune", "attention", *shapes, *where, "--trials", "2", "--workers", "1"]) == 0
@@ -89,7 +89,7 @@ def test_the_command_tunes_through_an_rpc_server(capsys):
     assert "Timed 2 of 2 plans" in capsys.readouterr().out
     (table,) = map(tuned.Table.read, tuned.user_folder().iterdir())
     (entry,) = table.entries
-    assert table.device == tuned.Device.cpu(places.host().target)
+    assert table.device == tuned.Device.cpu(targets.host().tvm)
     assert (entry.planner, entry.problem["keys"]) == ("plan_attention", 50)
 
 
@@ -126,16 +126,16 @@ def test_a_remote_gpu_chooses_the_target_and_names_the_table(scripted, monkeypat
     assert result.path.name == "a-mock-card.json" and tuned.Table.read(result.path).device == card
     assert result.plan.engine == "wgmma" and result.plan.blocks <= 114
     with pytest.raises(ValueError, match="the target is sm_80, but the GPU is sm_90a"):
-        tt.tune(tt.matmul, half, half, target=places.cuda("sm_80").target)
+        tt.tune(tt.matmul, half, half, target=targets.cuda("sm_80").tvm)
 
 
 def test_a_session_sees_the_gpu_that_array_calls_do_or_none():
     found = device.describe_gpu(None, 0)
-    assert (found and found.arch) == places.gpu_arch()
+    assert (found and found.arch) == targets.gpu_arch()
 
 
 def test_a_table_of_a_later_format_is_not_overwritten(user_folder):
-    path = user_folder / tuned.Device.cpu(places.host().target).file_name
+    path = user_folder / tuned.Device.cpu(targets.host().tvm).file_name
     path.write_text('{"format": 2}')
     with pytest.warns(UserWarning), pytest.raises(ValueError, match="needs a later tvm-tile"):
         tt.tune(tt.matmul, A, B)

@@ -14,7 +14,7 @@ from tvm_tile.engines import ENGINES
 from tvm_tile.runtime import Runner, trace
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.runtime.arrays.pointers import alias
-from tvm_tile.runtime.arrays.views import View
+from tvm_tile.schedules.common.views import View
 
 _NOWHERE = 4096
 """An aligned address for arrays that are never read."""

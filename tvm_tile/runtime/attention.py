@@ -7,8 +7,8 @@ from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.attention import ATTENTION, MERGE_ATTENTION, AttentionPlan, plan_attention
 from tvm_tile.schedules.attention.op import POSITION
 from tvm_tile.schedules.attention.sizes import Sizes
+from tvm_tile.schedules.common.views import View
 
-from .arrays.views import View
 from .call.dispatch import run
 from .call.job import Job
 from .call.lifting import lift, traced
@@ -93,7 +93,7 @@ def _prepare(job: Job) -> Results:
     heads, page = [-3] if is_interleaved else [], [-2] if "page_table" in arrays else []
     for name in "QKVO":
         arrays[name] = arrays[name].fixed(*heads, *(page if name in "KV" else []), -1)
-    job.launch(ATTENTION, **arrays, **options, plan=plan)
+    job.call(ATTENTION, **arrays, **options, plan=plan)
     return tuple(results) if results[1:] else out
 
 
@@ -127,7 +127,7 @@ def _prepare_merge(job: Job) -> Results:
     out = job.result("out", first.shape[isinstance(outputs, View) :], first.dtype)
     lse = job.result("lse", out.shape[:3], "float32") if job["return_lse"] else None
     job.check(MERGE_ATTENTION, outputs=outputs, lses=lses, O=out)
-    job.launch(
+    job.call(
         MERGE_ATTENTION,
         outputs=outputs.fixed(-1) if isinstance(outputs, View) else tuple(each.fixed(-1) for each in outputs),
         lses=lses.unaligned() if isinstance(lses, View) else tuple(each.unaligned() for each in lses),

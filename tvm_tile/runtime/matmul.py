@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tvm_tile.schedules.common.views import View, runs
 from tvm_tile.schedules.matmul.epilogue import SCALES, working_dtype
 from tvm_tile.schedules.matmul.op import MATMUL
 from tvm_tile.schedules.matmul.quantized_op import QUANTIZED_MATMUL
 from tvm_tile.schedules.matmul.repack import choose_repack
 from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
 
-from .arrays.views import View, runs
 from .call.dispatch import run
 from .call.job import Job
 from .call.lifting import is_function, lift, traced
@@ -69,7 +69,7 @@ def _prepare(job: Job) -> View:
     a, b = a.T if transpose_a else a, b.T if transpose_b else b
     unaligned = not a.is_aligned, not b.is_aligned
     repack = choose_repack(plan, a.dtype, sizes, unaligned, (transpose_a, transpose_b))
-    job.launch(
+    job.call(
         MATMUL,
         A=_once(a, -2) if repack[0] else a,
         B=_once(b, -2) if repack[1] else b,
@@ -102,7 +102,7 @@ def _prepare_quantized(job: Job) -> View:
     a, _, results = _merge_batches(a, b, results)
     is_fused, bits = len(results) > 1 or options["epilogue"] is not None, packed.shape[-1] // 4
     plan = job.plan(plan_matmul, a.dtype, *_sizes(a, results["C"]), "full", is_fused, bits)
-    job.launch(QUANTIZED_MATMUL, A=a, **_without_repeats(results), plan=plan, **options)
+    job.call(QUANTIZED_MATMUL, A=a, **_without_repeats(results), plan=plan, **options)
     return out
 
 
@@ -162,7 +162,7 @@ def _without_repeats(results: dict[str, View]) -> dict[str, View]:
 def _result_shape(a: View, b: View) -> tuple[int, ...]:
     for each in (a, b):
         if each.ndim == 0:
-            raise ValueError(f"{each.name} must have at least one axis")
+            raise ValueError(f"{each.source} must have at least one axis")
     try:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:

@@ -9,12 +9,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tvm_tile.ops.values import to_expr
 from tvm_tile.schedules.common.user_functions import Template
+from tvm_tile.schedules.common.views import View, runs
 from tvm_tile.schedules.reduce import custom
 from tvm_tile.schedules.reduce.op import call_reduce, check_op
 from tvm_tile.schedules.reduce.plan import ReducePlan, plan_reduce
 from tvm_tile.schedules.reduce.reductions import DTYPES, REDUCTIONS, Reduction, result_dtype
 
-from .arrays.views import View, runs
 from .call.dispatch import run
 from .call.job import Job
 
@@ -77,7 +77,7 @@ def _prepare(job: Job) -> View:
     x = x.take(order)
     *outer, across = (extent for n, extent in zip(order, x.shape, strict=True) if n != along)
     sizes = prod(outer), x.shape[order.index(along)], across
-    job.launch(
+    job.call(
         call_reduce,
         X=x,
         Y=y if perpendicular else y.unaligned(),

@@ -5,12 +5,12 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
+from tvm_tile.schedules.common.views import View, runs
 from tvm_tile.schedules.reduce.plan import FEW_ROWS, RowPlan, plan_rows, plan_topk
 from tvm_tile.schedules.reduce.reductions import DTYPES
 from tvm_tile.schedules.rowwise.normalise import FLOATS, LAYER_NORM, RMS_NORM, SOFTMAX
 from tvm_tile.schedules.rowwise.topk import TOPK
 
-from .arrays.views import View, runs
 from .call.dispatch import run
 from .call.job import Job
 from .reduce import arrange, by_stride, read_input
@@ -100,7 +100,7 @@ def _as_rows(axis: int, views: dict[str, View], may_turn: bool = True) -> tuple[
 def _launch(job: Job, op: Any, perpendicular: bool, planner: Any, *more: Any, **arguments: Any) -> None:
     x = arguments["X"]
     plan = job.plan(planner, x.dtype, x.shape[-1 - perpendicular], perpendicular, x.is_aligned, *more)
-    job.launch(op, **arguments, plan=plan, **job.options("engine"))
+    job.call(op, **arguments, plan=plan, **job.options("engine"))
 
 
 def _prepare_softmax(job: Job) -> View:

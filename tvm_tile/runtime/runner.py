@@ -14,7 +14,7 @@ from tvm_tile.toolchain.driver import gpu_arch, why_no_gpu
 
 from .arrays.passable import passable
 from .arrays.transfer import as_tensor, call_on
-from .call import places
+from .call import targets
 
 
 class Runner:
@@ -31,7 +31,7 @@ class Runner:
         self.on_gpu = own is not None and arch in (None, own) and _runs(engine, own)
         self.simulated = engine != "cpu" and not self.on_gpu
         self.arch = own if own and self.on_gpu else arch or ("sm_90a" if engine == "wgmma" else "sm_80")
-        self.target = (places.host() if engine == "cpu" else places.cuda(self.arch)).target
+        self.target = (targets.host() if engine == "cpu" else targets.cuda(self.arch)).tvm
         """What to pass to `tvm.build`."""
         self.launches: list[sim.Launch] = []
         """Those of the last run, if it was simulated."""
@@ -72,7 +72,7 @@ class Runner:
 
 def _runs(engine: str | None, arch: str) -> bool:
     try:
-        engine_for(engine, places.cuda(arch).target, None if engine == "simt" else "float16")
+        engine_for(engine, targets.cuda(arch).tvm, None if engine == "simt" else "float16")
     except Unsupported:
         return False
     return True

@@ -8,12 +8,12 @@ import numpy as np
 import tvm
 
 from tvm_tile.runtime.arrays.pointers import byte_span, tensor_at
-from tvm_tile.runtime.arrays.views import View
 from tvm_tile.runtime.cache.kernels import function_for
 from tvm_tile.runtime.call.dispatch import jobs
 from tvm_tile.runtime.call.job import Job
 from tvm_tile.runtime.call.plan_choice import CHOOSER
 from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common.views import View
 
 from . import device
 from .candidates import KINDS
@@ -37,19 +37,19 @@ class OpenCall:
         if not all(view.size for _, view in self.job.arrays.values()):
             raise ValueError("an empty array leaves nothing to time")
         self.planner, self.problem = self._asked
-        self.default = self.planner(self.job.place.target, **self.problem)
+        self.default = self.planner(self.job.target.tvm, **self.problem)
 
     def functions(self, plan: Any) -> list[str]:
-        """Each launch's PrimFunc, as JSON."""
+        """Each op's PrimFunc, as JSON."""
         job = self._job(plan)
-        return [tvm.ir.save_json(function_for(launch, job.place)) for launch in job.launches]
+        return [tvm.ir.save_json(function_for(each, job.target)) for each in job.calls]
 
     def on_device(self, plan: Any, libraries: Sequence[Path], site: device.Site, folder: Path) -> device.Call:
         """The call for a worker to make. The inputs' bytes are written to `folder`, once."""
         job = self._job(plan)
         inputs = {name: job.arrays[name][1] for name in job.inputs}
         written = {name: view for name, (_, view) in job.arrays.items() if name not in inputs}
-        views = (tuple(launch.views().values()) for launch in job.launches)
+        views = (tuple(each.views().values()) for each in job.calls)
         call = device.Call(site, folder, inputs, written, tuple(map(device.Step, libraries, views)))
         for name, view in inputs.items():
             if not (file := device.input_file(call, name)).exists():

@@ -16,7 +16,7 @@ from tvm import rpc
 
 from tvm_tile.runtime import export_library
 from tvm_tile.runtime.arrays.pointers import byte_span
-from tvm_tile.runtime.arrays.views import View
+from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.tuned import Device
 from tvm_tile.toolchain.driver import arch_of
 
@@ -82,14 +82,16 @@ def measure(call: Call) -> float:
     memory = {name: np.full(np.ptp(byte_span(view)), 0xFF, np.uint8) for name, view in call.written.items()}
 
     def written(view: View) -> NDArray[Any]:
-        return _array(memory[view.name], call.written[view.name], view)
+        return _array(memory[view.source], call.written[view.source], view)
 
     def tensor(view: View) -> Any:
-        if view.name in call.written:
+        if view.source in call.written:
             return _send(written(view), device)
-        key = input_file(call, view.name), view
+        key = input_file(call, view.source), view
         if key not in _inputs:
-            _inputs[key] = _send(_array(np.fromfile(key[0], np.uint8), call.inputs[view.name], view), device)
+            _inputs[key] = _send(
+                _array(np.fromfile(key[0], np.uint8), call.inputs[view.source], view), device
+            )
         return _inputs[key]
 
     if any(file.parent != call.folder for file, _ in _inputs):
@@ -99,13 +101,13 @@ def measure(call: Call) -> float:
         module, tensors = _load(remote, step.library), list(map(tensor, step.views))
         module["main"](*tensors)
         for view, each in zip(step.views, tensors, strict=True):
-            if view.name in call.written:
+            if view.source in call.written:
                 written(view)[...] = each.numpy()
         runs.append((module, tensors))
 
     for n, (name, whole) in enumerate(call.written.items()):
         # What a second launch reads is a temporary, whose contents may depend on the plan.
-        if sum(any(view.name == name for view in step.views) for step in call.steps) == 1:
+        if sum(any(view.source == name for view in step.views) for step in call.steps) == 1:
             _check(name, written(whole), call.folder / f"expected{n}")
 
     timing = {"min_repeat_ms": 5} if gpu is None else {"cache_flush_bytes": _LARGER_THAN_L2}

@@ -16,7 +16,7 @@ import tvm
 
 from tvm_tile.runtime import cache
 from tvm_tile.runtime.arrays.pointers import CUDA
-from tvm_tile.runtime.call import places
+from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import tuned
 
 from . import device
@@ -93,7 +93,7 @@ class Tuner:
         opened, site, machine = self._open(call)
         path = self._folder / machine.file_name
         _table(path, machine)  # If it cannot be added to, say so before the work.
-        space = Space(opened.job.place.target, opened.problem, machine.multiprocessors)
+        space = Space(opened.job.target.tvm, opened.problem, machine.multiprocessors)
         plans = space.seeds(opened.default)
         plans += space.neighbours(plans[0])
         done: dict[Any, Trial] = {}
@@ -125,17 +125,17 @@ class Tuner:
     def _open(self, call: Callable[[], Any]) -> tuple[OpenCall, device.Site, tuned.Device]:
         target = self._target
         if self._remote is not None and target is None:
-            target = places.cuda(self._gpu(0).arch).target
+            target = targets.cuda(self._gpu(0).arch).tvm
         opened = OpenCall(call, target)
-        place, (kind, index) = opened.job.place, opened.job.device
-        if place.simulated:
+        runs_on, (kind, index) = opened.job.target, opened.job.device
+        if runs_on.simulated:
             raise ValueError("the simulator has no clock: tune outside `tt.simulate`, on a real device")
-        if not place.is_gpu:
-            return opened, device.Site(self._remote, None), tuned.Device.cpu(place.target)
+        if not runs_on.is_gpu:
+            return opened, device.Site(self._remote, None), tuned.Device.cpu(runs_on.tvm)
         index = index if kind == CUDA and self._remote is None else 0
         machine = self._gpu(index)
-        if machine.arch != place.target.arch:
-            raise ValueError(f"the target is {place.target.arch}, but the GPU is {machine.arch}")
+        if machine.arch != runs_on.tvm.arch:
+            raise ValueError(f"the target is {runs_on.tvm.arch}, but the GPU is {machine.arch}")
         return opened, device.Site(self._remote, index), machine
 
     def _gpu(self, index: int) -> tuned.Device:
@@ -153,7 +153,7 @@ class Tuner:
         self, opened: OpenCall, site: device.Site, folder: Path, plans: Sequence[Any]
     ) -> Iterator[Trial]:
         """Compile all of the plans, then check and time each while nothing else runs."""
-        target = str(opened.job.place.target)
+        target = str(opened.job.target.tvm)
         keys: dict[Any, list[tuple[str, str]] | Failure] = {}
         for plan in plans:
             try:

@@ -14,7 +14,7 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.attention import check_attention
 from tests.references.matmul import check_matmul
-from tvm_tile.runtime.call.places import host
+from tvm_tile.runtime.call.targets import host
 from tvm_tile.schedules import AttentionPlan, MatmulPlan
 
 from .test_cpu_numbers import HOST, targets

@@ -10,9 +10,9 @@ from tvm.script import tirx as T
 from tvm.target import codegen
 
 import tvm_tile as tt
-from tvm_tile.runtime.call.places import host
+from tvm_tile.runtime.call.targets import host
 
-HOST = host().target
+HOST = host().tvm
 HAS_AVX2 = codegen.llvm_cpu_has_features("avx2", HOST)
 targets = pytest.mark.parametrize(
     "target",

@@ -139,7 +139,7 @@ def filled(value):
 
     def prepare(job):
         out = job.result("out", job.array("x").shape, "float32")
-        job.launch(lambda Y: call(op, Y, job["value"]()), Y=out)
+        job.call(lambda Y: call(op, Y, job["value"]()), Y=out)
         return out
 
     return lambda: run(prepare, {"x": X[0], "value": value, "engine": None, "plan": None})[0]

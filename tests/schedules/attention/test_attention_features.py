@@ -9,8 +9,8 @@ from tests.references import normal
 from tests.references.attention import check_attention, inputs
 from tests.schedules.marks import every_engine, slow
 from tvm_tile.runtime import Runner, trace
-from tvm_tile.runtime.arrays.views import View
-from tvm_tile.runtime.call.scratch import Scratch
+from tvm_tile.runtime.call.workspaces import Workspaces
+from tvm_tile.schedules.common.views import View
 
 on_tensor_cores = pytest.mark.parametrize(
     "engine", [pytest.param("wmma", marks=slow), "mma", pytest.param("wgmma", marks=slow)]
@@ -108,7 +108,7 @@ def scratch_bytes(run, queries, keys, **options):
     """The size of each array that the call allocates."""
     q, k = (np.broadcast_to(np.zeros(64, "float16"), (1, 2, length, 64)) for length in (queries, keys))
     (function,) = trace(run.target, tt.attention, q, k, k, engine=run.engine, **options)
-    views = Scratch(function).views([View.dense("x", "float16", each.shape) for each in (q, k, k, q)])
+    views = Workspaces(function).views([View.dense("x", "float16", each.shape) for each in (q, k, k, q)])
     return {view.name: view.size * view.itemsize for view in views}
 
 

@@ -14,18 +14,18 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from tvm_tile.engines.addressing import ALIGNMENT
+from tvm_tile.schedules.common.views import View
 
 from .dtypes import dtype_name
 from .pointers import CPU, CUDA, Device, describer
 from .torch_modes import tracer_finder
-from .views import View
 
 
 class Kind(ABC):
     """How to read, make and pass one library's arrays."""
 
     lends = False
-    """Whether kernels borrow its scratch memory on a GPU, which knows of streams, and its CPU threads."""
+    """Whether kernels borrow its CPU threads, and on a GPU its allocator, which knows of streams."""
 
     @abstractmethod
     def signature(self, array: Any) -> Hashable:
@@ -124,8 +124,8 @@ class _Torch(Kind):
             return tracer
         needs_grad = array.requires_grad and self.torch.is_grad_enabled()
         address = array.data_ptr()
-        place = array.device, address % ALIGNMENT if address else None
-        return array.dtype, array.shape, array.stride(), place, needs_grad, array.is_neg()
+        where = array.device, address % ALIGNMENT if address else None
+        return array.dtype, array.shape, array.stride(), where, needs_grad, array.is_neg()
 
     def pointer(self, array: Any) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
@@ -137,8 +137,8 @@ class _Torch(Kind):
         return tuple(array.stride())
 
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
-        place, dtype = self._device(device), getattr(self.torch, view.dtype)
-        return partial(self.torch.empty_strided, view.shape, view.strides, dtype=dtype, device=place)
+        where, dtype = self._device(device), getattr(self.torch, view.dtype)
+        return partial(self.torch.empty_strided, view.shape, view.strides, dtype=dtype, device=where)
 
     def admit(self, name: str, array: Any) -> Any:
         if tracer := self.find_tracer(array):
@@ -194,8 +194,8 @@ class _TorchWrapper(_Torch):
 
 class _Tvm(Kind):
     def signature(self, array: Any) -> Hashable:
-        place = array.__dlpack_device__(), array.data_ptr() % ALIGNMENT
-        return str(array.dtype), array.shape, array.strides, place
+        where = array.__dlpack_device__(), array.data_ptr() % ALIGNMENT
+        return str(array.dtype), array.shape, array.strides, where
 
     def pointer(self, array: Any) -> int:
         return int(array.data_ptr())

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from tvm_tile.schedules.common.views import View
+
 from .kinds import kind_of
 from .pointers import alias, may_repeat
-from .views import View
 
 _KEPT_ALIGNMENT = 64
 

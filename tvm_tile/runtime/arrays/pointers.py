@@ -9,7 +9,7 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
-from .views import View
+from tvm_tile.schedules.common.views import View
 
 CPU, CUDA = 1, 2  # DLPack's device types
 Device = tuple[int, int]

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from tvm_tile.runtime.call.captures import Captures
 from tvm_tile.runtime.quantize import QuantizedWeights
+from tvm_tile.schedules.common.views import View
 
 from .dtypes import dtype_name
 from .pointers import CPU, Device, alias, tensor_at
-from .views import View
 
 _KEPT_ALIGNMENT = 64
 
@@ -24,7 +24,7 @@ def as_tensor(array: NDArray[Any], device: Device = (CPU, 0), address: int | Non
     strides = tuple(stride // array.itemsize for stride in array.strides)
     view = View("array", dtype_name("an array", array.dtype), array.shape, strides)
     if array.flags.c_contiguous:  # NumPy is free with the strides of empty and one-element axes.
-        view = View.dense(view.name, view.dtype, view.shape)
+        view = View.dense(view.source, view.dtype, view.shape)
     return tensor_at(view, device, array.ctypes.data if address is None else address)
 
 

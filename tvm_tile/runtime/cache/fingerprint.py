@@ -13,25 +13,25 @@ import tvm_ffi
 from tvm_tile import ir
 from tvm_tile.ops import AttrKey, op_attr
 from tvm_tile.ops.signature import SIGNATURE
-from tvm_tile.runtime.call.places import Place
+from tvm_tile.runtime.call.targets import Target
 from tvm_tile.tile.keys import EXPAND
 from tvm_tile.toolchain.nvrtc import compiler_path
 from tvm_tile.toolchain.wheels import wheel_path
 
 
-def fingerprint(function: Any, place: Place) -> str:
+def fingerprint(function: Any, target: Target) -> str:
     """A key for `function` once its whole ops are described, when it holds the plan and every constant."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("TVM_CUDA_"))
-    return repr((tvm.ir.save_json(function), place.description, settings, _compilers(place.is_gpu)))
+    return repr((tvm.ir.save_json(function), target.description, settings, _compilers(target.is_gpu)))
 
 
-def foreign_lowerings(function: Any, place: Place) -> tuple[Any, ...]:
+def foreign_lowerings(function: Any, target: Target) -> tuple[Any, ...]:
     """The functions from outside this package that lower the ops in `function`. The IR holds only names."""
     called = dict.fromkeys(call.op for call in ir.collect(function.body, ir.Call))
     ops = [op for op in called if isinstance(op, tvm.ir.Op) and SIGNATURE.get(op) is not None]
-    targets = str(place.target.kind.name), "default"
+    kinds = str(target.tvm.kind.name), "default"
     keys: list[AttrKey[Any]] = [EXPAND]
-    keys += [key(target) for key in (op_attr.FLowerIntrinsic, op_attr.FLegalize) for target in targets]
+    keys += [key(kind) for key in (op_attr.FLowerIntrinsic, op_attr.FLegalize) for kind in kinds]
     rules = [key.get(op) for op in ops for key in keys]
     return tuple(rule for rule in rules if rule is not None and not _is_in_package(rule))
 

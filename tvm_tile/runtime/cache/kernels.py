@@ -10,11 +10,11 @@ import tvm
 from tvm_tile import sim, thread_pool
 from tvm_tile.lowering.aliasing import DISJOINT
 from tvm_tile.lowering.expand import describe
-from tvm_tile.runtime.arrays.views import View
-from tvm_tile.runtime.call.op_call import Launch
-from tvm_tile.runtime.call.places import Place
-from tvm_tile.runtime.call.scratch import Scratch
+from tvm_tile.runtime.call.op_call import OpCall
+from tvm_tile.runtime.call.targets import Target
+from tvm_tile.runtime.call.workspaces import Workspaces
 from tvm_tile.runtime.openmp import on_torch_threads
+from tvm_tile.schedules.common.views import View
 
 from . import objects
 from .fingerprint import fingerprint, foreign_lowerings
@@ -27,68 +27,68 @@ STORE = Store("kernels", format=1)
 counts: Counter[str] = Counter()
 """How many kernels this process has "compiled", and how many it has "loaded" from disk."""
 
-_functions: Recent[Scratch] = Recent(1024)
+_functions: Recent[Workspaces] = Recent(1024)
 _kernels: Recent[Kernel] = Recent(1024)
 _compiling = threading.RLock()
 
 
 def kernel_for(
-    launch: Launch, place: Place, lend: bool, validate: Callable[[], None]
+    call: OpCall, target: Target, lend: bool, validate: Callable[[], None]
 ) -> tuple[Kernel, Sequence[View]]:
-    """The kernel for `launch`, and the scratch arrays that it takes last if the caller will `lend` them.
+    """The kernel for `call`, and the workspaces that it takes last if the caller will `lend` them.
 
     On the CPU, what is lent is torch's threads. `validate` is called before a function is made.
     """
-    key = launch.key(place.is_gpu)
-    scratch = _functions.get((key, place)) if key else None
-    if scratch is None:
+    key = call.key(target.is_gpu)
+    workspaces = _functions.get((key, target)) if key else None
+    if workspaces is None:
         validate()
-        function = _described(launch, place)
+        function = _described(call, target)
         # Without a key, what a hook captured is known only from the IR that it has just made.
-        key = key or (tvm.ir.save_json(function), foreign_lowerings(function, place))
-        scratch = _functions.get((key, place)) or _functions.add((key, place), Scratch(function))
+        key = key or (tvm.ir.save_json(function), foreign_lowerings(function, target))
+        workspaces = _functions.get((key, target)) or _functions.add((key, target), Workspaces(function))
 
-    views = scratch.views(list(launch.views().values())) if place.is_gpu else []
-    lend = lend and (bool(views) or not place.is_gpu)
-    variant = key, place, lend, tuple(view.is_aligned for view in views)
+    views = workspaces.views(list(call.views().values())) if target.is_gpu else []
+    lend = lend and (bool(views) or not target.is_gpu)
+    variant = key, target, lend, tuple(view.is_aligned for view in views)
     kernel = _kernels.get(variant)
     if kernel is None:
         with _compiling:
             kernel = _kernels.get(variant) or _kernels.add(
-                variant, _load(scratch.function(views, lend and place.is_gpu), place, lend)
+                variant, _load(workspaces.function(views, lend and target.is_gpu), target, lend)
             )
     return kernel, views if lend else []
 
 
-def function_for(launch: Launch, place: Place) -> Any:
-    """The function that `kernel_for` builds when no scratch is lent."""
-    scratch = Scratch(_described(launch, place))
-    return scratch.function(scratch.views(list(launch.views().values())), lent=False)
+def function_for(call: OpCall, target: Target) -> Any:
+    """The function that `kernel_for` builds when no workspace is lent."""
+    workspaces = Workspaces(_described(call, target))
+    return workspaces.function(workspaces.views(list(call.views().values())), lent=False)
 
 
-def _described(launch: Launch, place: Place) -> Any:
-    return describe(launch.function(place.is_gpu), place.target)
+def _described(call: OpCall, target: Target) -> Any:
+    return describe(call.function(target.is_gpu), target.tvm)
 
 
-def _load(function: Any, place: Place, lend: bool) -> Kernel:
-    if place.simulated:  # The simulator needs the module's source, which is lost on saving.
-        module = _build(function, place)
+def _load(function: Any, target: Target, lend: bool) -> Kernel:
+    if target.simulated:  # The simulator needs the module's source, which is lost on saving.
+        module = _build(function, target)
         return lambda *arrays: sim.load(module)(*arrays)
-    if not place.is_gpu:
+    if not target.is_gpu:
         thread_pool.prepare()
-    key = None if foreign_lowerings(function, place) else fingerprint(function, place)
+    key = None if foreign_lowerings(function, target) else fingerprint(function, target)
     data = STORE.read(key) if key else None
     if data is None:
-        module = _build(function, place)
+        module = _build(function, target)
         try:
             data = objects.save(module)
         except OSError:  # The disk is full, so the kernel runs from where it was built.
-            return (objects.keep(module) if place.is_gpu else module)["main"]  # type: ignore[no-any-return]
+            return (objects.keep(module) if target.is_gpu else module)["main"]  # type: ignore[no-any-return]
         if key:
             STORE.write(key, data)
     else:
         counts["loaded"] += 1
-    if place.is_gpu:
+    if target.is_gpu:
         module = objects.load_for_good(data)
     else:
         module = objects.load(on_torch_threads(data) if lend else data)
@@ -96,7 +96,7 @@ def _load(function: Any, place: Place, lend: bool) -> Kernel:
     return kernel
 
 
-def _build(function: Any, place: Place) -> Any:
+def _build(function: Any, target: Target) -> Any:
     counts["compiled"] += 1
     with tvm.transform.PassContext():  # Not the caller's, which the key knows nothing of.
-        return tvm.tirx.build(function.with_attr(DISJOINT, True), target=place.target)
+        return tvm.tirx.build(function.with_attr(DISJOINT, True), target=target.tvm)

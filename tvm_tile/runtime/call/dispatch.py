@@ -17,13 +17,13 @@ from tvm_tile.schedules import tuned
 
 from .job import Job
 from .op_call import is_constant
-from .places import Place
 from .program import Program, Results, validate
+from .targets import Target
 
 Prepare = Callable[[Job], Results]
 
 _programs: Recent[Program] = Recent(1024)
-_TRACE: ContextVar[tuple[Place | None, list[Job]] | None] = ContextVar("tvm_tile.trace", default=None)
+_TRACE: ContextVar[tuple[Target | None, list[Job]] | None] = ContextVar("tvm_tile.trace", default=None)
 
 
 def run(prepare: Prepare, arguments: dict[str, Any]) -> Any:
@@ -60,15 +60,15 @@ def _prepare_anew(
     prepare: Prepare, arguments: dict[str, Any], key: tuple[Any, ...] | None
 ) -> tuple[Job, Program | None]:
     """The job, and unless it is only traced, its program."""
-    place, traced = _TRACE.get() or (None, None)
-    job = Job(arguments, place)
+    target, traced = _TRACE.get() or (None, None)
+    job = Job(arguments, target)
     try:
         results = prepare(job)
     except Exception:
         validate(job.checks)
         raise
     if traced is not None:
-        validate([*job.checks, *job.launches])
+        validate([*job.checks, *job.calls])
         traced.append(job)
         return job, None
     program = Program(job, results)
@@ -84,7 +84,7 @@ def _prepare_anew(
 def jobs(target: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job]:
     """What `op(*args, **kwargs)` would do on `target`, or with None, where its arrays are. Nothing runs."""
     found: list[Job] = []
-    token = _TRACE.set((None if target is None else Place(str(tvm.target.Target(target))), found))
+    token = _TRACE.set((None if target is None else Target(str(tvm.target.Target(target))), found))
     try:
         op(*args, **kwargs)
     finally:
@@ -94,6 +94,4 @@ def jobs(target: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> l
 
 def trace(target: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
     """The PrimFuncs that `op(*args, **kwargs)` would build for `target`. No array is read or written."""
-    return [
-        function_for(each, job.place) for job in jobs(target, op, *args, **kwargs) for each in job.launches
-    ]
+    return [function_for(each, job.target) for job in jobs(target, op, *args, **kwargs) for each in job.calls]

@@ -1,4 +1,4 @@
-"""What an op's `prepare` function works with: it reads the arguments, and lists results and launches."""
+"""What an op's `prepare` function works with: it reads the arguments, and lists results and calls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, get_type_hints
@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.runtime.arrays.kinds import Kind, kind_of
 from tvm_tile.runtime.arrays.pointers import CPU, CUDA, Device, may_repeat
-from tvm_tile.runtime.arrays.views import View
 from tvm_tile.schedules.common.plans import check_plan
+from tvm_tile.schedules.common.views import View
 
-from .op_call import Launch
-from .places import Place, place_for, show
+from .op_call import OpCall
 from .plan_choice import choose_plan
+from .targets import Target, show, target_for
 
 P = TypeVar("P")
 
@@ -22,10 +22,10 @@ P = TypeVar("P")
 class Job:
     """One call. `prepare` sees no data, so what it decides serves every call with the same layouts."""
 
-    place: Place
+    target: Target
     """Known once the first array has been read."""
 
-    def __init__(self, arguments: dict[str, Any], place: Place | None = None) -> None:
+    def __init__(self, arguments: dict[str, Any], target: Target | None = None) -> None:
         self.arguments = dict(arguments)
         self.device: Device = CPU, 0
         self.arrays: dict[str, tuple[Kind, View]] = {}
@@ -33,9 +33,9 @@ class Job:
         self.outs: list[str] = []
         """The caller's arrays that are written."""
         self.made: list[str] = []
-        self.checks: list[Launch] = []
-        self.launches: list[Launch] = []
-        self._given_place = place
+        self.checks: list[OpCall] = []
+        self.calls: list[OpCall] = []
+        self._given_target = target
 
     def __getitem__(self, name: str) -> Any:
         """A constant argument."""
@@ -93,7 +93,7 @@ class Job:
     def plan(self, planner: Callable[..., P], dtype: str, *problem: Any) -> P:
         """The caller's `plan`, or else `planner(target, dtype, engine, *problem)`."""
         if self["plan"] is None:
-            return choose_plan(planner, self.place.target, dtype, self["engine"], *problem)
+            return choose_plan(planner, self.target.tvm, dtype, self["engine"], *problem)
         kind = get_type_hints(planner)["return"]
         if not isinstance(self["plan"], kind):
             raise TypeError(f"plan must be a {kind.__name__}, not {self['plan']!r}")
@@ -105,11 +105,11 @@ class Job:
 
         They are too slow to run for each new length. A kernel keeps the same rules, and refuses at launch.
         """
-        self.checks.append(Launch(op, arguments))
+        self.checks.append(OpCall(op, arguments))
 
-    def launch(self, op: Any, /, **arguments: Any) -> None:
+    def call(self, op: Any, /, **arguments: Any) -> None:
         """Run a whole op, given as a `tvm.ir.Op` or as a function that makes its call, on views."""
-        self.launches.append(Launch(op, arguments))
+        self.calls.append(OpCall(op, arguments))
 
     def _beside_arrays(self, name: str, values: NDArray[Any]) -> Any:
         """A list or a number, put on the GPU if the call's arrays are there."""
@@ -132,7 +132,7 @@ class Job:
         device = kind.device(array)
         if not self.arrays:
             engine = self["engine"] or getattr(self["plan"], "engine", None)
-            self.device, self.place = device, self._given_place or place_for(name, device, engine)
+            self.device, self.target = device, self._given_target or target_for(name, device, engine)
         elif device != self.device:
             raise ValueError(f"{name} is on {show(device)}, but {self.inputs[0]} is on {show(self.device)}")
         self.arrays[name] = kind, kind.view(name, array)

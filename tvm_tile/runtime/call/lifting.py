@@ -1,7 +1,7 @@
 """Python functions as the arguments of an array call. The arrays that they capture become kernel arguments.
 
 An op calls `run(prepare, lift(locals(), "epilogue"))`, and its `prepare` passes
-`traced(job, "epilogue", "float32")` on to the launch of the op.
+`traced(job, "epilogue", "float32")` on to the call of the op.
 """
 
 from collections.abc import Hashable, Sequence
@@ -58,7 +58,7 @@ def is_function(job: Job, name: str) -> bool:
 
 
 def traced(job: Job, name: str, *dtypes: str, extents: Sequence[int] = ()) -> tuple[Any, ...] | None:
-    """The function `name`, of arguments with these dtypes, as the argument of a launch.
+    """The function `name`, of arguments with these dtypes, as the argument of a call.
 
     Its last arguments are positions, along axes of these `extents`.
     """

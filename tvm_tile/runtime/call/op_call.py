@@ -7,12 +7,12 @@ from typing import Any
 
 from tvm_tile import ir, ops
 from tvm_tile.lowering.launcher import UNALIGNED
-from tvm_tile.runtime.arrays.views import View
 from tvm_tile.schedules.common.user_functions import filled_in
+from tvm_tile.schedules.common.views import View
 
 
 @dataclass(frozen=True)
-class Launch:
+class OpCall:
     """`op(**arguments)`. An argument is a View, a tuple of them, or one of the op's options."""
 
     op: Any
@@ -25,7 +25,7 @@ class Launch:
         return found
 
     def key(self, on_gpu: bool) -> Hashable:
-        """Equal for launches with the same function, and much cheaper to make. None if only that can tell."""
+        """Equal for calls with the same function, and much cheaper to make. None if only that can tell."""
         # A module's own function captures nothing.
         is_global = isfunction(self.op) and self.op.__qualname__.isidentifier()
         if not ((is_global or is_constant(self.op)) and is_constant(tuple(self.arguments.values()))):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tvm_tile.runtime.arrays.pointers import alias, byte_span
-from tvm_tile.runtime.arrays.views import View
 from tvm_tile.runtime.cache.kernels import Kernel, kernel_for
+from tvm_tile.schedules.common.views import View
 
 from .job import Job
-from .op_call import Launch
+from .op_call import OpCall
 
 Results = View | tuple[View, ...]
 Passer = Callable[[Any], Any] | None
@@ -23,8 +23,10 @@ class Program:
 
     def __init__(self, job: Job, results: Results) -> None:
         self._arrays = job.arrays
-        self._validate = partial(validate, [*job.checks, *job.launches])
-        self._results = results.name if isinstance(results, View) else tuple(each.name for each in results)
+        self._validate = partial(validate, [*job.checks, *job.calls])
+        self._results = (
+            results.source if isinstance(results, View) else tuple(each.source for each in results)
+        )
         self._outs = [(name, job.arrays[name][0].note_write) for name in job.outs]
         self._pairs = [
             self._pair(*names)
@@ -34,7 +36,7 @@ class Program:
         has_work = any(job.arrays[name][1].size for name in (*job.outs, *job.made))
         if not has_work:
             self._validate()
-        self._steps = [self._step(job, launch) for launch in job.launches] if has_work else []
+        self._steps = [self._step(job, call) for call in job.calls] if has_work else []
         self._allocators = [
             (name, kind.allocator(view, job.device))
             for name, (kind, view) in job.arrays.items()
@@ -59,12 +61,12 @@ class Program:
         results = self._results
         return arrays[results] if isinstance(results, str) else tuple(arrays[name] for name in results)
 
-    def _step(self, job: Job, launch: Launch) -> tuple[Kernel, list[tuple[str, Passer]]]:
+    def _step(self, job: Job, call: OpCall) -> tuple[Kernel, list[tuple[str, Passer]]]:
         kind = job.arrays[job.inputs[0]][0]
-        kernel, scratch = kernel_for(launch, job.place, kind.lends, self._validate)
-        views = list(launch.views().values())
-        views += [job.result(f"scratch {len(job.made)}", [each.size], each.dtype) for each in scratch]
-        return kind.guarded(kernel, job.device), [(view.name, _passer(job, view)) for view in views]
+        kernel, workspaces = kernel_for(call, job.target, kind.lends, self._validate)
+        views = list(call.views().values())
+        views += [job.result(f"workspace {len(job.made)}", [each.size], each.dtype) for each in workspaces]
+        return kind.guarded(kernel, job.device), [(view.source, _passer(job, view)) for view in views]
 
     def _pair(self, out: str, other: str) -> Callable[[dict[str, Any]], None]:
         """A check that two arrays share no memory."""
@@ -81,18 +83,18 @@ class Program:
         return check
 
 
-def validate(launches: Sequence[Launch]) -> None:
+def validate(calls: Sequence[OpCall]) -> None:
     """Raise the first complaint of the ops' validators, in place of any exception being handled."""
-    for launch in launches:
+    for call in calls:
         try:
-            launch.validate()
+            call.validate()
         except (TypeError, ValueError) as error:
             raise error from None
 
 
 def _passer(job: Job, view: View) -> Passer:
-    kind, whole = job.arrays[view.name]
-    if not job.place.simulated:
+    kind, whole = job.arrays[view.source]
+    if not job.target.simulated:
         return kind.passer(view, whole, job.device)
-    writable = view.name not in job.inputs
+    writable = view.source not in job.inputs
     return lambda array: alias(view, kind.pointer(array), writable)

@@ -7,11 +7,11 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.lowering.launcher import UNALIGNED
-from tvm_tile.runtime.arrays.views import View
+from tvm_tile.schedules.common.views import View
 
 
-class Scratch:
-    """The scratch arrays of a function whose whole ops have been replaced by their descriptions."""
+class Workspaces:
+    """The workspaces of a function whose whole ops have been replaced by their descriptions."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -37,15 +37,15 @@ class Scratch:
         ]
 
     def function(self, views: Sequence[View], lent: bool) -> Any:
-        """The function for scratch that is aligned as `views` are. If `lent`, flat arguments hold it.
+        """The function for workspaces that are aligned as `views` are. If `lent`, flat arguments hold them.
 
         A framework's allocator has memory in hand that the driver's could not use.
         """
         function = self._function
-        unaligned = [*function.attrs[UNALIGNED], *(view.name for view in views if not view.is_aligned)]
+        unaligned = [*function.attrs[UNALIGNED], *(view.source for view in views if not view.is_aligned)]
         if lent:
             flat = {
-                each: ir.buffer(each.name, [ir.Var(f"scratch{n}", "int64")], ir.dtype_of(each), "global")
+                each: ir.buffer(each.name, [ir.Var(f"workspace{n}", "int64")], ir.dtype_of(each), "global")
                 for n, each in enumerate(self._buffers)
             }
 

@@ -16,43 +16,43 @@ from tvm_tile.toolchain.driver import gpu_arch, why_no_gpu
 
 
 @dataclass(frozen=True)
-class Place:
+class Target:
     description: str
     """The target, as JSON."""
     simulated: bool = False
 
     @cached_property
-    def target(self) -> Any:
+    def tvm(self) -> Any:
         return tvm.target.Target(json.loads(self.description))
 
     @cached_property
     def is_gpu(self) -> bool:
-        return bool(self.target.kind.name == "cuda")
+        return bool(self.tvm.kind.name == "cuda")
 
 
 @cache
-def host() -> Place:
+def host() -> Target:
     """This machine's CPU, with the features that it has. A virtual one may lack some of its model's."""
     if older := os.environ.get("TVM_TILE_MCPU"):
         if older not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm")):
             raise ValueError(f"TVM_TILE_MCPU must be LLVM's name for a CPU, such as 'haswell', not {older!r}")
-        return Place(json.dumps({"kind": "llvm", "mcpu": older}))
+        return Target(json.dumps({"kind": "llvm", "mcpu": older}))
     name = tvm.get_global_func("target.llvm_get_system_cpu")()
     features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     flags = sorted(("+" if has.value else "-") + str(feature) for feature, has in features.items())
-    return Place(json.dumps({"kind": "llvm", "mcpu": str(name), "mattr": flags}))
+    return Target(json.dumps({"kind": "llvm", "mcpu": str(name), "mattr": flags}))
 
 
 @cache
-def cuda(arch: str, simulated: bool = False) -> Place:
-    return Place(json.dumps({"kind": "cuda", "arch": arch, "keys": ["cuda", "gpu", EXACT_ARCH]}), simulated)
+def cuda(arch: str, simulated: bool = False) -> Target:
+    return Target(json.dumps({"kind": "cuda", "arch": arch, "keys": ["cuda", "gpu", EXACT_ARCH]}), simulated)
 
 
 def show(device: Device) -> str:
     return "the host" if device[0] == CPU else str(tvm.device(*device))
 
 
-def place_for(name: str, device: Device, engine: Any) -> Place:
+def target_for(name: str, device: Device, engine: Any) -> Target:
     """Where a call runs whose first array, `name`, is on `device`."""
     if device[0] == CUDA:
         arch = gpu_arch(device[1])
