@@ -12,7 +12,9 @@ from tvm_tile.toolchain.archs import capability, limits
 
 from .common import cpu_plans
 from .common.devices import multiprocessors, shared_bytes, shared_room
-from .matmul.cost import Card, Problem, handicap, microseconds
+from .common.search import Search, changed, has_usable_warps
+from .matmul.cost import Card, Problem, ranking_time
+from .matmul.neighbours import changes
 from .matmul.tile_shapes import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
 
 
@@ -47,6 +49,24 @@ class MatmulPlan(NamedTuple):
             return self.rows, self.columns * self.cluster
         return self.rows * self.cluster, self.columns
 
+    @property
+    def sums_per_thread(self) -> int:
+        return self.rows * self.columns // (32 * self.warps[0] * self.warps[1])
+
+    def candidates(self, search: Search) -> list["MatmulPlan"]:
+        problem = search.problem
+        if search.multiprocessors is None:
+            others = matmul_plans(
+                search.target, problem["dtype"], self.engine, weight_bits=problem["weight_bits"]
+            )
+        else:
+            others = ranked_plans(search.target, **problem)[:_FIRST_TRIED]
+        return [search.rescaled(plan) for plan in (self, *others)]
+
+    def neighbours(self, search: Search) -> list["MatmulPlan"]:
+        plans = changed(self, changes(self, search.multiprocessors))
+        return plans if search.multiprocessors is None else [plan for plan in plans if _fits(plan, search)]
+
     def _repr_html_(self) -> str:
         return display.fields(self)
 
@@ -57,6 +77,19 @@ _MOST_RESIDENT = 4
 """More blocks than this on a multiprocessor hide nothing further."""
 _OTHER_REGISTERS = 64
 """About how many a thread needs beside its sums."""
+_MOST_SUMS_PER_THREAD = 192
+_FIRST_TRIED = 12
+"""How many plans the tuner takes from the cost model, before it looks at neighbours."""
+
+
+def _fits(plan: MatmulPlan, search: Search) -> bool:
+    """A winner serves operands in any order and with any option, so it must fit the worst of them."""
+    if not has_usable_warps(plan):
+        return False
+    if plan.pingpong and not (plan.blocks and plan.warps == (4, 1)):
+        return False
+    needed = matmul_shared_bytes(plan, search.problem["dtype"], search.problem["weight_bits"])
+    return needed <= shared_room(search.target) and plan.sums_per_thread <= _MOST_SUMS_PER_THREAD
 
 
 def few_rows(target: Any) -> tuple[int, ...]:
@@ -76,8 +109,10 @@ def matmul_plans(
     tiles = [(chosen, each) for each in table[chosen]]
     if engine is None and chosen == "wgmma" and not weight_bits:
         tiles += [("mma", each) for each in THIN_TILES]
-    device = str(target.arch), shared_room(target), multiprocessors(target)
-    return [plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, *device)]
+    arch, room, sms = str(target.arch), shared_room(target), multiprocessors(target)
+    return [
+        plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, arch, room, sms)
+    ]
 
 
 @lru_cache(maxsize=4096)
@@ -86,7 +121,8 @@ def _plans_of(
 ) -> list[MatmulPlan]:
     """A tile's plans, with as many stages as fit `most` bytes of shared memory."""
     rows, columns, depth_bytes, warps, stages, ways = tile
-    if rows * columns * (2 if "pingpong" in ways else 1) > MOST_SUMS.get(dtype, 2 * rows * columns):
+    sums = rows * columns * (2 if "pingpong" in ways else 1)
+    if sums > MOST_SUMS.get(dtype, inf):
         return []
     # Two blocks on an SM hide each other's barriers. On wgmma, the producer does that.
     is_alone = engine == "wgmma" and not (weight_bits and rows * columns <= 64 * 32)
@@ -115,23 +151,28 @@ def _plans_of(
 
 
 def matmul_shared_bytes(plan: MatmulPlan, dtype: str, weight_bits: int) -> int:
-    name, rows, columns, depth, warps, stages = plan[:6]
+    rows, columns, depth = plan.rows, plan.columns, plan.depth
     if weight_bits:
-        words = rows, depth * weight_bits // 8 // ir.itemsize(dtype)
-        # wmma and simt read the unpacked weights from shared memory.
-        unpacked = [(rows, depth)] * (name in ("wmma", "simt"))
-        return shared_bytes(name, dtype, warps, [words, (8, rows), (columns, depth)] * stages + unpacked)
-    orders = [[(rows, depth), (columns, depth)], [(depth, max(rows, 16)), (depth, columns)]]
-    warps = warps[0] * (2 if plan.pingpong else 1), warps[1]
-    return max(shared_bytes(name, dtype, warps, each * stages) for each in orders)
+        words, scales = (rows, depth * weight_bits // 8 // ir.itemsize(dtype)), (8, rows)
+        tiles = [words, scales, (columns, depth)] * plan.stages
+        if plan.engine in ("wmma", "simt"):  # They read the unpacked weights from shared memory.
+            tiles.append((rows, depth))
+        return shared_bytes(plan.engine, dtype, plan.warps, tiles)
+    depth_last = [(rows, depth), (columns, depth)]
+    depth_first = [(depth, max(rows, 16)), (depth, columns)]
+    warps = plan.warps[0] * (2 if plan.pingpong else 1), plan.warps[1]
+    return max(
+        shared_bytes(plan.engine, dtype, warps, each * plan.stages) for each in (depth_last, depth_first)
+    )
 
 
 @lru_cache(maxsize=4096)
 def card_for(plan: MatmulPlan, dtype: str, weight_bits: int, arch: str, sms: int) -> Card:
     """What the cost model needs to know of a card that runs this plan."""
     threads, limit = 32 * plan.warps[0] * plan.warps[1], limits(arch)
-    registers = min(plan.rows * plan.columns // threads + _OTHER_REGISTERS, limit.registers_per_thread)
-    threads += 32 * (plan.engine == "wgmma")
+    registers = min(plan.sums_per_thread + _OTHER_REGISTERS, limit.registers_per_thread)
+    if plan.engine == "wgmma":
+        threads += 32  # The producer's warp.
     fitting = limit.resident_blocks(threads, registers, matmul_shared_bytes(plan, dtype, weight_bits))
     resident = 1 if plan.blocks else max(1, min(fitting, _MOST_RESIDENT))
     return Card(sms, resident, slowness=2 if capability(arch) in (75, 86, 89) else 1)
@@ -156,8 +197,9 @@ def plan_matmul(
     """
     if engine_for(engine, target, dtype, precision) != "cpu":
         return ranked_plans(target, dtype, engine, batch, m, n, k, precision, fused, weight_bits)[0]
-    sizes = (n, m, k) if weight_bits else (m, n, k)
-    rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, *sizes)
+    if weight_bits:
+        m, n = n, m
+    rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, m, n, k)
     return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH if weight_bits else depth, fill=fill)
 
 
@@ -178,8 +220,7 @@ def ranked_plans(
     arch, sms = str(target.arch), multiprocessors(target)
 
     def time(plan: MatmulPlan) -> float:
-        estimate = microseconds(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
-        return estimate * handicap(plan, problem, sms)
+        return ranking_time(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
 
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
     return sorted(_suited_to_m(plans, problem), key=time)
@@ -187,7 +228,7 @@ def ranked_plans(
 
 def _suited_to_m(plans: list[MatmulPlan], problem: Problem) -> list[MatmulPlan]:
     """Without tiles twice as long along M as one of their engine's that holds all of it."""
-    lengths = {plan: plan.columns if plan.transposed or problem.weight_bits else plan.rows for plan in plans}
+    lengths = {plan: plan.columns if problem.is_transposed(plan) else plan.rows for plan in plans}
     enough: dict[str, float] = defaultdict(lambda: inf)
     for plan, length in lengths.items():
         if length >= problem.m:

@@ -14,12 +14,12 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.scalars import Divisor, assign, clamp, variable
 
 from .key_ranges import Keys
 from .plan import AttentionPlan
 from .problem import Problem
 from .query_rows import find_rows
-from .scalars import Divisor, assign, clamp, variable
 from .sizes import HEADER
 
 KEEPS, DROPS = 1, 2

@@ -7,6 +7,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common.scalars import Divisor
 
 from .block_map import Steps
 from .key_ranges import Keys
@@ -14,7 +15,6 @@ from .order import Order
 from .plan import AttentionPlan, padded
 from .problem import Problem
 from .query_rows import Rows, find_rows
-from .scalars import Divisor
 from .scores import Scores
 from .softmax import OnlineSoftmax
 
@@ -34,13 +34,20 @@ def flash_attention(
 
     group, split = Divisor(sizes.group), Divisor(1 if parts is None else parts)
     order, again = (Order(sizes, plan, (depth + width) * ir.itemsize(dtype), split) for _ in range(2))
-    options = {name: getattr(plan, name) for name in ("engine", "warps", "blocks", "cluster")}
-    options |= {"lanes": "interleaved", "name": "attention"}
 
     def rows_of(entry: Expr, line: Expr, tile: Expr) -> Rows:
         return find_rows(problem, entry, line, tile, plan.tile_rows, group if plan.packed else None)
 
-    with tt.grid(order.count, plan.cluster, **options) as (index, rank):
+    with tt.grid(
+        order.count,
+        plan.cluster,
+        engine=plan.engine,
+        warps=plan.warps,
+        blocks=plan.blocks,
+        cluster=plan.cluster,
+        lanes="interleaved",
+        name="attention",
+    ) as (index, rank):
         entry, line, tile, part = order.cell(index)
         kv_head = line if plan.packed else tt.scalar(group.quotient(line), "kv_head")
         shared = rows_of(entry, line, tile)

@@ -6,11 +6,11 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.scalars import clamp, quotient, remainder
 from tvm_tile.schedules.common.user_functions import reads_argument
 
 from .problem import Problem
 from .query_rows import Rows
-from .scalars import clamp
 
 
 class Keys:
@@ -61,17 +61,18 @@ class Keys:
     def _is_ragged(self) -> bool:
         return self.problem.kv_lengths is not None or self.problem.kv_offsets is not None
 
-    def _position(self, query: Expr) -> Expr:
+    def _diagonal(self, query: Expr) -> Expr:
+        """The key that a query is aligned with."""
         return query if self.problem.sizes.causal == "top_left" else query + self.count - self.rows.queries
 
     # Neither bound falls as the query rises, and neither overflows for a wide window.
     def _start(self, query: Expr) -> Expr:
-        return 0 if self._left is None else tirx.max(self._position(query), self._left) - self._left
+        return 0 if self._left is None else tirx.max(self._diagonal(query), self._left) - self._left
 
     def _stop(self, query: Expr) -> Expr:
         if self._right is None:
             return self.count
-        return tirx.min(self._position(query) + 1, self.count - self._right) + self._right
+        return tirx.min(self._diagonal(query) + 1, self.count - self._right) + self._right
 
     def position(self, row: Expr, key: Expr) -> tuple[Expr, Expr, Expr, Expr]:
         """The (b, h, i, j) of a score."""
@@ -112,10 +113,10 @@ class Keys:
 
         def in_pages(key: Expr) -> list[Expr]:
             assert table is not None
-            key, size = ir.u32(key), ir.u32(tirx.max(page_size, 1))  # Unsigned division is the cheaper.
-            slot = tirx.min(ir.i32(tirx.truncdiv(key, size)), ir.i32(table.shape[1]) - 1)
+            size = tirx.max(page_size, 1)
+            slot = tirx.min(quotient(key, size), ir.i32(table.shape[1]) - 1)
             page = clamp(table[b, slot], 0, ir.i32(problem.K.shape[0]) - 1)
-            return [page, head, ir.i32(tirx.truncmod(key, size)), 0]
+            return [page, head, remainder(key, size), 0]
 
         if table is not None and not ir.proves(page_size % self.size == 0):
 

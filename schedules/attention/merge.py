@@ -15,12 +15,12 @@ from tvm_tile.ops.parameters import Operand
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import ENGINE
+from tvm_tile.schedules.common.scalars import Divisor
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .plan import MAX_DIM
 from .query_rows import Rows
-from .scalars import Divisor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ROWS, COLUMNS = 8, 64

@@ -8,9 +8,9 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.scalars import Divisor
 
 from .plan import AttentionPlan
-from .scalars import Divisor
 from .sizes import Sizes
 
 L2_BYTES = 16 * 2**20

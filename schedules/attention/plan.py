@@ -1,5 +1,6 @@
 """Tile sizes for attention."""
 
+from collections.abc import Iterator
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -7,6 +8,15 @@ from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import shared_bytes, shared_room
+from tvm_tile.schedules.common.search import (
+    Change,
+    Search,
+    changed,
+    has_usable_warps,
+    pipeline_changes,
+    size_changes,
+    split_changes,
+)
 from tvm_tile.toolchain.archs import capability
 
 MAX_DIM = 256
@@ -36,8 +46,40 @@ class AttentionPlan(NamedTuple):
         """How many rows visit the same keys."""
         return self.rows * self.cluster
 
+    def candidates(self, search: Search) -> list["AttentionPlan"]:
+        problem = search.problem
+        rows = problem["group"] * problem["queries"]
+        others = attention_plans(search.target, problem["dtype"], problem["engine"], problem["dims"], rows)
+        return [search.rescaled(plan) for plan in (self, *others)]
+
+    def neighbours(self, search: Search) -> list["AttentionPlan"]:
+        plans = changed(self, _changes(self, search))
+        if search.multiprocessors is None:
+            return plans
+        dtype, dims = search.problem["dtype"], search.problem["dims"]
+        return [
+            plan
+            for plan in plans
+            if has_usable_warps(plan) and attention_fits(search.target, dtype, dims, plan)
+        ]
+
     def _repr_html_(self) -> str:
         return display.fields(self)
+
+
+def _changes(plan: AttentionPlan, search: Search) -> Iterator[Change]:
+    yield from size_changes(plan, "rows", "keys")
+    if search.multiprocessors is None:
+        return
+    if search.problem["group"] > 1:
+        yield {"packed": not plan.packed}
+    if search.problem["indexed"]:
+        yield {"staged": not plan.staged}
+    if plan.engine == "wgmma":
+        yield {"cluster": 2 if plan.cluster == 1 else 1}
+        yield from ({"keys": plan.keys + more} for more in (16, 32, 48, -16) if plan.keys + more > 0)
+    yield from pipeline_changes(plan, "keys", search.multiprocessors)
+    yield from split_changes(plan, search.multiprocessors)
 
 
 def padded(dim: int, warps: int = 1) -> int:

@@ -8,6 +8,7 @@ from tvm_tile import ir
 from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import multiprocessors
+from tvm_tile.schedules.common.search import Added
 from tvm_tile.toolchain.archs import capability
 
 from .cost import Workload
@@ -86,8 +87,8 @@ def plan_attention(
     indexed: bool = False,
     page: int = 0,
     plain: bool = True,
-    mask_bytes: int = 0,
-    capped: bool = False,
+    mask_bytes: Added[int] = 0,
+    capped: Added[bool] = False,
 ) -> AttentionPlan:
     """The plan for these sizes. `kv_heads` counts those of the whole batch.
 

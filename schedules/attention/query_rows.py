@@ -7,9 +7,9 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common.scalars import Divisor, assign, clamp, variable
 
 from .problem import Problem
-from .scalars import Divisor, assign, clamp, variable
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ class Sizes:
                 raise ValueError(f"{name} must be {layout}, not of shape {op.show(self.shapes[name])}")
         for one, other in ("kv_offsets", "page_table"), ("mask", "q_offsets"), ("mask", "kv_offsets"):
             if one in self and other in self:
-                raise ValueError(f"{one} cannot be used with {other}" + "; use mask_mod" * (one == "mask"))
+                hint = "; use mask_mod" if one == "mask" else ""
+                raise ValueError(f"{one} cannot be used with {other}{hint}")
         sides = (None, None) if self.window is None else self.window
         if not (isinstance(sides, tuple | list) and len(sides) == 2 and all(map(_is_side, sides))):
             raise ValueError(

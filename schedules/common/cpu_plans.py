@@ -36,7 +36,9 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
         rows, columns = min(m, tile[0]), min(n, tile[1])
         # In multiply-adds, for one element: packing B, whose short runs are slower; reading A, or else
         # widening it into a copy; and adding to the result.
-        of_b, of_a, of_sums = 12 + 384 / tile[1], 1 if dtype in ("float32", "float64", "bfloat16") else 12, 8
+        of_b = 12 + 384 / tile[1]
+        of_a = 1 if dtype in ("float32", "float64", "bfloat16") else 12
+        of_sums = 8
         rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / max(min(k, tile[2]), 1)
         if tile[1] < n:  # Short runs are slower to write too, which a shallow product does not hide.
             rate += 6144 / tile[1] / max(k, 32)
@@ -46,7 +48,8 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
 
     if min(m, n) <= FEW_LINES:
         # The large operand is read once, where it lies, and long runs of it are the fastest.
-        few, many = 1 if min(m, n) == 1 else FEW_LINES, 1024 if batch * max(m, n) >= 2048 * threads else 256
+        few = 1 if min(m, n) == 1 else FEW_LINES
+        many = 1024 if batch * max(m, n) >= 2048 * threads else 256
         if few == 1 and max(m, n) % (2048 * threads) == 0:
             many = 2048
         tile = (few, many, 4096) if m <= n else (many, few, 4096)

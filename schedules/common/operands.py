@@ -1,11 +1,11 @@
-"""What the built-in ops share: views of their arguments, checks of sizes, and the order of blocks."""
+"""What the built-in ops share: views of their arguments, workspaces, and checks of sizes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
 
-from tvm_tile import ir, tile
+from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.tile.reduce_range import strides_of
 
@@ -102,34 +102,6 @@ def broadcast_index(shape: Sequence[Expr], index: Sequence[Expr], to: Sequence[E
 
 def ceildiv(a: Expr, b: Expr) -> Expr:
     return (a + b - 1) // b
-
-
-def quotient(a: Expr, b: Expr) -> Expr:
-    """`a // b` for numbers that are not negative. Unsigned division is the cheaper."""
-    return ir.i32(tirx.truncdiv(ir.u32(a), ir.u32(b)))
-
-
-def unravel(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
-    """The coordinates of the `index`th element of an array of this shape."""
-    index, inner = tile.scalar(index, "index"), []
-    for extent in shape[:0:-1]:
-        outer = tile.scalar(quotient(index, extent), "outer")
-        inner.append(tile.scalar(index - outer * extent, "inner"))
-        index = outer
-    return [index, *inner[::-1]]
-
-
-def in_groups(index: Expr, outer: Expr, inner: Expr, group: Expr) -> tuple[Expr, Expr]:
-    """The `index`th cell of an outer by inner grid, taken `group` outer lines at a time, across them first.
-
-    Blocks that run together then share their inputs in the L2 cache.
-    """
-    index, size = ir.u32(index), ir.u32(group * inner)
-    first = tile.scalar(ir.i32(tirx.truncdiv(index, size)) * group, "first")
-    lines = tile.scalar(ir.u32(tirx.min(outer - first, group)), "lines")
-    within = tile.scalar(tirx.truncmod(index, size), "within")
-    line = tile.scalar(first + ir.i32(tirx.truncmod(within, lines)), "line")
-    return line, tile.scalar(ir.i32(tirx.truncdiv(within, lines)), "place")
 
 
 def parts_to_fill(wanted: int, blocks: Expr, steps: Expr, least: int) -> Expr:

@@ -75,7 +75,10 @@ def by_rows(
     limits = [*few, MANY] if is_free else [size_or(rows, MANY)]
     plans = [plan(limit) for limit in limits]
     # Of equal neighbours, the later serves both.
+    following = [*plans[1:], None]
     cases = [
-        (limit, x) for limit, x, after in zip(limits, plans, [*plans[1:], None], strict=True) if x != after
+        (limit, partial(describe, each))
+        for limit, each, after in zip(limits, plans, following, strict=True)
+        if each != after
     ]
-    by_length(ir.i32(rows), [(limit, partial(describe, each)) for limit, each in cases])
+    by_length(ir.i32(rows), cases)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 LEAST_STEPS = 4
 """A part of a split K takes at least this many steps."""
-_FULL = 0.85
+LEAST_BUSY = 0.85
 """The share of the multiprocessors' time at which a card counts as full."""
 
 
@@ -22,9 +22,13 @@ class Problem(NamedTuple):
     """If not 0, B is quantised."""
     fused: bool = False
 
+    def is_transposed(self, plan: "MatmulPlan") -> bool:
+        """Whether the plan's rows run along N, and its columns along M."""
+        return plan.transposed or self.weight_bits > 0
+
     def sides(self, plan: "MatmulPlan") -> tuple[int, int]:
         """The lengths along the plan's rows and along its columns."""
-        return (self.n, self.m) if plan.transposed or self.weight_bits else (self.m, self.n)
+        return (self.n, self.m) if self.is_transposed(plan) else (self.m, self.n)
 
 
 class Card(NamedTuple):
@@ -158,7 +162,19 @@ def divide(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> Divisi
 
 def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates = RATES) -> float:
     """The time of a call among others on one stream."""
-    division, sharpness = divide(plan, problem, card.multiprocessors), rates.sharpness
+    return _microseconds(plan, problem, card, divide(plan, problem, card.multiprocessors), rates)
+
+
+def ranking_time(plan: "MatmulPlan", problem: Problem, card: Card) -> float:
+    """The time by which plans are ranked: the estimate, with a handicap for waste."""
+    division = divide(plan, problem, card.multiprocessors)
+    return _microseconds(plan, problem, card, division, RATES) * _handicap(plan, problem, card, division)
+
+
+def _microseconds(
+    plan: "MatmulPlan", problem: Problem, card: Card, division: Division, rates: Rates
+) -> float:
+    sharpness = rates.sharpness
     in_turn = ceil(division.rounds / card.resident)
     main_loops = division.longest * _step(plan, problem, card, division.rounds / in_turn, rates)
     epilogue = _epilogue(plan, problem, rates)
@@ -169,26 +185,27 @@ def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates 
     limits = busiest, *_limits_of_the_card(plan, problem, card, division, rates)
     main = float(sum([each**sharpness for each in limits]) ** (1 / sharpness))
 
-    launch = rates.engines[plan.engine].launch + rates.cluster * (plan.cluster > 1)
+    launch = rates.engines[plan.engine].launch + (rates.cluster if plan.cluster > 1 else 0)
     workspace = 4 * division.partial_sums / 1e6 / card.multiprocessors
     merging = rates.merge + workspace * rates.partial_sums if workspace else 0
     return launch + main + epilogue + merging
 
 
-def handicap(plan: "MatmulPlan", problem: Problem, multiprocessors: int) -> float:
+def _handicap(plan: "MatmulPlan", problem: Problem, card: Card, division: Division) -> float:
     """A factor near 1. Of plans that the model can hardly tell apart, the least wasteful is the safest.
 
     It needs no workspace, draws less power, and keeps up on a card with faster memory.
     """
-    tiles, steps, _, longest, _ = divide(plan, problem, multiprocessors)
-    idle = max(0, _FULL - tiles * steps / (multiprocessors * longest))
+    busy = division.tiles * division.steps / (card.multiprocessors * division.longest)
+    idle = max(0, LEAST_BUSY - busy)
     rows, columns = problem.sides(plan)
-    padding = 1 - problem.batch * rows * columns / (tiles * plan.rows * plan.columns)
+    padding = 1 - problem.batch * rows * columns / (division.tiles * plan.rows * plan.columns)
     # The other engines serve cards whose caches are slower than those that the rates were fitted to.
     loads = 0.0
     if plan.engine != "wgmma" and min(rows, columns) > 16:
-        loads = (rows > plan.rows) / plan.rows + (columns > plan.columns) / plan.columns
-    return 1 + 0.2 * idle + 0.05 * padding + 0.05 * plan.stream + 6 * loads
+        sides = (rows, plan.rows), (columns, plan.columns)
+        loads = sum(1 / tile for length, tile in sides if length > tile)
+    return 1 + 0.2 * idle + 0.05 * padding + (0.05 if plan.stream else 0) + 6 * loads
 
 
 def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:
@@ -209,11 +226,12 @@ def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rat
 
 
 def _epilogue(plan: "MatmulPlan", problem: Problem, rates: Rates) -> float:
-    own, fused = rates.engines[plan.engine], int(problem.fused)
+    own = rates.engines[plan.engine]
+    passes = 1 if problem.fused else 0  # Over the results, each about as slow as a fused epilogue.
     if problem.n * problem.itemsize % 16:
         # Rows that are not whole vectors are stored a word at a time, and transposed, an element at a time.
-        fused += 4 if plan.transposed or problem.weight_bits else 1
-    each = own.storing if plan.fill else own.storing + fused * rates.fused
+        passes += 4 if problem.is_transposed(plan) else 1
+    each = own.storing if plan.fill else own.storing + passes * rates.fused
     return (own.tile + plan.rows * plan.columns / 1e6 * each) * (rates.pingpong if plan.pingpong else 1)
 
 
@@ -223,9 +241,10 @@ def _limits_of_the_card(
     """The times that the card's power, its L2, its DRAM and TMA's zeros each allow."""
     (rows, columns), (height, width) = problem.sides(plan), plan.cluster_shape
     batch, depth, size = problem.batch, problem.k, problem.itemsize
-    bands, places, left_size = ceil(rows / height), ceil(columns / width), problem.weight_bits / 8 or size
+    down, across = ceil(rows / height), ceil(columns / width)
+    left_size = problem.weight_bits / 8 or size
     work = batch * rows * columns * depth * size / 2 * card.slowness
-    loaded = batch * depth * (rows * places * left_size + columns * bands * size)
+    loaded = batch * depth * (rows * across * left_size + columns * down * size)
     arrays = batch * (depth * (rows * left_size + columns * size) + rows * columns * size)
     if plan.stream:
         arrays += loaded * (division.longest % division.steps) / division.longest * rates.unshared
@@ -233,8 +252,10 @@ def _limits_of_the_card(
     zeros = 0.0
     if plan.engine == "wgmma":
         # A slot keeps its zeros from one step to the next, except in the operand that a pair shares.
-        left, right = -rows % height * places * left_size, -columns % width * bands * size
-        shared = 0 if plan.cluster == 1 else left if plan.across else right
+        left, right = -rows % height * across * left_size, -columns % width * down * size
+        shared = 0.0
+        if plan.cluster > 1:
+            shared = left if plan.across else right
         first_steps = min(depth, plan.stages * plan.depth) if division.rounds > 1 else 0
         zeros = batch * (shared * depth + (left + right - shared) * first_steps)
     times = work * rates.power, loaded * rates.l2, arrays * rates.dram, zeros * rates.zeros

@@ -167,7 +167,8 @@ def check_epilogue(args: Arguments) -> None:
     given = {name: each for name in ("bias", *SCALES) if (each := vars(args).get(name)) is not None}
     is_scaled = any(name in given for name in SCALES)
     if ("float" in a or is_scaled) != ("float" in c) or c == "bool":
-        raise TypeError(f"C cannot be {c} when A and B are {a}" + " and there is a scale" * is_scaled)
+        also = " and there is a scale" if is_scaled else ""
+        raise TypeError(f"C cannot be {c} when A and B are {a}{also}")
     for name, region in given.items():
         dtype = op.dtype_of(region)
         if "float8" in dtype or ("float" if "float" in c else "int") not in dtype:

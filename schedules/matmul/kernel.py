@@ -9,6 +9,7 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.scalars import in_groups
 from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.primitives import accumulator_dtype
 
@@ -35,7 +36,12 @@ class Matrices:
 
     @property
     def shape(self) -> list[Expr]:
-        return [ir.i32(extent) for extent in list(self.buffer.shape)[-2:]][:: -1 if self.transposed else 1]
+        rows, columns = map(ir.i32, list(self.buffer.shape)[-2:])
+        return [columns, rows] if self.transposed else [rows, columns]
+
+    def position(self, outer: Sequence[Expr], row: Expr, column: Expr) -> list[Expr]:
+        """Where an element lies in the buffer."""
+        return [*outer, column, row] if self.transposed else [*outer, row, column]
 
     def window(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Strided:
         leading = op.broadcast_index(list(self.buffer.shape)[:-2], outer, self.batch)
@@ -55,17 +61,15 @@ class Left(Protocol):
 
 @dataclass(frozen=True)
 class Product:
-    """`a @ b` over a depth of `k`, cut into the plan's tiles. A cluster takes neighbouring tiles."""
+    """`c = a @ b` over a depth of `k`, cut into the plan's tiles. A cluster takes neighbouring tiles."""
 
     a: Left
     b: Matrices
-    m: Expr
-    n: Expr
+    c: Matrices
+    """If it is transposed, so is the caller's product, and the plan's columns run along M."""
     k: Expr
     plan: MatmulPlan
     precision: Literal["full", "tf32"]
-    transposed: bool
-    """Whether it is the transpose of the caller's product, so that its columns run along M."""
 
     @property
     def steps(self) -> Expr:
@@ -79,14 +83,14 @@ class Product:
     def is_roomy(self) -> bool:
         """Whether a thread's sums leave it half as many registers again."""
         plan, warps = self.plan, prod(self.plan.warps)
-        most = 80 if warps > 8 or plan.pingpong or self.transposed else 128
-        return plan.rows * plan.columns // (32 * warps) <= most
+        most = 80 if warps > 8 or plan.pingpong or self.c.transposed else 128
+        return plan.sums_per_thread <= most
 
     @property
     def clusters(self) -> tuple[Expr, Expr]:
         """How many clusters cover the rows of one matrix, and how many its columns."""
-        rows, columns = self.plan.cluster_shape
-        return op.ceildiv(self.m, rows), op.ceildiv(self.n, columns)
+        (rows, columns), (height, width) = self.c.shape, self.plan.cluster_shape
+        return op.ceildiv(rows, height), op.ceildiv(columns, width)
 
     def grid(self, *extents: Expr) -> Any:
         """A kernel with these axes, and a last one for the blocks of a cluster."""
@@ -106,14 +110,14 @@ class Product:
     def corner(self, index: Expr, rank: Expr) -> Corner:
         """Where a block's tile starts, in the `index`th cluster of a matrix."""
         plan = self.plan
-        (bands, places), (height, width) = self.clusters, plan.cluster_shape
-        if self.transposed and not plan.across:
-            place, band = op.in_groups(index, places, bands, max(1, GROUP_ROWS // width))
+        (rows, columns), (height, width) = self.clusters, plan.cluster_shape
+        if self.c.transposed and not plan.across:
+            column, row = in_groups(index, columns, rows, max(1, GROUP_ROWS // width))
         else:
-            band, place = op.in_groups(index, bands, places, max(1, GROUP_ROWS // height))
+            row, column = in_groups(index, rows, columns, max(1, GROUP_ROWS // height))
         if plan.across:
-            return band * plan.rows, (place * plan.cluster + rank) * plan.columns
-        return (band * plan.cluster + rank) * plan.rows, place * plan.columns
+            return row * plan.rows, (column * plan.cluster + rank) * plan.columns
+        return (row * plan.cluster + rank) * plan.rows, column * plan.columns
 
     def sums(self, outer: Sequence[Expr], corner: Corner, first: Expr, stop: Expr) -> tt.Tile:
         """A tile of the product, over the steps from `first` to `stop`."""
@@ -133,8 +137,9 @@ class Product:
         return total
 
 
-def whole_tiles(product: Product, c: Matrices, epilogue: Epilogue) -> None:
+def whole_tiles(product: Product, epilogue: Epilogue) -> None:
     """`c = epilogue(a @ b)`, in which each block sums over all of K."""
+    c = product.c
     with product.grid(*c.batch, prod(product.clusters)) as (*outer, index, rank):
         corner = product.corner(index, rank)
         store(product.sums(outer, corner, 0, product.steps), c, outer, corner, epilogue, product.is_roomy)
@@ -157,8 +162,8 @@ def store(
         bias = window.element if held is None else lambda i, j: held[i, j]
 
     def affine(i: Expr, j: Expr) -> Expr:
-        index = [*outer, *[corner[0] + i, corner[1] + j][:: -1 if c.transposed else 1]]
-        return epilogue.affine(total[i, j], index, None if bias is None else bias(i, j))
+        position = c.position(outer, corner[0] + i, corner[1] + j)
+        return epilogue.affine(total[i, j], position, None if bias is None else bias(i, j))
 
     result = tt.Tile(total.shape, affine, name="result") if epilogue.is_affine else total
     result.store(c.window(outer, corner, total.shape), lambda i, j: epilogue.activate(result[i, j]))

@@ -30,14 +30,13 @@ def multiply(
     precision: Literal["full", "tf32"] = "full",
 ) -> None:
     """`c = epilogue(a @ b)`, in one kernel, or in two if the plan splits K."""
-    m, n = c.shape
-    product = Product(a, b, m, n, k, plan, precision, c.transposed)
+    product = Product(a, b, c, k, plan, precision)
     if not plan.fill:
-        whole_tiles(product, c, epilogue)
+        whole_tiles(product, epilogue)
     elif plan.stream:
-        stream_k(product, c, epilogue)
+        stream_k(product, epilogue)
     else:
-        split_k(product, c, epilogue, target)
+        split_k(product, epilogue, target)
 
 
 def _sizes(args: Arguments) -> tuple[list[Expr], Expr, Expr, Expr, list[op.Rule]]:

@@ -21,7 +21,7 @@ from tvm_tile.tile.primitives import pure
 from .kernel import Corner, Shape
 
 
-def place_of(k: Any, bits: int) -> tuple[Any, Any, Any]:
+def locate(k: Any, bits: int) -> tuple[Any, Any, Any]:
     """Where the `k`th weight of a block's column is: its word, its shift, and its half of that word."""
     pairs = 16 // bits
     return k // (8 * pairs) * 4 + k // 2 % 4, k // 8 % pairs * bits, k % 2
@@ -144,7 +144,7 @@ class Weights:
         scales = tt.Staged(tt.Strided(self.scales, (first, row), (DEPTH // group, rows)), name="scales")
 
         def weight(i: Expr, k: Expr) -> Expr:
-            word, shift, half = place_of(k, bits)
+            word, shift, half = locate(k, bits)
             return call(
                 DEQUANTIZE, scales[k // group, i], ir.u32(words[i, word]) >> ir.u32(shift), half, bits
             )

@@ -61,9 +61,8 @@ def repacked(name: str, source: Matrices, transposed: bool) -> Matrices:
     outputs, threads = (128, 2) if turns else (16, 16)
     shape = (outputs, 4 * threads * vector) if turns else (4 * outputs, threads * vector)
     extents = op.ceildiv(lines, shape[0]), op.ceildiv(length, shape[1])
-    with tt.grid(*own_batch, *extents, engine="simt", name="repack") as (*outer, band, place):
-        corner = band * shape[0], place * shape[1]
-        origin = (*outer, *corner)
-        tt.ReduceRange(copy, origin, axis=-1, across=-2, outputs=outputs, threads=threads, vector=vector)
-        tt.Tile(stored.window(outer, corner, shape)).store(tt.Strided(copy, origin, shape))
+    with tt.grid(*own_batch, *extents, engine="simt", name="repack") as (*outer, down, across):
+        tt.ReduceRange.lay_out_threads(outputs, threads, vector)
+        corner = down * shape[0], across * shape[1]
+        tt.Tile(stored.window(outer, corner, shape)).store(tt.Strided(copy, (*outer, *corner), shape))
     return Matrices(copy, transposed, source.batch)

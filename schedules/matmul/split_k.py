@@ -15,6 +15,7 @@ from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.plans import MOST, by_length
+from tvm_tile.schedules.common.scalars import quotient, unravel
 from tvm_tile.schedules.reduce.op import may_be_aligned, reduce_axis
 from tvm_tile.schedules.reduce.plan import ReducePlan
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS
@@ -29,9 +30,9 @@ _BAND = 16, 64
 """The piece of a tile that one block of stream-K's merge adds up."""
 
 
-def split_k(product: Product, c: Matrices, epilogue: Epilogue, target: Any) -> None:
+def split_k(product: Product, epilogue: Epilogue, target: Any) -> None:
     """`c = epilogue(a @ b)`, with every tile's depth cut into equal parts."""
-    plan, steps, clusters = product.plan, product.steps, prod(product.clusters)
+    plan, c, steps, clusters = product.plan, product.c, product.steps, prod(product.clusters)
     parts = op.parts_to_fill(plan.fill, prod(c.batch) * clusters * plan.cluster, steps, LEAST_STEPS)
     workspace = op.workspace("partial", (parts, *c.buffer.shape), product.sum_dtype)
     each_part = Matrices(workspace, c.transposed, (parts, *c.batch))
@@ -41,12 +42,10 @@ def split_k(product: Product, c: Matrices, epilogue: Epilogue, target: Any) -> N
         total = product.sums(outer, corner, part * share, tirx.min(part * share + share, steps))
         store(total, each_part, [part, *outer], corner, Epilogue(product.sum_dtype))
 
-    def finished(total: Expr, index: Sequence[Expr]) -> Expr:
+    def apply(total: Expr, index: Sequence[Expr]) -> Expr:
         return epilogue.activate(epilogue.affine(total, index))
 
-    merge = partial(
-        reduce_axis, workspace, c.buffer, REDUCTIONS["sum"], 0, target, length=16, epilogue=finished
-    )
+    merge = partial(reduce_axis, workspace, c.buffer, REDUCTIONS["sum"], 0, target, length=16, epilogue=apply)
     if target.kind.name != "cuda":
         merge()
         return
@@ -59,13 +58,13 @@ def split_k(product: Product, c: Matrices, epilogue: Epilogue, target: Any) -> N
         by_length(parts, [(_FEW_PARTS, partial(merge, plan=alone)), (MOST, partial(merge, plan=together))])
 
 
-def stream_k(product: Product, c: Matrices, epilogue: Epilogue) -> None:
+def stream_k(product: Product, epilogue: Epilogue) -> None:
     """`c = epilogue(a @ b)`. Whole waves take whole tiles, and the steps of the rest are dealt out evenly.
 
     Each worker of the last wave, a block or a cluster, takes one run of those steps. A run is no longer than
     a tile, so it lies in one tile or two. Worker w keeps its sums for the last wave's tile t in slot w + t.
     """
-    plan, per_matrix = product.plan, prod(product.clusters)
+    plan, c, per_matrix = product.plan, product.c, prod(product.clusters)
     steps = tirx.max(ir.i32(product.steps), 1)  # An empty K still has a result to store.
     tiles, wave = ir.i32(prod(c.batch) * per_matrix), max(1, plan.fill // plan.cluster)
     op.require(steps <= MOST // 2 // wave, "tt.matmul: K is too long for a plan with stream=True")
@@ -78,13 +77,13 @@ def stream_k(product: Product, c: Matrices, epilogue: Epilogue) -> None:
     slots = op.workspace("partial", (count, plan.cluster, *tile_shape), product.sum_dtype)
 
     def locate(tile: Expr, rank: Expr) -> tuple[list[Expr], Corner]:
-        *outer, index = op.unravel(tile, [*c.batch, per_matrix])
+        *outer, index = unravel(tile, [*c.batch, per_matrix])
         return outer, product.corner(index, rank)
 
     with product.grid(whole + workers) as (job, rank):
         is_whole = job < whole
         worker = tt.scalar(tirx.max(job - whole, 0), "worker")
-        first_tile = tt.scalar(op.quotient(worker * run, steps), "first_tile")
+        first_tile = tt.scalar(quotient(worker * run, steps), "first_tile")
         start = tt.scalar(worker * run - first_tile * steps, "start")
         length = tirx.Select(is_whole, steps, tirx.min(run, left_over * steps - worker * run))
         stop = tt.scalar(start + length, "stop")
@@ -102,7 +101,7 @@ def stream_k(product: Product, c: Matrices, epilogue: Epilogue) -> None:
     with tt.grid(left_over, plan.cluster, *pieces, name="merge") as (tile, rank, down, right):
         outer, (row, column) = locate(whole + tile, rank)
         within = down * shape[0], right * shape[1]
-        first, last = (op.quotient(step, run) for step in (tile * steps, tile * steps + steps - 1))
+        first, last = (quotient(step, run) for step in (tile * steps, tile * steps + steps - 1))
         total = _add_slots(slots, first + tile, last + tile + 1, (rank, *within), shape)
         store(total, c, outer, (row + within[0], column + within[1]), epilogue)
 

@@ -57,7 +57,7 @@ def trace(reduction: Reduction, dtype: str) -> Traced:
     if not kinds or not set(kinds) <= set(_STATE_DTYPES):
         allowed = ", ".join(_STATE_DTYPES)
         raise TypeError(f"the state of reduction {reduction.name!r} must be values of {allowed}, not {kinds}")
-    taken = [element, "int64"][: 1 + reduction.needs_coordinates]
+    taken = [element, "int64"] if reduction.needs_coordinates else [element]
     step = state("step", lambda *a: reduction.step(a[:size], *a[size:]), *kinds, *taken)
     merge = state("merge", lambda *a: reduction.merge(a[:size], a[size:]), *kinds, *kinds)
     finish, *more = parts("finish", lambda *a: reduction.finish(a[:size], a[size]), *kinds, "int64")

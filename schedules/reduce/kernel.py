@@ -25,7 +25,7 @@ Epilogue = Callable[[State, Index], State]
 
 @dataclass(frozen=True)
 class Block:
-    """A block's place: `plan.outputs` results from the index `first` on, and one `part` of `axis`."""
+    """A block's share: `plan.outputs` results from the index `first` on, and one `part` of `axis`."""
 
     plan: ReducePlan | RowPlan
     axis: int
@@ -34,9 +34,18 @@ class Block:
 
     def range(self, buffer: Buffer, start: Expr = 0, end: Expr | None = None) -> tt.ReduceRange:
         origin = [*self.first[: self.axis], start, *self.first[self.axis :]]
-        across = len(origin) - 1 - (self.axis == len(origin) - 1)
-        sizes = {name: getattr(self.plan, name) for name in ("outputs", "threads", "vector", "cluster")}
-        return tt.ReduceRange(buffer, origin, axis=self.axis, across=across, end=end, **sizes)
+        across, plan = without(range(len(origin)), self.axis)[-1], self.plan
+        return tt.ReduceRange(
+            buffer,
+            origin,
+            axis=self.axis,
+            across=across,
+            end=end,
+            outputs=plan.outputs,
+            threads=plan.threads,
+            vector=plan.vector,
+            cluster=plan.cluster,
+        )
 
     def results(self, buffer: Buffer, *leading: Expr) -> tt.Strided:
         """The block's results in an array that lacks `axis`."""
@@ -114,7 +123,9 @@ class Fold:
             ]
 
         with first.steps(steps) as turn:
-            for n, tiles in [(turn * steps + k, load(turn * steps + k)) for k in range(steps)]:
+            numbers = [turn * steps + k for k in range(steps)]
+            loaded = [load(n) for n in numbers]  # All of them, before any is used.
+            for n, tiles in zip(numbers, loaded, strict=True):
                 # Each part of the state is computed from the old parts, before any is replaced.
                 values = [_pick(partial(stepped, n, tiles), k) for k in range(len(state))]
                 held: list[Any] = [tt.Tile(first.shape, value) for value in values[1:]]
@@ -141,7 +152,7 @@ class Fold:
             end = None if parts is None else start + share * unit
             rows = self.rows([block.range(each, start, end) for each in inputs], plan.steps, block.index)
             for k, output in enumerate(outputs):
-                window = block.results(output, *[block.part] * (parts is not None))
+                window = block.results(output) if parts is None else block.results(output, block.part)
                 rows[0].store(
                     window, _pick(lambda i: epilogue([each[i] for each in rows], block.index(i)), k)
                 )

@@ -1,6 +1,6 @@
 """How many threads share each result of a reduction, and how much of a row a block holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +10,16 @@ from tvm_tile.ops import Arguments
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.schedules.common.plans import given_plan
+from tvm_tile.schedules.common.search import (
+    Added,
+    Change,
+    Search,
+    around,
+    changed,
+    size_changes,
+    split_changes,
+)
+from tvm_tile.tile.primitives import LARGEST_CLUSTER
 from tvm_tile.toolchain.archs import has_clusters
 
 
@@ -28,6 +38,21 @@ class ReducePlan(NamedTuple):
     """How many steps are loaded before the first of them is used."""
     cluster: int = 1
     """How many blocks a result's threads are dealt out to. More than one needs sm_90 or later."""
+
+    def candidates(self, search: Search) -> list["ReducePlan"]:
+        return [search.rescaled(self)]
+
+    def neighbours(self, search: Search) -> list["ReducePlan"]:
+        changes: list[Change] = [
+            {"outputs": self.outputs * 2, "threads": self.threads // 2},
+            {"outputs": self.outputs // 2, "threads": self.threads * 2},
+            *size_changes(self, "outputs", "threads", "vector", "steps"),
+        ]
+        if search.multiprocessors is not None:
+            changes += split_changes(self, _BLOCKS_PER_SM * search.multiprocessors)
+        for cluster in _other_clusters(self, search):  # Its blocks keep their size.
+            changes.append({"cluster": cluster, "threads": self.threads * cluster // self.cluster})
+        return _usable(changed(self, changes))
 
     def _repr_html_(self) -> str:
         return display.fields(self)
@@ -53,9 +78,24 @@ class RowPlan(NamedTuple):
         """How many elements of each row a block holds."""
         return self.steps * step_length(self, perpendicular)
 
+    def neighbours(self, search: Search) -> list["RowPlan"]:
+        """A block keeps its width unless rows are split, or it might not hold the longest of their class."""
+        changes = [*size_changes(self, "outputs"), {"threads": self.threads // 2, "steps": self.steps * 2}]
+        if self.steps % 2 == 0:
+            changes.append({"threads": self.threads * 2, "steps": self.steps // 2})
+        if self.split:
+            changes += size_changes(self, "steps")
+        changes += [{"cluster": cluster} for cluster in _other_clusters(self, search)]
+        return _usable(changed(self, changes))
+
+    def serves(self, measured: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
+        """A winner that held its own rows may be too narrow for the longer ones of its class."""
+        return self.split or not measured["length"] <= self.width(asked["perpendicular"]) < asked["length"]
+
 
 P = TypeVar("P", ReducePlan, RowPlan)
 BLOCK = 256
+_BLOCKS_PER_SM = 8
 LEAST_STEPS = 8
 """A part of a split axis takes at least this many steps."""
 MOST_STEPS = 2048
@@ -64,6 +104,15 @@ SEGMENT = 2**30
 FEW_ROWS = 128
 # Threads for each result, and the most vectors that they take. Merging the threads costs more than a load.
 _WALKS = ((1, 4), (4, 16), (8, 128), (32, 512), (64, 2048))
+
+
+def _other_clusters(plan: ReducePlan | RowPlan, search: Search) -> Iterator[int]:
+    if search.multiprocessors is not None and has_clusters(str(search.target.arch)):
+        yield from (cluster for cluster in around(plan.cluster) if cluster <= LARGEST_CLUSTER)
+
+
+def _usable(plans: list[P]) -> list[P]:
+    return [plan for plan in plans if plan.outputs >= 1 and plan.threads >= plan.cluster]
 
 
 def checked_plan(kind: type[P], args: Arguments) -> P | None:
@@ -110,12 +159,13 @@ def plan_reduce(
         wanted = blocks_to_fill(target)
         is_long = plan.cluster == 1 and length // step_length(plan, perpendicular) >= 4 * LEAST_STEPS
     is_starved = is_long and outer * ceil(across / plan.outputs) <= wanted // 4
-    is_huge = length > SEGMENT
-    return plan._replace(fill=wanted if is_starved or is_huge else plan.fill, segment=SEGMENT * is_huge)
+    if length > SEGMENT:
+        return plan._replace(fill=wanted, segment=SEGMENT)
+    return plan._replace(fill=wanted) if is_starved else plan
 
 
 def blocks_to_fill(target: Any) -> int:
-    return 8 * multiprocessors(target)
+    return _BLOCKS_PER_SM * multiprocessors(target)
 
 
 def _plan_parallel(target: Any, results: int, vectors: int, vector: int) -> ReducePlan:
@@ -132,8 +182,8 @@ def _plan_parallel(target: Any, results: int, vectors: int, vector: int) -> Redu
 def plan_merge(engine: str, is_long: bool) -> ReducePlan:
     """A plan for merging partial states, which lie along a leading axis."""
     if engine == "cpu":
-        return ReducePlan("cpu", 16, 1, 16, 64 * is_long)
-    return ReducePlan(engine, 32, 8, 1, 256) if is_long else ReducePlan(engine, 8, 32, 1)
+        return ReducePlan("cpu", 16, 1, 16, fill=64 if is_long else 0)
+    return ReducePlan(engine, 32, 8, 1, fill=256) if is_long else ReducePlan(engine, 8, 32, 1)
 
 
 # Threads for each row, the elements that each of them holds, and the blocks that they lie in.
@@ -199,7 +249,7 @@ def plan_topk(
     length: int,
     perpendicular: bool,
     aligned: bool = True,
-    few: bool = False,
+    few: Added[bool] = False,
 ) -> RowPlan:
     """A plan that holds a key and a position for each element, or if it splits, for each chunk.
 

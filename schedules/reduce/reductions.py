@@ -28,7 +28,9 @@ def widened(dtype: str) -> str:
 
 def comparable(dtype: str) -> str:
     """The narrowest type of a register that holds every value of `dtype`."""
-    return dtype if ir.itemsize(dtype) >= 4 else "float32" if "float" in dtype else "int32"
+    if ir.itemsize(dtype) >= 4:
+        return dtype
+    return "float32" if "float" in dtype else "int32"
 
 
 def _inexact(dtype: str) -> str:
@@ -238,10 +240,12 @@ def named(name: str, dtype: str, index_dtype: str) -> Reduction:
 
 def result_dtype(name: str, dtype: str) -> str:
     """NumPy's dtype for the result of a built-in reduction."""
-    if name in ("argmax", "argmin", "any", "all"):
-        return "int64" if name.startswith("arg") else "bool"
+    if name in ("argmax", "argmin"):
+        return "int64"
+    if name in ("any", "all"):
+        return "bool"
     if "float" in dtype:
         return dtype
-    return (
-        "float64" if name in ("mean", "logsumexp") else widened(dtype) if name in ("sum", "prod") else dtype
-    )
+    if name in ("mean", "logsumexp"):
+        return "float64"
+    return widened(dtype) if name in ("sum", "prod") else dtype

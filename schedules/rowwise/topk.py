@@ -137,7 +137,7 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         [x],
         [take(each, by_rank) for each in bests],
         axis,
-        ReducePlan(*plan[:4], cluster=plan.cluster),
+        ReducePlan(plan.engine, plan.outputs, plan.threads, plan.vector, cluster=plan.cluster),
         parts=chunks,
     )
 
@@ -166,7 +166,7 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         return _best(*left)
 
     with reduce_grid(x, axis, plan, 1, "topk") as block:
-        block.range(x)  # Lays the tiles out as for a walk along x.
+        tt.ReduceRange.lay_out_threads(plan.outputs, plan.threads, plan.vector, perpendicular, plan.cluster)
         keys, positions = held((plan.outputs, width), chunks, *(partial(read, each, block) for each in bests))
         _take_out(keys, positions, chunks, k, partial(emit, block), partial(successor, block))
 

@@ -14,7 +14,7 @@ import platformdirs
 
 from tvm_tile.ops.typecheck import matches, type_name
 from tvm_tile.schedules.common.devices import local_card, multiprocessors
-from tvm_tile.schedules.reduce.plan import RowPlan
+from tvm_tile.schedules.common.search import ADDED
 from tvm_tile.toolchain.archs import capability
 
 from .tables import Device, Entry, Table
@@ -34,8 +34,6 @@ __all__ = [
 
 P = TypeVar("P")
 SHIPPED = Path(__file__).parent
-_ADDED = ("few", "mask_bytes", "capped")
-"""Planners' arguments that the first release lacked. An entry without one serves every value of it."""
 _serving: ContextVar[list[Path] | None] = ContextVar("tvm_tile.tuned.serving", default=None)
 """Inside `or_default`, the tables whose winners have been chosen."""
 _is_ignored: ContextVar[bool] = ContextVar("tvm_tile.tuned.is_ignored", default=False)
@@ -53,17 +51,15 @@ def choose(planner: Callable[..., P], target: Any, *args: Any, **kwargs: Any) ->
         # A tile that fills the card at one size may leave it half empty at the next.
         if path.parent == SHIPPED and not _is_same_problem(planner, entry, problem):
             continue
-        if any(entry.problem[name] != problem[name] for name in _ADDED if name in entry.problem):
+        if any(entry.problem[name] != problem[name] for name in _added(planner) if name in entry.problem):
             continue
         try:
             plan = _plan(type(default), entry.plan)
-            if problem["engine"] not in (None, plan.engine):
-                raise ValueError(f"its problem is for {problem['engine']!r}, not for {plan.engine!r}")
-            planner(target, **problem | {"engine": plan.engine})  # It refuses an engine that cannot serve.
+            _check_engine(planner, target, problem, plan)
         except (TypeError, ValueError) as error:
             _pass_over(path, error)
             continue
-        if _is_outgrown(plan, entry, problem):
+        if hasattr(plan, "serves") and not plan.serves(problem_of(planner, **entry.problem), problem):
             continue
         if (serving := _serving.get()) is not None:
             serving.append(path)
@@ -91,7 +87,7 @@ def is_same_class(planner: Callable[..., Any], entry: Entry, problem: Mapping[st
     """Whether the entry is for this problem's class, so that a new winner takes its place."""
     if entry.planner != planner.__name__:
         return False
-    if any(entry.problem.get(name) != problem.get(name) for name in _ADDED):
+    if any(entry.problem.get(name) != problem.get(name) for name in _added(planner)):
         return False
     try:
         return shape_class(planner, entry.problem) == shape_class(planner, problem)
@@ -104,11 +100,12 @@ def _is_same_problem(planner: Callable[..., Any], entry: Entry, problem: Mapping
     return all(_frozen(measured[name]) == _frozen(value) for name, value in problem.items())
 
 
-def _is_outgrown(plan: Any, entry: Entry, problem: Mapping[str, Any]) -> bool:
-    """Whether a winner that held its own rows is too narrow for these, the longer ones of its class."""
-    if not isinstance(plan, RowPlan) or plan.split:
-        return False
-    return bool(entry.problem["length"] <= plan.width(problem["perpendicular"]) < problem["length"])
+def _check_engine(planner: Callable[..., Any], target: Any, problem: Mapping[str, Any], plan: Any) -> None:
+    if "engine" not in problem or not hasattr(plan, "engine"):
+        return
+    if problem["engine"] not in (None, plan.engine):
+        raise ValueError(f"its problem is for {problem['engine']!r}, not for {plan.engine!r}")
+    planner(target, **{**problem, "engine": plan.engine})  # It refuses an engine that cannot serve.
 
 
 def user_folder() -> Path:
@@ -134,11 +131,18 @@ def shape_class(planner: Callable[..., Any], problem: Mapping[str, Any]) -> Hash
     return tuple(
         1 << (value - 1).bit_length() if type(value) is int and value > 0 else _frozen(value)
         for name, value in problem_of(planner, **problem).items()
-        if name not in _ADDED
+        if name not in _added(planner)
     )
 
 
 _signature = cache(inspect.signature)
+
+
+@cache
+def _added(planner: Callable[..., Any]) -> tuple[str, ...]:
+    """The arguments that are marked `Added`."""
+    hints = get_type_hints(planner, include_extras=True)
+    return tuple(name for name, hint in hints.items() if ADDED in getattr(hint, "__metadata__", ()))
 
 
 def _frozen(value: Any) -> Any:
@@ -194,9 +198,9 @@ def _plan(kind: Any, fields: Mapping[str, Any]) -> Any:
 def _check_types(function: Any, arguments: Mapping[str, Any]) -> None:
     types = get_type_hints(function)
     for name, value in arguments.items():
-        if name not in types:
+        if name not in _signature(function).parameters:
             raise TypeError(f"{name!r} is not known to this release")
-        if not matches(_frozen(value), types[name]):
+        if name in types and not matches(_frozen(value), types[name]):
             raise TypeError(f"{name} must be {type_name(types[name])}, not {value!r}")
 
 

@@ -11,17 +11,18 @@ from tvm_tile.runtime import Runner
 from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import MatmulPlan
 from tvm_tile.schedules.common.devices import multiprocessors
+from tvm_tile.schedules.common.search import Search
 from tvm_tile.tuning.calls import OpenCall
-from tvm_tile.tuning.candidates import Space
+from tvm_tile.tuning.candidates import first_plans, neighbours
 
 HOPPER = targets.cuda("sm_90a").tvm
 WIDE = MatmulPlan("wgmma", 128, 256, 64, (8, 1), 4, blocks=132)
 X, HEADS = normal(0, 256, 256), normal(0, 1, 2, 256, 64)
 
 
-def space_of(call, target=HOPPER, sms=132):
+def search_of(call, target=HOPPER, sms=132):
     opened = OpenCall(call, target)
-    return Space(target, opened.problem, sms), opened.default
+    return Search(target, opened.problem, sms), opened.default
 
 
 @pytest.mark.parametrize(
@@ -36,10 +37,10 @@ def space_of(call, target=HOPPER, sms=132):
     ids=["matmul", "wgmma matmul", "attention", "reduce", "softmax"],
 )
 def test_neighbours_vary_every_size(call, fields):
-    space, default = space_of(call)
+    search, default = search_of(call)
     changed = {
         f
-        for plan in space.neighbours(default)
+        for plan in neighbours(default, search)
         for f in plan._fields
         if getattr(plan, f) != getattr(default, f)
     }
@@ -47,25 +48,31 @@ def test_neighbours_vary_every_size(call, fields):
 
 
 def test_no_neighbour_is_beyond_shared_memory():
-    space, _ = space_of(partial(tt.matmul, X, X))
-    assert {plan.stages for plan in space.neighbours(WIDE)} == {3, 4}
+    search, _ = search_of(partial(tt.matmul, X, X))
+    assert {plan.stages for plan in neighbours(WIDE, search)} == {3, 4}
 
 
 @pytest.mark.parametrize("length", [9, 600, 2049])
 def test_every_row_plan_holds_the_longest_row_of_its_class(length):
-    space, default = space_of(partial(tt.softmax, normal(0, 2, length)))
-    assert all(plan.width(False) >= 2 ** length.bit_length() for plan in space.neighbours(default))
+    search, default = search_of(partial(tt.softmax, normal(0, 2, length)))
+    assert all(plan.width(False) >= 2 ** length.bit_length() for plan in neighbours(default, search))
 
 
 def test_plans_are_cut_to_a_remote_card_with_other_multiprocessors():
-    space, default = space_of(partial(tt.matmul, X, X, engine="wgmma"), sms=multiprocessors(HOPPER) // 2)
-    assert {plan.fill for plan in space.seeds(default._replace(fill=2 * space.sms))} == {0, space.sms}
-    assert all(space.sms - 2 <= plan.blocks <= space.sms for plan in space.seeds(default))
+    search, default = search_of(partial(tt.matmul, X, X, engine="wgmma"), sms=multiprocessors(HOPPER) // 2)
+    assert {plan.fill for plan in first_plans(default._replace(fill=2 * search.multiprocessors), search)} == {
+        0,
+        search.multiprocessors,
+    }
+    assert all(
+        search.multiprocessors - 2 <= plan.blocks <= search.multiprocessors
+        for plan in first_plans(default, search)
+    )
 
 
 @pytest.mark.slow
 def test_a_neighbour_that_no_planner_offers_is_right():
-    space, _ = space_of(partial(tt.matmul, X, X))
-    (plan,) = (each for each in space.neighbours(WIDE) if each.columns == 240)
+    search, _ = search_of(partial(tt.matmul, X, X))
+    (plan,) = (each for each in neighbours(WIDE, search) if each.columns == 240)
     a, b = normal(0, 130, 200), normal(1, 200, 200)
     check_matmul(Runner("wgmma")(tt.matmul, a, b, plan=plan), a, b)

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -18,8 +20,11 @@ from tvm_tile.runtime import Runner
 from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import MatmulPlan, tuned
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
+from tvm_tile.schedules.common.search import Added, Search
 from tvm_tile.schedules.matmul_plan import plan_matmul
 from tvm_tile.schedules.reduce.plan import RowPlan, plan_rows
+from tvm_tile.tuning.calls import OpenCall
+from tvm_tile.tuning.candidates import first_plans, neighbours
 
 ROOT = Path(__file__).parents[2]
 SM_80 = targets.cuda("sm_80").tvm
@@ -236,3 +241,43 @@ def test_tables_ship_in_the_wheel(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", source, *options], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     assert "tvm_tile/schedules/tuned/card.json" in zipfile.ZipFile(wheel).namelist()
+
+
+def test_a_table_that_the_release_wrote_still_picks_its_plans(user_folder):
+    """`tt.tune` of 7c5d08e wrote it for these calls, with made-up times."""
+    path = Path(shutil.copy(Path(__file__).with_name("released_table.json"), user_folder))
+    tuned.forget()
+    x, keys = normal(0, 40, 600), normal(0, 1, 2, 90, 64)
+    calls = [
+        partial(tt.matmul, normal(0, 200, 96), normal(0, 96, 136)),
+        partial(tt.matmul, normal(0, 8, 256), tt.quantize(normal(0, 256, 128))),
+        partial(tt.attention, normal(0, 1, 4, 70, 64), keys, keys),
+        partial(tt.reduce, x, "sum", 1),
+        partial(tt.softmax, x),
+        partial(tt.rms_norm, normal(0, 9, 3000), normal(0, 3000)),
+        partial(tt.topk, x, 3),
+    ]
+    for call, entry in zip(calls, tuned.Table.read(path).entries, strict=True):
+        opened = OpenCall(call, SM_80)
+        plan = tuned.choose(opened.planner, SM_80, **opened.problem)
+        assert plan != opened.default
+        assert json.loads(json.dumps(plan._asdict())).items() >= entry.plan.items()
+
+
+def test_a_users_own_plan_has_neighbours_and_is_stored(user_folder):
+    class Strip(NamedTuple):
+        width: int
+        unroll: bool = False
+
+        def serves(self, measured, asked):
+            return asked["length"] % self.width == 0
+
+    def plan_strip(target, length, wrap: Added[bool] = False):
+        return Strip(8)
+
+    search = Search(SM_80, {"length": 48, "wrap": False}, 108)
+    assert first_plans(Strip(8), search) + neighbours(Strip(8), search) == [Strip(8), Strip(16), Strip(4)]
+    entry = tuned.Entry("plan_strip", {"length": 48}, {"width": 16}, 1.0, 2.0)
+    tuned.Table(tuned.Device("A card", "sm_80", 108), (entry,)).write(user_folder / "card.json")
+    tuned.forget()
+    assert [tuned.choose(plan_strip, SM_80, n, wrap=True).width for n in (48, 56, 64, 80)] == [16, 8, 16, 8]

@@ -16,9 +16,8 @@ from tvm_tile.cli import main
 from tvm_tile.runtime.call import targets
 from tvm_tile.runtime.call.dispatch import jobs
 from tvm_tile.schedules import tuned
-from tvm_tile.tuning import Trial, Tuner, device, workers
+from tvm_tile.tuning import Trial, Tuner, candidates, device, workers
 from tvm_tile.tuning.calls import OpenCall
-from tvm_tile.tuning.candidates import Space
 
 pytestmark = pytest.mark.usefixtures("without_torch")
 
@@ -44,7 +43,7 @@ def scripted(monkeypatch):
 def test_only_right_plans_are_timed_and_a_crash_costs_one(monkeypatch, capsys):
     default = plan_of(PRODUCT)
     right, wrong, crashing, impossible = (default._replace(rows=rows) for rows in (24, 32, 48, 0))
-    monkeypatch.setattr(Space, "seeds", lambda *_: [default, wrong, impossible, crashing, right])
+    monkeypatch.setattr(candidates, "first_plans", lambda *_: [default, wrong, impossible, crashing, right])
     functions, on_device, measure = OpenCall.functions, OpenCall.on_device, device.measure
     relu = OpenCall(partial(PRODUCT, epilogue="relu"), None)
 

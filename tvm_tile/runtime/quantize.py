@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
-from tvm_tile.schedules.matmul.quantized import check_group, place_of
+from tvm_tile.schedules.matmul.quantized import check_group, locate
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 
@@ -94,7 +94,7 @@ def _check_format(bits: int, group: int | None) -> None:
 
 
 def _places(bits: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    word, shift, half = place_of(np.arange(DEPTH, dtype=np.int32), bits)
+    word, shift, half = locate(np.arange(DEPTH, dtype=np.int32), bits)
     return word, shift + 16 * half
 
 

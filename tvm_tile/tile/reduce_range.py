@@ -53,9 +53,7 @@ class ReduceRange(ScriptValue):
         self.buffer, self.origin, self.axes = buffer, [*map(coordinate, origin)], first.axes
         self.threads, self.vector, self.cluster = threads, vector, cluster
         self.perpendicular = first.order == "column"
-        # Outside a kernel the range is only its five values, and the call only checks them.
-        declare = emit if ir.IRBuilder.is_in_scope() else call
-        declare(REDUCE_RANGE, outputs, threads, vector, self.perpendicular, cluster)
+        self.lay_out_threads(outputs, threads, vector, self.perpendicular, cluster)
         length = ir.i32(buffer.shape[self.axes[1]])
         self.coordinate_start = self.origin[self.axes[1]]
         self.coordinate_end = length if end is None else tirx.min(ir.i32(end), length)
@@ -63,6 +61,15 @@ class ReduceRange(ScriptValue):
         self._end: Expr = None if end is None else ir.i32(end)
         self._each = 1
         self.shape = (outputs, self.coordinate_step)
+
+    @staticmethod
+    def lay_out_threads(
+        outputs: int, threads: int, vector: int, perpendicular: bool = False, cluster: int = 1
+    ) -> None:
+        """Deal the kernel's tiles out to its threads as a range does, in a kernel that walks none."""
+        # Outside a kernel the range is only its five values, and the call only checks them.
+        declare = emit if ir.IRBuilder.is_in_scope() else call
+        declare(REDUCE_RANGE, outputs, threads, vector, perpendicular, cluster)
 
     @property
     def index_start(self) -> Expr:

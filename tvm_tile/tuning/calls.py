@@ -16,7 +16,6 @@ from tvm_tile.schedules import tuned
 from tvm_tile.schedules.common.views import View
 
 from . import device
-from .candidates import KINDS
 
 
 class OpenCall:
@@ -63,7 +62,7 @@ class OpenCall:
         def choose(planner: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
             own = tuned.choose(planner, target, *args, **kwargs)
             asked = planner, tuned.problem_of(planner, *args, **kwargs)
-            if self._asked is None and isinstance(own, KINDS):
+            if self._asked is None:
                 self._asked = asked
             return plan if plan is not None and asked == self._asked else own
 

@@ -18,10 +18,10 @@ from tvm_tile.runtime import cache
 from tvm_tile.runtime.arrays.pointers import CUDA
 from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common.search import Search
 
-from . import device
+from . import candidates, device
 from .calls import OpenCall
-from .candidates import Space
 from .results import Trial, Tuned
 from .workers import Failure, Worker, in_parallel, summary
 
@@ -75,7 +75,7 @@ class Tuner:
         self._timeout, self._progress = timeout, progress
         self._compilers = [Worker(subprocess.DEVNULL) for _ in range(count)]
         self._runner = Worker(subprocess.DEVNULL)
-        self._scratch = tempfile.TemporaryDirectory(prefix="tvm_tile_tune_")
+        self._temporary = tempfile.TemporaryDirectory(prefix="tvm_tile_tune_")
         self._built: dict[tuple[str, str], Path | Failure] = {}
 
     def __enter__(self) -> Self:
@@ -84,7 +84,7 @@ class Tuner:
     def __exit__(self, *_: object) -> None:
         for worker in (*self._compilers, self._runner):
             worker.stop()
-        self._scratch.cleanup()
+        self._temporary.cleanup()
 
     def tune(self, call: Callable[[], Any], *, trials: int = 48, seconds: float = inf) -> Tuned:
         """Tune the array call that `call()` makes. After `seconds`, the best plan so far wins."""
@@ -93,11 +93,11 @@ class Tuner:
         opened, site, machine = self._open(call)
         path = self._folder / machine.file_name
         _table(path, machine)  # If it cannot be added to, say so before the work.
-        space = Space(opened.job.target.tvm, opened.problem, machine.multiprocessors)
-        plans = space.seeds(opened.default)
-        plans += space.neighbours(plans[0])
+        search = Search(opened.job.target.tvm, opened.problem, machine.multiprocessors)
+        plans = candidates.first_plans(opened.default, search)
+        plans += candidates.neighbours(plans[0], search)
         done: dict[Any, Trial] = {}
-        with tempfile.TemporaryDirectory(dir=self._scratch.name) as folder:
+        with tempfile.TemporaryDirectory(dir=self._temporary.name) as folder:
             attempt = partial(self._attempt, opened, site, Path(folder))
             while plans := [plan for plan in dict.fromkeys(plans) if plan not in done][: trials - len(done)]:
                 for trial in attempt(plans):
@@ -108,7 +108,7 @@ class Tuner:
                     if time.monotonic() > deadline:
                         trials = len(done)
                         break
-                plans = space.neighbours(min(done.values(), key=_seconds).plan)
+                plans = candidates.neighbours(min(done.values(), key=_seconds).plan, search)
             # The least of many noisy times is too low, so the leaders are timed again.
             first, *others = done.values()
             leaders = [each for each in sorted(others, key=_seconds) if _seconds(each) < _seconds(first)]
@@ -177,7 +177,7 @@ class Tuner:
 
     def _compile(self, keys: Sequence[tuple[str, str]]) -> None:
         def build(worker: Worker, item: tuple[int, tuple[str, str]]) -> Path | Failure:
-            library = Path(self._scratch.name, f"plan{item[0]}.so")
+            library = Path(self._temporary.name, f"plan{item[0]}.so")
             try:
                 worker.call(5 * self._timeout, device.build, *item[1], library)
             except Failure as failure:

@@ -1,4 +1,8 @@
-"""Child processes for work that may hang, crash, or leave a GPU's context broken."""
+"""Child processes for work that may hang, crash, or leave a GPU's context broken.
+
+Each is TVM's `PopenWorker`. TVM's pool of them will not do: it cannot restart the one process whose GPU has
+faulted, and it times out on a Python thread, which a hung call can starve.
+"""
 
 import faulthandler
 import queue

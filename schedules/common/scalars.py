@@ -1,11 +1,14 @@
-"""Scalars of a kernel that is written in plain Python."""
+"""Integers in a kernel that is written in plain Python: variables, division, and the order of blocks."""
+
+from collections.abc import Sequence
 
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
-from tvm_tile.schedules.common import operands as op
+
+from . import operands as op
 
 
 def variable(name: str) -> Expr:
@@ -24,6 +27,41 @@ def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
     """An entry of a caller's array as an int32 from `low` to `high`. An unused one may be anything."""
     dtype = ir.dtype_of(value)
     return ir.i32(tirx.max(tirx.min(value, ir.cast(dtype, high)), ir.cast(dtype, low)))
+
+
+def quotient(a: Expr, b: Expr) -> Expr:
+    """`a // b` for numbers that are not negative. Unsigned division is the cheaper.
+
+    If the host knows `b`, a `Divisor` is cheaper still, for two more parameters of the kernel.
+    """
+    return ir.i32(tirx.truncdiv(ir.u32(a), ir.u32(b)))
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    return ir.i32(tirx.truncmod(ir.u32(a), ir.u32(b)))
+
+
+def unravel(index: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """The coordinates of the `index`th element of an array of this shape."""
+    index, inner = tt.scalar(index, "index"), []
+    for extent in shape[:0:-1]:
+        outer = tt.scalar(quotient(index, extent), "outer")
+        inner.append(tt.scalar(index - outer * extent, "inner"))
+        index = outer
+    return [index, *inner[::-1]]
+
+
+def in_groups(index: Expr, outer: Expr, inner: Expr, group: Expr) -> tuple[Expr, Expr]:
+    """The `index`th cell of an outer by inner grid, taken `group` outer lines at a time, across them first.
+
+    Blocks that run together then share their inputs in the L2 cache.
+    """
+    index, size = ir.u32(index), ir.u32(group * inner)
+    first = tt.scalar(quotient(index, size) * group, "first")
+    lines = tt.scalar(ir.u32(tirx.min(outer - first, group)), "lines")
+    within = tt.scalar(tirx.truncmod(index, size), "within")
+    line = tt.scalar(first + remainder(within, lines), "line")
+    return line, tt.scalar(quotient(within, lines), "within_line")
 
 
 class Divisor:
