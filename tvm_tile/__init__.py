@@ -4,10 +4,9 @@ from . import _versions
 
 _versions.check()
 
-from . import lowering, runtime, schedules, sim, toolchain
+from . import patches, runtime, schedules, sim, toolchain
 from .lowering import schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
-from .ops.diagnostics import show_uncaught_errors
 from .runtime.attention import attention, merge_attention
 from .runtime.matmul import matmul
 from .runtime.quantize import QuantizedWeights, pack_weights, quantize
@@ -80,10 +79,9 @@ __all__ = [
     "sim",
     "simulate",
     "softmax",
+    "toolchain",
     "topk",
     "tune",
 ]
 
-toolchain.install()
-lowering.install()
-show_uncaught_errors()
+patches.install()

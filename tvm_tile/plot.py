@@ -63,7 +63,7 @@ def layout(layout: Layout) -> Figure:
     """Which thread holds each element of a tile, and in which of its registers. Colours are threads."""
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, not {type(layout).__name__}")
-    rows, columns = (*layout.shape, 1)[:2]
+    rows, columns = layout.shape if len(layout.shape) == 2 else (*layout.shape, 1)
     held = np.array([layout.holder(*at) for at in np.ndindex(layout.shape)]).reshape(rows, columns, 2)
     figure, panels = _panels(1, 2, min(1.6 + 0.54 * columns, 20), min(0.9 + 0.23 * rows, 10))
     for n, title in enumerate(["Thread", "Register"]):
@@ -90,7 +90,7 @@ def banks(shape: tuple[int, int], itemsize: int = 2) -> Figure:
     for axes, (name, offset) in zip(panels, offsets.items(), strict=True):
         bank = offset * itemsize // 4 % 32
         passes = np.bincount(bank[:8, 0]).max()
-        title = f"{name}: {passes} pass{'es' * int(passes > 1)}"
+        title = f"{name}: 1 pass" if passes == 1 else f"{name}: {passes} passes"
         _cells(axes, _pastel(bank // 4), bank, title, ("row", "16-byte chunk"))
         axes.add_patch(Rectangle((-0.5, -0.5), 1, 8, fill=False, linewidth=2, clip_on=False, zorder=3))
     return figure

@@ -64,11 +64,14 @@ class _HeldInterrupt:
 
 
 _compilers = _Compilers()
-os.register_at_fork(
-    before=_compilers.before_fork,
-    after_in_parent=_compilers.after_fork_in_parent,
-    after_in_child=_compilers.after_fork_in_child,
-)
+
+
+def hold_forks() -> None:
+    os.register_at_fork(
+        before=_compilers.before_fork,
+        after_in_parent=_compilers.after_fork_in_parent,
+        after_in_child=_compilers.after_fork_in_child,
+    )
 
 
 @contextmanager

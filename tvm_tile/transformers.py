@@ -66,7 +66,9 @@ def attention_forward(
     for name, reason in _UNSUPPORTED.items():
         if options.get(name) is not None and options[name] is not False:
             raise NotImplementedError(f'{name} needs attn_implementation="eager": {reason}')
-    flag = getattr(module, "is_causal", False) if options.get("is_causal") is None else options["is_causal"]
+    flag = options.get("is_causal")
+    if flag is None:
+        flag = getattr(module, "is_causal", False)
     # With no mask, only the layer's own function knows whether the flag is meant.
     is_causal = bool(attention_mask is None and flag and query.shape[2] > 1)
     if is_causal or max(query.shape[3], value.shape[3]) > MAX_DIM:

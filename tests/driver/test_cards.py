@@ -12,7 +12,7 @@ from tests.driver.cuda import random
 from tests.driver.test_calls import CLI
 from tests.references.attention import check_attention
 from tests.runtime.processes import in_process, python
-from tvm_tile.runtime.arrays.pointers import CUDA
+from tvm_tile.dlpack import CUDA
 from tvm_tile.runtime.arrays.transfer import as_tensor
 
 LOAD_AND_RUN = """

@@ -13,8 +13,8 @@ import tvm_tile as tt
 import tvm_tile.torch as ttt
 from tests.integrations.tensors import check, random
 from tests.runtime.processes import python
+from tvm_tile.dlpack import CUDA
 from tvm_tile.runtime.arrays.kinds import kind_of
-from tvm_tile.runtime.arrays.pointers import CUDA
 
 X, W, V = random(2, 5, 16), random(24, 16, seed=1), random(16, seed=2)
 Q, K = random(2, 5, 4, 16).transpose(1, 2), random(2, 2, 9, 16, seed=1)

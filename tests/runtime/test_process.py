@@ -12,7 +12,7 @@ import pytest
 import tvm
 from tvm.script import tirx as T
 
-from tests.runtime.processes import in_process, python
+from tests.runtime.processes import in_process
 
 ONES = np.ones((1, 1, 20, 16), "float32")
 
@@ -23,21 +23,6 @@ def child_ends(work):
         work()
         os._exit(0)
     return os.waitpid(child, 0)[1] == 0
-
-
-def test_importing_changes_neither_the_environment_nor_the_threads():
-    script = """
-        import os, signal
-        for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "TVM_BIND_THREADS"):
-            os.environ.pop(name, None)
-        import tvm
-        before = dict(os.environ), signal.getsignal(signal.SIGINT)
-        if sys.argv[1:]:
-            import tvm_tile
-        assert (dict(os.environ), signal.getsignal(signal.SIGINT)) == before
-        print(tvm.runtime.num_threads())
-    """
-    assert python(script, "with the package") == python(script)
 
 
 def fork_after_a_built_module():

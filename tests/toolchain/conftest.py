@@ -2,13 +2,12 @@ import pytest
 import tvm
 from tvm.script import tirx as T
 
-from tvm_tile import toolchain
+import tvm_tile  # noqa: F401  (It notes each build's architecture.)
 
 
 @pytest.fixture(scope="session")
 def build():
     """Builds, for an architecture, one kernel with shared memory and one whose block size varies."""
-    toolchain.install()
 
     @T.prim_func(s_tir=True)
     def pair(a: T.handle, B: T.Buffer((128,), "float32")):

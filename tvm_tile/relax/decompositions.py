@@ -45,8 +45,8 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
     """TVM fills a missing bound with infinity, which no integer holds."""
-    bound = max if min is None else min if max is None else None
-    if bound is None or isinstance(bound, float) or x.is_floating_point():
+    bounds = [each for each in (min, max) if each is not None]
+    if len(bounds) != 1 or isinstance(bounds[0], float) or x.is_floating_point():
         return NotImplemented
     limits = torch.iinfo(x.dtype)
     return x.clamp(limits.min if min is None else min, limits.max if max is None else max)
@@ -107,18 +107,19 @@ def _as_strided(x: Tensor, *_: Any) -> Any:
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """TVM reads outside the tensor for a negative index, and crosses indices that should be paired."""
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
-    place: Any = 0  # Among the indexed axes, once they are flattened.
+    position: Any = 0  # Among the indexed axes, once they are flattened.
     for axis, index in used.items():
         if index.dtype in _MASKS:
             _refuse("indexing with a mask. Use torch.where")
-        place = place * x.shape[axis] + torch.where(index < 0, index.long() + x.shape[axis], index.long())
+        wrapped = torch.where(index < 0, index.long() + x.shape[axis], index.long())
+        position = position * x.shape[axis] + wrapped
     # The indices' own axes take the place of neighbouring axes, and else come first.
     first = min(used) if max(used) - min(used) == len(used) - 1 else 0
     others = [axis for axis in range(x.ndim) if axis not in used]
     order = [*others[:first], *used, *others[first:]]
     flat = (x if order == sorted(order) else x.permute(order)).flatten(first, first + len(used) - 1)
-    taken = flat.index_select(first, place.flatten())
-    return taken.reshape((*flat.shape[:first], *place.shape, *flat.shape[first + 1 :]))
+    taken = flat.index_select(first, position.flatten())
+    return taken.reshape((*flat.shape[:first], *position.shape, *flat.shape[first + 1 :]))
 
 
 def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
@@ -128,9 +129,9 @@ def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bo
     is_flat = x.ndim == values.ndim == 1 and indices[0].ndim == 1 and indices[0].dtype not in _MASKS
     if is_flat and statically_known_true(values.shape[0] == indices[0].shape[0]):
         return NotImplemented
-    places = _index(torch.arange(x.numel(), device=x.device).view(x.shape), indices)
-    values = values.reshape(values.shape[max(0, values.ndim - places.ndim) :]).expand(places.shape)
-    return x.flatten().index_put([places.flatten()], values.flatten()).view(x.shape)
+    positions = _index(torch.arange(x.numel(), device=x.device).view(x.shape), indices)
+    values = values.reshape(values.shape[max(0, values.ndim - positions.ndim) :]).expand(positions.shape)
+    return x.flatten().index_put([positions.flatten()], values.flatten()).view(x.shape)
 
 
 def _attention(
@@ -157,7 +158,7 @@ def _each(rewrite: Callable[..., Any], *ops: Any) -> dict[Any, Callable[..., Any
     return {op: partial(rewrite, op) for op in ops}
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **_each(_with_alpha, aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar),
     **_each(_with_wide_scalar, aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar),
     **_each(_accumulated, aten.prod.default, aten.cumsum.default, aten.cumprod.default),

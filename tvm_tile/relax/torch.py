@@ -17,7 +17,7 @@ from tvm import relax
 from tvm_tile.ir import Expr
 from tvm_tile.torch.sdpa import refuse_dropout
 
-from .decompositions import REWRITES
+from .decompositions import DECOMPOSITIONS
 from .importer import Importer
 from .views import dtype_of, shape_of
 
@@ -63,7 +63,7 @@ def _rms_norm(emit: Emit, input: Expr, normalized_shape: Any, weight: Expr | Non
     return emit(relax.op.nn.rms_norm(input, weight, list(range(-count, 0)), eps))
 
 
-def _position(find: Any, emit: Emit, input: Expr, dim: int | None, keepdim: bool) -> Expr:
+def _extreme_index(find: Any, emit: Emit, input: Expr, dim: int | None, keepdim: bool) -> Expr:
     """TVM's argmax is -1 where every element is -inf, as in a row that is all masked."""
     return emit(relax.op.maximum(find(input, dim, keepdim), relax.const(0, "int64")))
 
@@ -104,8 +104,8 @@ _CONVERTERS: dict[Any, Callable[..., Expr]] = {
     aten.addmm.default: _addmm,
     aten.linear.default: _linear,
     aten.rms_norm.default: _rms_norm,
-    aten.argmax.default: partial(_position, relax.op.argmax),
-    aten.argmin.default: partial(_position, relax.op.argmin),
+    aten.argmax.default: partial(_extreme_index, relax.op.argmax),
+    aten.argmin.default: partial(_extreme_index, relax.op.argmin),
     aten.scaled_dot_product_attention.default: _attention,
 }
 
@@ -154,7 +154,7 @@ def from_exported_program(
     for each in (*_CONVERTERS, aten.silu.default):
         if each in table:
             table.pop(each)
-    table.update(REWRITES)
+    table.update(DECOMPOSITIONS)
     program = program.run_decompositions(table)
     _refuse_writes(program.graph_signature)
     program._state_dict = {name: _readable(tensor) for name, tensor in program.state_dict.items()}

@@ -1,6 +1,9 @@
 """Run CPU kernels on PyTorch's threads.
 
 Those spin for a while after each of its ops. A second pool would fight them for the cores, and they it.
+TVM's own way to replace its pool would move every module that is loaded afterwards. So only our object code
+is pointed at the launcher below, which is LLVM IR because TensorIR can neither take a function's address nor
+call through a pointer, and no C compiler can be counted on.
 """
 
 import ctypes
@@ -18,7 +21,7 @@ _OUR_SYMBOL = b"__tvm_tile_parallel_launch"
 """As long as TVM's, so that it can take its place in an object file."""
 
 _SOURCE = """
-@symbol = private constant [27 x i8] c"{symbol}\\00"
+@symbol = private constant [{symbol_size} x i8] c"{symbol}\\00"
 declare i32 @TVMFFIEnvModRegisterContextSymbol(ptr, ptr)
 
 ; One thread's share. A job is the loop's function, its closure and its status.
@@ -72,9 +75,10 @@ def _launcher() -> Any:
     # An empty module names this machine's triple and data layout.
     empty = tvm.get_global_func("target.build.llvm")(tvm.IRModule(), tvm.target.Target("llvm"))
     head = "".join(line for line in empty.inspect_source("ll").splitlines(True) if line.startswith("target "))
+    source = _SOURCE.format(symbol=_OUR_SYMBOL.decode(), symbol_size=len(_OUR_SYMBOL) + 1, **addresses)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "launcher.ll")
-        path.write_text(head + _SOURCE.format(symbol=_OUR_SYMBOL.decode(), **addresses))
+        path.write_text(head + source)
         module = tvm.runtime.load_module(str(path))
     module["install"]()
     return module

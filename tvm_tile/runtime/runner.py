@@ -25,12 +25,14 @@ class Runner:
 
     def __init__(self, engine: str | None = None, arch: str | None = None, *, simulate: bool = False) -> None:
         self.engine = engine
-        own = None if simulate or engine == "cpu" else gpu_arch()
-        if not (simulate or engine == "cpu") and (reason := why_no_gpu()):
+        wants_gpu = not simulate and engine != "cpu"
+        own = gpu_arch() if wants_gpu else None
+        if wants_gpu and (reason := why_no_gpu()):
             warnings.warn(f"kernels run in the simulator, since {reason}", stacklevel=2)
         self.on_gpu = own is not None and arch in (None, own) and _runs(engine, own)
         self.simulated = engine != "cpu" and not self.on_gpu
-        self.arch = own if own and self.on_gpu else arch or ("sm_90a" if engine == "wgmma" else "sm_80")
+        default = "sm_90a" if engine == "wgmma" else "sm_80"
+        self.arch = own if own and self.on_gpu else arch or default
         self.target = (targets.host() if engine == "cpu" else targets.cuda(self.arch)).tvm
         """What to pass to `tvm.build`."""
         self.launches: list[sim.Launch] = []

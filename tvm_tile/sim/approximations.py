@@ -106,7 +106,7 @@ def _half(name: str, is_f16: bool) -> Callable[..., Array] | None:
 def approximation(name: str, dtype: np.dtype[Any], *, flushes: bool) -> Callable[..., Array] | None:
     """The function for a name such as "ex2.approx", or None if PTX has no such instruction."""
     if dtype == np.float64:
-        return _F64.get(name + ".ftz" * flushes)
+        return _F64.get(f"{name}.ftz" if flushes else name)
     if dtype == np.float32:
         return _F32.get(name)
     return _half(name, dtype == np.float16)

@@ -79,7 +79,8 @@ class Clocks:
             if features & {"bulk", "wgmma"}
         ]
         self.first_mbarrier = self.width
-        self.width += MBARRIERS * batch.cluster_size * ("mbarrier" in features)
+        if "mbarrier" in features:
+            self.width += MBARRIERS * batch.cluster_size
         if self.width > AGENT_MASK:
             raise KernelError("unsupported", f"a cluster of {batch.cluster_size * batch.threads} threads")
         self._table = np.empty((8 * batch.size // WARP, self.width), np.int32)
@@ -133,11 +134,11 @@ class Clocks:
             targets, rows = targets[~first], rows[~first]
         flat, base = vectors.reshape(-1), keys * self.width
         for track in self.tracks.values():
-            places = base + track.agent.take(threads)
+            locations = base + track.agent.take(threads)
             if track is self.thread or track is self.warp:
-                flat[places] = self.now
+                flat[locations] = self.now
             else:
-                np.maximum.at(flat, places, track.done.take(threads))
+                np.maximum.at(flat, locations, track.done.take(threads))
 
     def acquire(self, threads: Array, vectors: Array, keys: Array) -> None:
         """Let `threads[i]` know all that is in `vectors[keys[i]]`."""

@@ -20,12 +20,13 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from tvm_tile.dlpack import CUDA, tensor_like
+from tvm_tile.toolchain.serialised import KernelSignature, PackedImports
+
 from . import tensor_map
-from .dlpack import CUDA, device_tensor
 from .errors import KernelError
 from .memory.arrays import Arrays
 from .scalar_types import Array
-from .signatures import Signature, read_signatures
 
 
 @dataclass
@@ -40,11 +41,11 @@ class Request:
 
 @dataclass
 class _Call:
-    signatures: dict[str, Signature]
+    signatures: dict[str, KernelSignature]
     arrays: Arrays
-    check_scratch: bool
+    check_workspace: bool
     requests: list[Request] = field(default_factory=list)
-    host_scratch: list[Array] = field(default_factory=list)
+    host_workspace: list[Array] = field(default_factory=list)
     error: Exception | None = None
 
 
@@ -57,7 +58,10 @@ _FLAGS = (_DEPENDENT, "tirx.use_cooperative_launch", "tirx.use_required_block_di
 
 
 def _plain(value: Any) -> Any:
-    return value.value or 0 if isinstance(value, c_void_p) else 0 if value is None else value
+    """A pointer as a number, and any other argument as it is."""
+    if isinstance(value, c_void_p):
+        value = value.value
+    return 0 if value is None else value
 
 
 def _request(call: _Call, name: str, values: list[Any]) -> None:
@@ -128,16 +132,16 @@ def _allocate(device_type: int, device: int, size: int, type_code: int, bits: in
     call = _CALL.get()
     try:
         if device_type == CUDA:
-            return call.arrays.scratch(size, checked=call.check_scratch)
-        call.host_scratch.append(np.empty(size + 64, np.uint8))
-        return int(call.host_scratch[-1].ctypes.data + 63) // 64 * 64
+            return call.arrays.workspace(size, checked=call.check_workspace)
+        call.host_workspace.append(np.empty(size + 64, np.uint8))
+        return int(call.host_workspace[-1].ctypes.data + 63) // 64 * 64
     except (MemoryError, ValueError):
-        call.error = MemoryError(f"the host code asks for {size} bytes of scratch")
+        call.error = MemoryError(f"the host code asks for {size} bytes of workspace")
         return 0
 
 
 def _free(device_type: int, device: int, address: int) -> int:
-    return 0  # all scratch goes when the call ends
+    return 0  # all workspace goes when the call ends
 
 
 def _allocate_on_stream(out: int, size: int, stream: int) -> int:
@@ -174,7 +178,7 @@ class HostCode:
     def __init__(self, module: Any) -> None:
         if module.kind != "llvm":
             raise ValueError(f"module must have LLVM host code, as tvm.build gives it, not {module.kind!r}")
-        self._signatures = read_signatures(module)
+        self._signatures = PackedImports.of(module).signatures
         source = module.inspect_source("ll")
         for name, hook in _HOOKS.items():
             source = re.sub(rf"(?m)^@{name} = .*", f"@{name} = internal global ptr {_address(hook)}", source)
@@ -184,14 +188,15 @@ class HostCode:
             source = source.replace(f"@{name}(", f"{_address(hook)}(")
         self.functions = re.findall(r'(?m)^define dllexport .*?@"?__tvm_ffi_([^("]+)', source)
         has_main = re.search(r"(?m)^define .*@__tvm_ffi_main\(", source) is not None
-        self.entry = "main" if has_main else self.functions[0] if len(self.functions) == 1 else None
+        only_function = self.functions[0] if len(self.functions) == 1 else None
+        self.entry = "main" if has_main else only_function
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "host.ll")
             path.write_text(source)
             self._module = tvm.runtime.load_module(str(path))
 
     def call(
-        self, function: str, values: Sequence[Any], arrays: Arrays, *, check_scratch: bool
+        self, function: str, values: Sequence[Any], arrays: Arrays, *, check_workspace: bool
     ) -> list[Request]:
         """Like a GPU's stream, the launches are only queued: host code cannot see their results."""
         given = [value for value in values if isinstance(value, np.ndarray)]
@@ -200,7 +205,7 @@ class HostCode:
             self._run(
                 function, values, lambda _, array: array.ctypes.data, _Call(self._signatures, Arrays(), False)
             )
-        return self._run(function, values, arrays.map, _Call(self._signatures, arrays, check_scratch))
+        return self._run(function, values, arrays.map, _Call(self._signatures, arrays, check_workspace))
 
     def _run(self, function: str, values: Sequence[Any], locate: _Locate, call: _Call) -> list[Request]:
         passed = [_argument(f"arg{i}", value, locate) for i, value in enumerate(values)]
@@ -218,7 +223,8 @@ class HostCode:
 
 def _argument(name: str, value: Any, locate: _Locate) -> Any:
     if isinstance(value, np.ndarray):
-        return device_tensor(name, value, locate(name, value))
+        # Host code reads a tensor's description and never its data, so the address can be anything.
+        return tensor_like(name, value, (CUDA, 0), locate(name, value))
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, int | float | None):

@@ -9,7 +9,7 @@ from .scalar_types import Array
 
 @cache
 def fragment(rows: int, columns: int, run: int, *, across_first: bool = False) -> Array:
-    """The row-major position of each value that a warp holds, by tile, lane and place in the lane's run.
+    """The row-major position of each value that a warp holds, by tile, lane and index in the lane's run.
 
     Every matrix instruction builds on one tile of 8 rows: four lanes share a row, and each holds `run`
     neighbouring elements of it. Tiles go down the matrix and then across, unless `across_first`.

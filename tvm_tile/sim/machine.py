@@ -101,8 +101,10 @@ class Machine:
             everyone[..., self.group.threads] = values
         return everyone
 
-    def count_bank_conflicts(self, places: Array, size: int, lanes: Array, instruction: Instruction) -> None:
-        if conflicts := count_conflicts(places, size, lanes):
+    def count_bank_conflicts(
+        self, locations: Array, size: int, lanes: Array, instruction: Instruction
+    ) -> None:
+        if conflicts := count_conflicts(locations, size, lanes):
             by_line = self.launch.bank_conflicts_by_line
             by_line[instruction.line] = by_line.get(instruction.line, 0) + conflicts
             self.launch.bank_conflicts += conflicts

@@ -12,7 +12,7 @@ _MOST = (1 << 20) - 1  # of arrivals, and of bytes in flight
 
 
 class MBarriers:
-    """`find` turns shared places into keys, which the other methods take."""
+    """`find` turns shared locations into keys, which the other methods take."""
 
     def __init__(self, batch: Batch, clocks: Clocks, shared: SharedMemory) -> None:
         self._batch = batch
@@ -32,8 +32,8 @@ class MBarriers:
         self.gathered = clocks.vectors(count)
         self._released = clocks.vectors(count)
 
-    def _keys(self, places: Array) -> Array:
-        blocks, addresses = np.divmod(places, self._shared.stride)
+    def _keys(self, locations: Array) -> Array:
+        blocks, addresses = np.divmod(locations, self._shared.stride)
         return np.asarray(self._slots[addresses // 8] * self._batch.blocks + blocks)
 
     def agents(self, keys: Array) -> Array:
@@ -42,40 +42,40 @@ class MBarriers:
         ranks = blocks % self._batch.cluster_size
         return np.asarray(self._clocks.first_mbarrier + ranks * MBARRIERS + slots)
 
-    def initialise(self, places: Array, counts: Array, threads: Array) -> None:
+    def initialise(self, locations: Array, counts: Array, threads: Array) -> None:
         wrong = (counts < 1) | (counts > _MOST)
         if wrong.any():
             raise Fault("misuse", f"an mbarrier's count must be from 1 to {_MOST}", threads[wrong.argmax()])
-        for word in np.unique(places % self._shared.stride // 8):
+        for word in np.unique(locations % self._shared.stride // 8):
             if self._slots[word] < 0:
                 if self._slots_used == MBARRIERS:
                     raise Fault("unsupported", f"more than {MBARRIERS} mbarriers in a block")
                 self._slots[word] = self._slots_used
                 self._slots_used += 1
-        self._write(places, counts.astype(np.uint64), threads)
-        keys = self._keys(places)
+        self._write(locations, counts.astype(np.uint64), threads)
+        keys = self._keys(locations)
         self._expected[keys] = self._pending[keys] = counts
         self._bytes[keys] = self.phase[keys] = self._ended[keys] = self._waited[keys] = 0
         self.gathered[keys] = self._released[keys] = 0
 
-    def invalidate(self, places: Array, threads: Array) -> None:
-        self._expected[self.find(places, threads)] = 0
-        self._write(places, np.zeros(len(places), np.uint64), threads)
+    def invalidate(self, locations: Array, threads: Array) -> None:
+        self._expected[self.find(locations, threads)] = 0
+        self._write(locations, np.zeros(len(locations), np.uint64), threads)
 
-    def _write(self, places: Array, values: Array, threads: Array) -> None:
+    def _write(self, locations: Array, values: Array, threads: Array) -> None:
         """With its agents named, a write needs no proxy fence. Bulk copies use mbarriers without one."""
-        self._shared.store(places, values, threads, self._clocks.thread.agent.take(threads))
+        self._shared.store(locations, values, threads, self._clocks.thread.agent.take(threads))
 
-    def find(self, places: Array, threads: Array, *, checked: bool = True) -> Array:
+    def find(self, locations: Array, threads: Array, *, checked: bool = True) -> Array:
         """With `checked`, each thread must also be ordered after the barrier's initialisation."""
-        keys = self._keys(places)
+        keys = self._keys(locations)
         absent = (keys < 0) | (self._expected[keys] == 0)
         if absent.any():
             i = int(absent.argmax())
-            detail = f"no mbarrier is initialised at shared address {places[i] % self._shared.stride}"
+            detail = f"no mbarrier is initialised at shared address {locations[i] % self._shared.stride}"
             raise Fault("uninitialised", detail, threads[i])
         if checked:
-            self._shared.check_readable(places, 8, threads)
+            self._shared.check_readable(locations, 8, threads)
         return keys
 
     def expect(self, keys: Array, sizes: Array | int, threads: Array) -> None:

@@ -50,7 +50,7 @@ class LoadedModule:
         arrays, blocks = Arrays(), blocks_in_force(self._blocks)
         # Blocks that are left out write nothing, so a later kernel cannot be blamed for reading it.
         with undisturbed():
-            requests = self._host.call(function, arguments, arrays, check_scratch=blocks is None)
+            requests = self._host.call(function, arguments, arrays, check_workspace=blocks is None)
         for request in requests:
             kernel = decoded(self.ptx, request.kernel)
             values = zip(request.arguments, kernel.entry.parameters, strict=True)

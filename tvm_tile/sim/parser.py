@@ -231,8 +231,8 @@ class _BodyParser:
     def _operand(self, text: str) -> Operand:
         first = text[0]
         if first == "[":
-            place, _, coordinates = text[1:-1].partition(",")
-            base, _, offset = place.partition("+")
+            address, _, coordinates = text[1:-1].partition(",")
+            base, _, offset = address.partition("+")
             return Address(self._operand(base.strip()), _sum(offset), self._items(coordinates))
         if first in "{(" or "|" in text:
             return Vector(self._items(text))

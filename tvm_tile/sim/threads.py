@@ -120,7 +120,9 @@ class Group:
             return self if condition[0] else None
         mask = condition if self.full else self.mask & condition
         count = int(np.count_nonzero(mask))
-        return self if count == self.count else Group(mask, count) if count else None
+        if count == self.count:
+            return self
+        return Group(mask, count) if count else None
 
     def without(self, part: "Group | None") -> "Group | None":
         if part is None:

@@ -1,6 +1,5 @@
 """The tile primitives, from which kernels are written."""
 
-from . import script
 from .keys import DESCRIBE, EXPAND, STEP, TRUSTED
 from .loops import edge, grid, pipeline, scalar
 from .reduce_range import ReduceRange
@@ -28,5 +27,3 @@ __all__ = [
     "reduce_rows",
     "scalar",
 ]
-
-script.install()

@@ -62,8 +62,8 @@ def why_no_gpu(index: int = 0) -> str | None:
             "and CUDA 13 is needed: install driver 580 or later"
         )
     if device.exist:
-        needed = f"{OLDEST} (a T4) or later" if capability(arch_of(device)) < capability(OLDEST) else None
-        needed = needed or f"one of {', '.join(LIMITS)}"
+        is_old = capability(arch_of(device)) < capability(OLDEST)
+        needed = f"{OLDEST} (a T4) or later" if is_old else f"one of {', '.join(LIMITS)}"
         return f"{device} ({device.device_name}) is {arch_of(device)}, and {needed} is needed"
     if "tvm_runtime_cuda" not in tvm.base._LOADED_LIBS:
         try:

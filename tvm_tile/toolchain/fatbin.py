@@ -12,6 +12,7 @@ from .nvrtc import Compiled
 
 MAGIC = struct.pack("<I", 0xBA55ED50)
 _PTX, _CUBIN = 1, 2
+_FORMAT = 0x101
 _LINUX_64_BIT, _HAS_COMPATIBILITY = 0x11, 1 << 24
 _SUFFIX_FLAGS = {"a": 1 << 20, "f": 1 << 21}
 # Kind, format, header size, payload size, where the options are, version (minor, major), arch, flags.
@@ -41,8 +42,11 @@ def _entry(
     if options is not None:
         tail = _OPTIONS.pack(_ENTRY.size + _OPTIONS.size, len(options)) + _padded(b"\0" + options)
     payload, (major, minor) = _padded(payload), version
-    sizes = _ENTRY.size + len(tail), len(payload), _ENTRY.size if tail else 0
-    return _ENTRY.pack(kind, 0x101, *sizes, minor, major, capability(arch), flags) + tail + payload
+    header_size, options_offset = _ENTRY.size + len(tail), _ENTRY.size if tail else 0
+    header = _ENTRY.pack(
+        kind, _FORMAT, header_size, len(payload), options_offset, minor, major, capability(arch), flags
+    )
+    return header + tail + payload
 
 
 def _padded(data: bytes) -> bytes:

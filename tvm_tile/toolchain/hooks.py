@@ -3,7 +3,6 @@
 import importlib
 import os
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import tvm
@@ -11,9 +10,9 @@ from tvm.support import nvcc
 
 from tvm_tile.process import undisturbed
 
-from .driver import gpu_arch, load_runtime
+from .driver import gpu_arch
 from .fatbin import fatbin
-from .launches import find_launches
+from .launch_sizes import find_launch_sizes
 from .modules import note_build
 from .nvrtc import compile_cuda
 
@@ -21,20 +20,11 @@ HAS_TILES = "tt.has_tiles"
 """An attribute of the functions, on the host and on the device, that are lowered from tile kernels."""
 
 
-@cache
-def install() -> None:
-    """Hook the wheels' NVRTC and CUDA runtime into TVM. Calling it again does nothing."""
-    load_runtime()
-    _hook_compiler()
-    _hook_code_generator()
-    _hook_target_scope()
-
-
 def _has_tiles(mod: Any) -> bool:
     return any(HAS_TILES in function.attrs for function in mod.functions.values())
 
 
-def _hook_compiler() -> None:
+def replace_cuda_compiler() -> None:
     previous = tvm.get_global_func("tvm_callback_cuda_compile")
 
     def compile_kernels(source: str) -> Any:
@@ -48,32 +38,27 @@ def _hook_compiler() -> None:
     tvm.register_global_func("tvm_callback_cuda_compile", compile_kernels, override=True)
 
 
-def _hook_code_generator() -> None:
-    # The last step of every build, and the only one that sees the target, the host code and the result.
-    steps = vars(importlib.import_module("tvm.tirx.build"))
-    previous = steps["tir_to_runtime"]
+def wrap_code_generator() -> None:
+    """Wrap the last step of every build, the only one that sees the target, the host code and the result."""
+    build = importlib.import_module("tvm.tirx.build")  # As an attribute, the name means the function.
+    previous = build.tir_to_runtime
 
     def generate(host_mod: Any, device_mod_dict: dict[Any, Any], target_host: Any) -> Any:
+        others = {target: mod for target, mod in device_mod_dict.items() if target.kind.name != "cuda"}
         with undisturbed() if _has_tiles(host_mod) else nullcontext():
-            module = previous(host_mod, device_mod_dict, target_host)
-        generated = [(target, mod) for target, mod in device_mod_dict.items() if len(mod.functions)]
-        for (target, functions), device in zip(generated, module.imports, strict=False):
-            if device.kind == "cuda":
-                note_build(device, str(target.arch), find_launches(host_mod, functions))
+            module = previous(host_mod, others, target_host)
+            for target, kernels in device_mod_dict.items():
+                if target.kind.name == "cuda" and len(kernels.functions):
+                    with _target_scope(kernels, target):
+                        device = build.codegen_build(kernels, target)
+                    note_build(device, str(target.arch), find_launch_sizes(host_mod, kernels))
+                    module.import_module(device)
         return module
 
-    steps["tir_to_runtime"] = generate
+    vars(build)["tir_to_runtime"] = generate
 
 
-def _hook_target_scope() -> None:
-    """Beside a driver, TVM compiles as it generates code, for GPU 0 whatever the target says."""
-    steps = vars(importlib.import_module("tvm.tirx.build"))
-    previous = steps["codegen_build"]
-
-    def generate(mod: Any, target: Any) -> Any:
-        # Other programs' kernels are left to that habit, unless there is no GPU for it to work on.
-        is_named = target.kind.name == "cuda" and (_has_tiles(mod) or gpu_arch() is None)
-        with target if is_named else nullcontext():
-            return previous(mod, target)
-
-    steps["codegen_build"] = generate
+def _target_scope(kernels: Any, target: Any) -> Any:
+    """Beside a driver, TVM compiles as it generates code: for the target in scope, and else for GPU 0."""
+    # Other programs' kernels are left to that habit, unless there is no GPU for it to work on.
+    return target if _has_tiles(kernels) or gpu_arch() is None else nullcontext()

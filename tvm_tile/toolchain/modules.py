@@ -1,7 +1,7 @@
 """Read the CUDA source and architecture of a module that TVM built.
 
 TVM keeps the architecture nowhere in a module, and the launch sizes only as machine code, so
-`install()` notes both as each module is built.
+`hooks` notes both as each module is built.
 """
 
 import re
@@ -9,25 +9,33 @@ from typing import Any
 
 import tvm
 
-from .launches import Launch
+from .launch_sizes import LaunchSizes
 
 # Keyed by the module's address and source: Python's wrapper of a module is made anew on each access.
-_builds: dict[tuple[int, int], tuple[str, dict[str, Launch]]] = {}
+_builds: dict[tuple[int, int], tuple[str, dict[str, LaunchSizes]]] = {}
 
 
-def cuda_module(module: Any) -> Any:
-    """The CUDA device module in what `tvm.build` or `tvm.compile` returned."""
+def imported_modules(module: Any) -> list[Any]:
+    """What `tvm.build` or `tvm.compile` returned, and all that it imports, directly or not."""
     if isinstance(module, tvm.runtime.Executable):
         module = module.mod
     if not isinstance(module, tvm.runtime.Module):
         raise TypeError(f"module must come from tvm.build or tvm.compile, not be a {type(module).__name__}")
-    modules = [module]
-    for parent in modules:
-        modules.extend(parent.imports)
+    return [module, *(each for child in module.imports for each in imported_modules(child))]
+
+
+def has_cuda_source(module: Any) -> bool:
+    """False also for a module that was loaded from a file, which holds only machine code."""
+    return any(each.kind == "cuda" and each.inspect_source("cuda") for each in imported_modules(module))
+
+
+def cuda_module(module: Any) -> Any:
+    """The CUDA device module in what `tvm.build` or `tvm.compile` returned."""
+    modules = imported_modules(module)
     found = [each for each in modules if each.kind == "cuda"]
     if not found:
         raise ValueError(
-            f"this {module.kind!r} module holds no CUDA kernel: "
+            f"this {modules[0].kind!r} module holds no CUDA kernel: "
             "build it with target={'kind': 'cuda', 'arch': 'sm_80'} or another CUDA target"
         )
     if len(found) > 1:
@@ -53,14 +61,14 @@ def cuda_arch(module: Any) -> str:
     return build[0] if build else _lowest_arch(cuda_source(module))
 
 
-def cuda_launches(module: Any) -> dict[str, Launch]:
+def cuda_launch_sizes(module: Any) -> dict[str, LaunchSizes]:
     """Each kernel's launch sizes, by name. Empty unless the module was built with `tvm_tile` imported."""
     build = _builds.get(_identity(module))
     return dict(build[1]) if build else {}
 
 
-def note_build(module: Any, arch: str, launches: dict[str, Launch]) -> None:
-    """Remember what `cuda_arch` and `cuda_launches` give for this module."""
+def note_build(module: Any, arch: str, launches: dict[str, LaunchSizes]) -> None:
+    """Remember what `cuda_arch` and `cuda_launch_sizes` give for this module."""
     _builds[_identity(module)] = arch, launches
 
 

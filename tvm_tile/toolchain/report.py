@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .archs import WARP_SIZE, limits
-from .launches import Launch
-from .modules import cuda_arch, cuda_launches, cuda_source
+from .launch_sizes import UNKNOWN, LaunchSizes
+from .modules import cuda_arch, cuda_launch_sizes, cuda_source
 from .nvrtc import compile_cuda
 from .sass import Code, Mix, disassemble
 
@@ -139,12 +139,11 @@ def report(module: Any, arch: str | None = None) -> Report:
     arch = cuda_arch(module) if arch is None else arch
     limits(arch)  # Refuse an unknown architecture before compiling for it.
     compiled = compile_cuda(source, arch)
-    code, launches = disassemble(compiled.cubin), cuda_launches(module)
+    code, launches = disassemble(compiled.cubin), cuda_launch_sizes(module)
     names = re.findall(r"\.entry (\w+)", compiled.ptx)
     if not names:
         raise ValueError("this module's CUDA source has no kernel")
-    unknown = Launch(None, None)
-    kernels = [_kernel(name, arch, compiled.log, code[name], launches.get(name, unknown)) for name in names]
+    kernels = [_kernel(name, arch, compiled.log, code[name], launches.get(name, UNKNOWN)) for name in names]
     return Report(arch, tuple(kernels))
 
 
@@ -156,7 +155,7 @@ def ptxas_warnings(log: str, kernel: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text for text, names in named if kernel in names or not names))
 
 
-def _kernel(name: str, arch: str, log: str, code: Code, launch: Launch) -> KernelReport:
+def _kernel(name: str, arch: str, log: str, code: Code, launch: LaunchSizes) -> KernelReport:
     section = log.partition(f"Function properties for {name}\n")[2].partition("Compiling entry")[0]
     if " registers" not in section:  # Zeros would pass for a kernel that spills nothing.
         raise RuntimeError(f"ptxas did not describe {name}. Its log is: {log!r}")
@@ -196,4 +195,6 @@ def _summary(kernel: KernelReport) -> dict[str, float | None]:
 
 
 def _cell(value: float | None) -> str:
-    return "unknown" if value is None else f"{value:.0%}" if isinstance(value, float) else f"{value:,}"
+    if value is None:
+        return "unknown"
+    return f"{value:.0%}" if isinstance(value, float) else f"{value:,}"

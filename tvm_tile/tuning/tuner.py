@@ -14,8 +14,8 @@ from typing import Any, Self
 
 import tvm
 
+from tvm_tile.dlpack import CUDA
 from tvm_tile.runtime import cache
-from tvm_tile.runtime.arrays.pointers import CUDA
 from tvm_tile.runtime.call import targets
 from tvm_tile.schedules import tuned
 from tvm_tile.schedules.common.search import Search

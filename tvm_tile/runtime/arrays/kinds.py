@@ -13,11 +13,12 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
+from tvm_tile.dlpack import CPU, CUDA, Device
 from tvm_tile.engines.addressing import ALIGNMENT
 from tvm_tile.schedules.common.views import View
 
 from .dtypes import dtype_name
-from .pointers import CPU, CUDA, Device, describer
+from .pointers import describer
 from .torch_modes import tracer_finder
 
 

@@ -6,15 +6,12 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
 from tvm_tile.schedules.common.views import View
 
 from .kinds import kind_of
-from .pointers import alias, may_repeat
-
-_KEPT_ALIGNMENT = 64
+from .pointers import may_repeat
+from .stretches import stretches
 
 
 @contextmanager
@@ -27,7 +24,9 @@ def passable(args: Sequence[Any], dense: Sequence[bool]) -> Iterator[tuple[Any, 
     passed = tuple(_pass(f"argument {n}", *each) for n, each in enumerate(flags))
     before = {n: copy.tobytes() for n, copy in enumerate(passed) if copy is not args[n]}
     yield passed
-    for n in (n for n in before if passed[n].tobytes() != before[n]):
+    for n, content in before.items():
+        if passed[n].tobytes() == content:
+            continue
         array = args[n]
         if not array.flags.writeable:
             raise ValueError(f"argument {n} is read-only")
@@ -43,13 +42,7 @@ def _pass(name: str, array: Any, is_dense: bool) -> Any:
     readable = kind.admit(name, array)
     if is_dense and not readable.flags.c_contiguous:
         return readable.copy("C")
-    return readable if readable.flags.writeable or not readable.size else _writable_twin(readable)
-
-
-def _writable_twin(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy with the same strides and alignment, which choose among a module's kernels."""
-    low, high = byte_bounds(array)
-    memory = np.empty(high - low + _KEPT_ALIGNMENT, np.uint8)
-    start = (low - memory.ctypes.data) % _KEPT_ALIGNMENT
-    memory[start : start + high - low] = alias(View.dense("bytes", "uint8", [high - low]), low)
-    return np.ndarray(array.shape, array.dtype, memory, start + array.ctypes.data - low, array.strides)
+    if readable.flags.writeable or not readable.size:
+        return readable
+    (stretch,) = stretches([readable])
+    return stretch.twin(readable, stretch.copy())

@@ -1,60 +1,24 @@
 """A view at an address, in the forms that TVM and NumPy take."""
 
-import ctypes
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 from numpy.typing import NDArray
 
+from tvm_tile import dlpack
+from tvm_tile.dlpack import Device, DLTensor
 from tvm_tile.schedules.common.views import View
 
-CPU, CUDA = 1, 2  # DLPack's device types
-Device = tuple[int, int]
-"""A device type and an index."""
 
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-    )
-
-    def __tvm_ffi_opaque_ptr__(self) -> int:
-        return ctypes.addressof(self)
-
-
-_described: dict[int, _DLTensor] = {}  # By address, until TVM lets go of each.
-_release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_described.__delitem__)
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
-
-
-def _description(view: View, device: Device, address: int) -> _DLTensor:
-    dtype, extents = tvm_ffi.dtype(view.dtype), ctypes.c_int64 * view.ndim
-    tensor = _DLTensor(address, device, view.ndim, dtype.type_code, dtype.bits, 1)
-    tensor.shape, tensor.strides = extents(*view.shape), extents(*view.strides)
-    return tensor
+def _description(view: View, device: Device, address: int) -> DLTensor:
+    return dlpack.describe(view.dtype, view.shape, view.strides, device, address)
 
 
 def tensor_at(view: View, device: Device, address: int) -> Any:
     """A TVM tensor on memory that it does not own."""
-    tensor = _description(view, device, address)
-    tensor.deleter = ctypes.cast(_release, ctypes.c_void_p)
-    _described[ctypes.addressof(tensor)] = tensor
-    return tvm_ffi.from_dlpack(_new_capsule(ctypes.addressof(tensor), b"dltensor", None))
+    return dlpack.to_tvm(_description(view, device, address))
 
 
 def describer(view: View, device: Device, pointer: Callable[[Any], int]) -> Callable[[Any], Any]:
@@ -62,7 +26,7 @@ def describer(view: View, device: Device, pointer: Callable[[Any], int]) -> Call
 
     NumPy's own DLPack export would refuse bfloat16 and read-only arrays, and TVM's tensors have no views.
     """
-    template, copy = _description(view, device, 0), _DLTensor.from_buffer_copy
+    template, copy = _description(view, device, 0), DLTensor.from_buffer_copy
 
     def describe(array: Any) -> Any:
         tensor = copy(template)  # Threads may share the template.

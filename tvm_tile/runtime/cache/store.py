@@ -60,8 +60,9 @@ class Store:
         found = []
         for path in self.folder.glob("*"):
             with suppress(OSError):  # Another process has removed it.
-                status = path.stat()
-                found += [(status.st_mtime_ns, path, status.st_size)] * (path.suffix in _SUFFIXES)
+                if path.suffix in _SUFFIXES:
+                    status = path.stat()
+                    found.append((status.st_mtime_ns, path, status.st_size))
         return {path: size for _, path, size in sorted(found)}
 
     def trim(self, limit: int) -> None:

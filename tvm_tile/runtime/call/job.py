@@ -6,9 +6,10 @@ from typing import Any, TypeVar, cast, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_tile.dlpack import CPU, CUDA, Device
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.runtime.arrays.kinds import Kind, kind_of
-from tvm_tile.runtime.arrays.pointers import CPU, CUDA, Device, may_repeat
+from tvm_tile.runtime.arrays.pointers import may_repeat
 from tvm_tile.schedules.common.plans import check_plan
 from tvm_tile.schedules.common.views import View
 

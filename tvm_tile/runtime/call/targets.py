@@ -9,8 +9,8 @@ from typing import Any
 import tvm
 
 from tvm_tile import sim
+from tvm_tile.dlpack import CPU, CUDA, Device
 from tvm_tile.engines import ENGINES, Unsupported
-from tvm_tile.runtime.arrays.pointers import CPU, CUDA, Device
 from tvm_tile.schedules.common.devices import EXACT_ARCH
 from tvm_tile.toolchain.driver import gpu_arch, why_no_gpu
 

@@ -157,12 +157,12 @@ def permute(d: Decoder) -> Run:
             selector = np.array(_PERMUTE_MODES[mode], np.uint32)[selector & 3]
         source = _joined(low, high)
         total: Array = np.zeros(1, np.uint32)
-        for place in range(4):
-            nibble = selector >> 4 * place
+        for index in range(4):
+            nibble = selector >> 4 * index
             byte = (source >> 8 * (nibble & 7)).astype(np.uint32) & 255
             if (nibble & 8).any():
                 byte = np.where(nibble & 8, (byte >> 7) * 255, byte)
-            total = total | byte << 8 * place
+            total = total | byte << 8 * index
         return total
 
     return d.compute(result, type_, type_, type_)

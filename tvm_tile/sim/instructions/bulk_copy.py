@@ -128,9 +128,9 @@ def bulk_copy(d: Decoder) -> Run:
 
 
 def _read_shared(m: Machine, addresses: Array, threads: Array) -> Array:
-    places = m.shared.locate(addresses, _CHUNK, threads)
-    m.shared.note_visit(places, m.clocks.tracks["bulk"].agent[threads])
-    return m.shared.load(places, _CHUNK, threads, "bulk")
+    locations = m.shared.locate(addresses, _CHUNK, threads)
+    m.shared.note_visit(locations, m.clocks.tracks["bulk"].agent[threads])
+    return m.shared.load(locations, _CHUNK, threads, "bulk")
 
 
 def _load(d: Decoder, plan: Plan, rest: list[Operand], *, from_global: bool) -> Run:
@@ -143,13 +143,13 @@ def _load(d: Decoder, plan: Plan, rest: list[Operand], *, from_global: bool) -> 
         threads = m.group.threads[issuers]
         firsts = np.flatnonzero(np.diff(issuers, prepend=-1))
         counts, leaders = np.diff(firsts, append=len(issuers)), threads[firsts]
-        barrier_places = m.shared.locate(barriers[issuers[firsts]], 8, leaders, cluster=True)
-        places = m.shared.locate(addresses, _CHUNK, threads, cluster=True)
-        if (barrier_places // m.shared.stride != places[firsts] // m.shared.stride).any():
+        barrier_locations = m.shared.locate(barriers[issuers[firsts]], 8, leaders, cluster=True)
+        locations = m.shared.locate(addresses, _CHUNK, threads, cluster=True)
+        if (barrier_locations // m.shared.stride != locations[firsts] // m.shared.stride).any():
             raise Fault("misuse", "the mbarrier is not in the block that receives the data")
-        keys = m.mbarriers.find(barrier_places, leaders)
-        m.shared.store(places, values, threads, m.mbarriers.agents(keys).repeat(counts), bulk=True)
-        m.shared.note_visit(barrier_places, m.mbarriers.agents(keys))
+        keys = m.mbarriers.find(barrier_locations, leaders)
+        m.shared.store(locations, values, threads, m.mbarriers.agents(keys).repeat(counts), bulk=True)
+        m.shared.note_visit(barrier_locations, m.mbarriers.agents(keys))
         m.mbarriers.note_issue(keys, leaders)
         m.mbarriers.expect(keys, -_CHUNK * counts, leaders)
         if not from_global:
@@ -161,8 +161,8 @@ def _load(d: Decoder, plan: Plan, rest: list[Operand], *, from_global: bool) -> 
 
         def agents(threads: Array) -> Array:
             """A read of global memory is over when its mbarrier says so."""
-            places = m.shared.locate(m.spread(barriers)[threads], 8, threads, cluster=True)
-            return m.mbarriers.agents(m.mbarriers.find(places, threads, checked=False))
+            locations = m.shared.locate(m.spread(barriers)[threads], 8, threads, cluster=True)
+            return m.mbarriers.agents(m.mbarriers.find(locations, threads, checked=False))
 
         for chunks in plan(m):
             threads = m.group.threads[chunks.issuers]

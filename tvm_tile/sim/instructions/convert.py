@@ -55,14 +55,14 @@ def pack_saturated(d: Decoder) -> Run:
 def convert_float(d: Decoder) -> Run:
     target, source = d.type(), d.type()
     flushes, whole = d.flag("ftz"), d.option(*_TO_WHOLE)
-    finish = _to_float(d, target, flushes) if is_float(target) else _to_integer(d, DTYPES[target])
+    to_target = _to_float(d, target, flushes) if is_float(target) else _to_integer(d, DTYPES[target])
 
     def convert(a: Array) -> Array:
         if not is_float(source):
-            return finish(a)
+            return to_target(a)
         a = widen(a.view(FLOATS[PAIRS.get(source, source)]))
         a = flush(a) if flushes and source == "f32" else a
-        return finish(_TO_WHOLE[whole](a) if whole else a)
+        return to_target(_TO_WHOLE[whole](a) if whole else a)
 
     def convert_two(high: Array, low: Array) -> Array:
         upper, lower = bits_of(convert(high)), bits_of(convert(low))
@@ -79,20 +79,21 @@ def _to_integer(d: Decoder, dtype: np.dtype[Any]) -> Callable[[Array], Array]:
     d.flag("sat")  # always so
     info = np.iinfo(dtype)
 
-    def finish(a: Array) -> Array:
+    def to_target(a: Array) -> Array:
         a = np.where(np.isnan(a), 0, np.maximum(a, info.min))
         return np.where(a >= float(info.max + 1), dtype.type(info.max), a.astype(dtype))
 
-    return finish
+    return to_target
 
 
 def _to_float(d: Decoder, target: str, flushes: bool) -> Callable[[Array], Array]:
     dtype = FLOATS[PAIRS.get(target, target)]
-    mode = d.option(*ROUNDINGS, *["rna"] * (target == "tf32")) or "rn"
+    roundings = (*ROUNDINGS, "rna") if target == "tf32" else ROUNDINGS
+    mode = d.option(*roundings) or "rn"
     saturates, rectifies, finite = d.flag("sat"), d.flag("relu"), d.flag("satfinite")
     largest = float(ml_dtypes.finfo(dtype).max) if target != "tf32" else (2 - 2.0**-10) * 2.0**127
 
-    def finish(a: Array) -> Array:
+    def to_target(a: Array) -> Array:
         residue = None
         if a.dtype.kind in "iu" and (mode != "rn" or dtype.itemsize < 4):
             top = a >> 16 << 16 if a.itemsize == 8 else a  # f64 is too short for a 64-bit integer
@@ -106,7 +107,7 @@ def _to_float(d: Decoder, target: str, flushes: bool) -> Callable[[Array], Array
         result = narrow(a, dtype, mode, residue)
         return flush(result) if flushes and target == "f32" else result
 
-    return finish
+    return to_target
 
 
 def _to_tf32(a: Array, mode: str) -> Array:

@@ -31,16 +31,18 @@ def copy(d: Decoder) -> Run:
 
     def run(m: Machine) -> None:
         threads = m.group.threads
-        lengths = None if limit is None else np.where(limit(m), 0, size) if skips else limit(m)
+        lengths = None
+        if limit is not None:
+            lengths = np.where(limit(m), 0, size) if skips else limit(m)
         if lengths is not None and lengths.max() > size:
             detail = f"a source size of {lengths.max()} in a copy of {size} bytes"
             raise Fault("misuse", detail, threads[lengths.argmax()])
         actor = Actor(m.clocks.tracks["cp.async"].agent.take)
         values = m.global_memory.load(source(m), size, threads, actor, lengths)
-        places = m.shared.locate(target(m), size, threads)
-        m.count_bank_conflicts(places, size, threads, d.instruction)
+        locations = m.shared.locate(target(m), size, threads)
+        m.count_bank_conflicts(locations, size, threads, d.instruction)
         # No proxy fence is asked for after this: Triton feeds wgmma from cp.async without one.
-        m.shared.store(places, values, threads, actor.agents(threads))
+        m.shared.store(locations, values, threads, actor.agents(threads))
 
     return run
 

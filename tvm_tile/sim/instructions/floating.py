@@ -147,7 +147,8 @@ def copy_sign(d: Decoder) -> Run:
 @handles("min", "max", floats=True)
 def extreme(d: Decoder) -> Run:
     least, keeps_nan = d.name == "min", d.flag("NaN")
-    operation = (np.minimum if least else np.maximum) if keeps_nan else (np.fmin if least else np.fmax)
+    keeping_nan, dropping_nan = (np.minimum, np.fmin) if least else (np.maximum, np.fmax)
+    operation = keeping_nan if keeps_nan else dropping_nan
     merge_zeros = np.bitwise_or if least else np.bitwise_and
 
     def result(a: Array, b: Array) -> Array:

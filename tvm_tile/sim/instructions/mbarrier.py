@@ -22,26 +22,26 @@ class Target:
         d.facts.features.add("mbarrier")
         self._space, self._address = space, d.address(operand)
 
-    def places(self, m: Machine) -> Array:
-        return self._space.places(m, self._address(m), 8, m.group.threads)
+    def locations(self, m: Machine) -> Array:
+        return self._space.locations(m, self._address(m), 8, m.group.threads)
 
     def keys(self, m: Machine, *, checked: bool = True, signals: bool = False) -> Array:
-        places = self.places(m)
+        locations = self.locations(m)
         if checked and m.batch.cluster_size > 1:
-            m.shared.note_remote(places, m.group.threads, signals=signals)
-        return m.mbarriers.find(places, m.group.threads, checked=checked)
+            m.shared.note_remote(locations, m.group.threads, signals=signals)
+        return m.mbarriers.find(locations, m.group.threads, checked=checked)
 
 
 @handles("mbarrier.init")
 def initialise(d: Decoder) -> Run:
     target, count = Target(d, d.operands[0]), d.picker(d.operands[1], "u32")
-    return lambda m: m.mbarriers.initialise(target.places(m), count(m), m.group.threads)
+    return lambda m: m.mbarriers.initialise(target.locations(m), count(m), m.group.threads)
 
 
 @handles("mbarrier.inval")
 def invalidate(d: Decoder) -> Run:
     target = Target(d, d.operands[0])
-    return lambda m: m.mbarriers.invalidate(target.places(m), m.group.threads)
+    return lambda m: m.mbarriers.invalidate(target.locations(m), m.group.threads)
 
 
 @handles("mbarrier.expect_tx", "mbarrier.complete_tx")
@@ -90,10 +90,10 @@ def wait(d: Decoder) -> Run:
         return np.asarray((phase ^ awaited(m)) & 1 == 1 if by_parity else phase > awaited(m))
 
     def run(m: Machine) -> None:
-        places = target.places(m)
-        keys = m.mbarriers.find(places, m.group.threads, checked=False)
+        locations = target.locations(m)
+        keys = m.mbarriers.find(locations, m.group.threads, checked=False)
         # As a read, the wait races with whatever invalidates or overwrites the barrier too early.
-        m.shared.load(places, 8, m.group.threads, data=False)
+        m.shared.load(locations, 8, m.group.threads, data=False)
         over = is_over(m, keys)
         if over.any():
             if by_parity:
@@ -121,11 +121,11 @@ def store_and_count(d: Decoder) -> Run:
     size = len(sources) * DTYPES[type_].itemsize
 
     def run(m: Machine) -> None:
-        threads, keys = m.group.threads, m.mbarriers.find(target.places(m), m.group.threads)
-        places, agents = space.places(m, address(m), size, threads), m.mbarriers.agents(keys)
+        threads, keys = m.group.threads, m.mbarriers.find(target.locations(m), m.group.threads)
+        locations, agents = space.locations(m, address(m), size, threads), m.mbarriers.agents(keys)
         values = np.stack([source(m) for source in sources], axis=1).reshape(-1).view(UNITS[size])
-        m.shared.store(places, values, threads, agents)
-        m.shared.note_visit(places, agents)
+        m.shared.store(locations, values, threads, agents)
+        m.shared.note_visit(locations, agents)
         m.mbarriers.note_issue(keys, threads)
         m.mbarriers.expect(keys, -size, threads)
         m.mbarriers.advance(keys)

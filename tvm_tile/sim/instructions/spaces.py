@@ -40,7 +40,7 @@ class Space:
             offset = window << WINDOW_SHIFT if window in _GENERIC else 0
             yield _GENERIC.get(window, "global"), part, addresses[part] - offset
 
-    def places(self, m: Machine, addresses: Array, size: int, threads: Array) -> Array:
+    def locations(self, m: Machine, addresses: Array, size: int, threads: Array) -> Array:
         """For an operand that must be in shared memory."""
         if self.name == "generic":
             outside = addresses >> WINDOW_SHIFT != SHARED_WINDOW >> WINDOW_SHIFT
@@ -52,11 +52,11 @@ class Space:
     def locate(
         self, m: Machine, space: str, addresses: Array, size: int, threads: Array, lanes: Array
     ) -> Array:
-        places = m.shared.locate(addresses, size, threads, cluster=space == "cluster")
+        locations = m.shared.locate(addresses, size, threads, cluster=space == "cluster")
         if space == "cluster" and m.batch.cluster_size > 1:
-            m.shared.note_remote(places, threads)
-        m.count_bank_conflicts(places, size, lanes, self._instruction)
-        return places
+            m.shared.note_remote(locations, threads)
+        m.count_bank_conflicts(locations, size, lanes, self._instruction)
+        return locations
 
     def load(
         self, m: Machine, addresses: Array, size: int, threads: Array, lanes: Array | None = None
@@ -66,8 +66,8 @@ class Space:
         for space, part, inner in self.split(addresses):
             own = threads[part]
             if space in ("shared", "cluster"):
-                places = self.locate(m, space, inner, size, own, own if lanes is None else lanes[part])
-                found = m.shared.load(places, size, own, "thread" if lanes is None else "warp")
+                locations = self.locate(m, space, inner, size, own, own if lanes is None else lanes[part])
+                found = m.shared.load(locations, size, own, "thread" if lanes is None else "warp")
             elif space == "local":
                 found = m.local.load(inner, size, own)
             else:
@@ -87,10 +87,10 @@ class Space:
         for space, part, inner in self.split(addresses):
             own = threads[part]
             if space in ("shared", "cluster"):
-                places = self.locate(
+                locations = self.locate(
                     m, space, inner, values.itemsize, own, own if lanes is None else lanes[part]
                 )
-                m.shared.store(places, values[part], own)
+                m.shared.store(locations, values[part], own)
             elif space == "local":
                 m.local.store(inner, values[part], own)
             else:

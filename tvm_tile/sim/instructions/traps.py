@@ -74,7 +74,8 @@ def _format(m: Machine, template: str, values: int, thread: int) -> str:
         flags, long, kind = found.groups()
         if kind == "%":
             return "%"
-        letter = "f" if kind in "eEfFgG" else "i" if kind in "di" else "u"
+        integer_letter = "i" if kind in "di" else "u"
+        letter = "f" if kind in "eEfFgG" else integer_letter
         size = 8 if long or letter == "f" or kind in "sp" else 4
         address += -address % size
         value = _local(m, address, f"{letter}{size}", thread)

@@ -67,11 +67,11 @@ def _shared_operand(
         if role == "a":  # each warp reads its own 16 rows
             threads = threads + (np.arange(8) // 2 if transposed else np.arange(rows)[:, None] // 16) * WARP
         readers = threads.reshape(-1)
-        places = m.shared.locate(addresses.reshape(-1), 16, readers)
-        chunks = m.shared.load(places, 16, readers, "wgmma")
+        locations = m.shared.locate(addresses.reshape(-1), 16, readers)
+        chunks = m.shared.load(locations, 16, readers, "wgmma")
         for offset in range(WARP, WARPGROUP, WARP) if role == "b" else ():
             if not m.clocks.same_knowledge(leaders, leaders + offset):
-                m.shared.check_readable(places, 16, readers + offset, "wgmma")
+                m.shared.check_readable(locations, 16, readers + offset, "wgmma")
         matrices = as_factor(chunks.view(dtype), type_).reshape(*addresses.shape[:2], -1)
         return matrices.swapaxes(1, 2) if transposed else matrices
 

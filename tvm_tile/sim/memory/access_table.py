@@ -1,4 +1,4 @@
-"""What is remembered about each place of a global array."""
+"""What is remembered about each location of a global array."""
 
 import numpy as np
 

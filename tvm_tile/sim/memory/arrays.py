@@ -19,7 +19,7 @@ class Region:
         self.data = data
         self.base = base
         self.counted = counted
-        self.written: Array | None = None  # by byte, for scratch that starts with nothing in it
+        self.written: Array | None = None  # by byte, for workspace that starts with nothing in it
         self._views: dict[int, Array] = {}
 
     def describe(self, address: int) -> str:
@@ -54,7 +54,7 @@ class Arrays:
     def __init__(self) -> None:
         self.regions: dict[int, Region] = {}  # by window
         self._mapped: dict[tuple[int, int, bool], Region] = {}
-        self._scratch_count = 0
+        self._workspace_count = 0
 
     def _add(self, name: str, data: Array, page_offset: int, *, counted: bool = True) -> Region:
         window = FIRST_ARRAY_WINDOW + len(self.regions)
@@ -81,9 +81,9 @@ class Arrays:
         windows = region.data[: len(region.data) // 8 * 8].view(np.int64) >> WINDOW_SHIFT
         return {region} | {self.regions[window] for window in windows.tolist() if window in self.regions}
 
-    def scratch(self, size: int, *, checked: bool) -> int:
-        region = self._add(f"scratch{self._scratch_count}", np.zeros(size, np.uint8), 0)
-        self._scratch_count += 1
+    def workspace(self, size: int, *, checked: bool) -> int:
+        region = self._add(f"scratch{self._workspace_count}", np.zeros(size, np.uint8), 0)
+        self._workspace_count += 1
         if checked:
             region.data[:] = POISON
             region.written = np.zeros(size, np.bool_)

@@ -95,34 +95,36 @@ class GlobalMemory:
     def _load(self, addresses: Array, size: int, threads: Array, actor: Actor) -> Array:
         values = np.empty(len(addresses), UNITS[size])
         for region, part in self._regions(addresses, size, threads):
-            places, readers = addresses[part], threads[part]
-            self._check_initialised(region, places, size, readers)
-            self.races.check("atomic read" if actor.atomic else "read", region, places, size, readers, actor)
-            memory, indices = region.units(places, size)
+            locations, readers = addresses[part], threads[part]
+            self._check_initialised(region, locations, size, readers)
+            self.races.check(
+                "atomic read" if actor.atomic else "read", region, locations, size, readers, actor
+            )
+            memory, indices = region.units(locations, size)
             values[part] = memory.take(indices)
-            _count(self._launch.bytes_read, region, size * len(places))
+            _count(self._launch.bytes_read, region, size * len(locations))
         return values
 
     def _store(self, addresses: Array, values: Array, threads: Array, actor: Actor) -> None:
         size = values.itemsize
         for region, part in self._regions(addresses, size, threads):
-            places, writers = addresses[part], threads[part]
+            locations, writers = addresses[part], threads[part]
             self._check_writable(region, writers)
-            memory, indices = region.units(places, size)
+            memory, indices = region.units(locations, size)
             if actor.atomic:
-                self.races.check("atomic", region, places, size, writers, actor)
+                self.races.check("atomic", region, locations, size, writers, actor)
             else:
                 unchanged = ~differs(memory.take(indices), values[part])
-                self.races.check("write", region, places, size, writers, actor, unchanged)
+                self.races.check("write", region, locations, size, writers, actor, unchanged)
             memory[indices] = values[part]
             lost = differs(memory[indices], values[part])
             if lost.any() and not actor.atomic:
                 i = int(lost.argmax())
-                detail = f"another thread writes a different value to {region.describe(places[i])} at once"
+                detail = f"another thread writes a different value to {region.describe(locations[i])} at once"
                 raise Fault("race", detail, writers[i])
             if region.written is not None:
-                region.written[(places - region.base)[:, None] + np.arange(size)] = True
-            _count(self._launch.bytes_written, region, size * len(places))
+                region.written[(locations - region.base)[:, None] + np.arange(size)] = True
+            _count(self._launch.bytes_written, region, size * len(locations))
 
     def _regions(self, addresses: Array, size: int, threads: Array) -> Iterator[tuple[Region, Part]]:
         if not len(addresses):
@@ -135,8 +137,11 @@ class GlobalMemory:
         windows = addresses >> WINDOW_SHIFT
         for window in np.unique(windows):
             part = np.flatnonzero(windows == window)
-            places = addresses[part]
-            yield self._region(places, int(places.min()), int(places.max()), size, threads[part]), part
+            locations = addresses[part]
+            yield (
+                self._region(locations, int(locations.min()), int(locations.max()), size, threads[part]),
+                part,
+            )
 
     def _region(self, addresses: Array, low: int, high: int, size: int, threads: Array) -> Region:
         region = self._arrays.regions.get(low >> WINDOW_SHIFT)

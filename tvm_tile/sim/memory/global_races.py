@@ -3,7 +3,7 @@
 A record of an access is one number: its block, then its agent, then its time. Blocks are numbered in the
 order in which they run. Within a cluster, the clocks say what is ordered. Beyond it, only flags can.
 
-Plain writes follow one another, so a place keeps the last. Reads and atomics need not, so it keeps the
+Plain writes follow one another, so a location keeps the last. Reads and atomics need not, so it keeps the
 lowest and the highest record that no later one follows. Barriers join neighbouring threads, and so a thread
 that has heard from those two has heard from all between them.
 """
@@ -89,8 +89,8 @@ class GlobalRaces:
 
         def refuse(old: Access, found: Array, which: Array) -> None:
             for i in which[:1]:
-                place = region.describe(addresses[i // count])
-                raise self._fault(access, old, place, int(found[i]), int(threads[i]))
+                location = region.describe(addresses[i // count])
+                raise self._fault(access, old, location, int(found[i]), int(threads[i]))
 
         for old in _CONFLICTS[access]:
             for end, flip in _ENDS.items():
@@ -150,9 +150,9 @@ class GlobalRaces:
         since = np.where(others < self._first, 1, times)  # each batch has its own clock
         return np.asarray((self._signalled[others] >= times) & (self._observed[blocks] >= since))
 
-    def _fault(self, new: Access, old: Access, place: str, record: int, thread: int) -> Fault:
+    def _fault(self, new: Access, old: Access, location: str, record: int, thread: int) -> Fault:
         records = np.array([record])
-        head = f"this {new} of {place} is not ordered after the {old} by "
+        head = f"this {new} of {location} is not ordered after the {old} by "
         if self._in_cluster(records, np.array([thread]))[0]:
             stamp = int(self._stamps(records)[0])
             kind = self._clocks.kind_of_race(stamp, thread)

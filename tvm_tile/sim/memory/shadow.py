@@ -1,4 +1,4 @@
-"""The stamps of past accesses to shared memory. Places are byte positions in a whole batch's memory."""
+"""The stamps of past accesses to shared memory. Locations are byte positions in a whole batch's memory."""
 
 from collections.abc import Iterator
 
@@ -19,19 +19,19 @@ class LastWrites:
         self._grain = LINE
         self._fine = np.zeros(0, np.int64)  # by grain, for lines marked as mixed
 
-    def lookup(self, places: Array, size: int) -> tuple[Array, int]:
+    def lookup(self, locations: Array, size: int) -> tuple[Array, int]:
         """The stamps under these accesses, and how many there are to each."""
-        stamps = self._lines.take(places >> 4)
+        stamps = self._lines.take(locations >> 4)
         if self._grain == LINE or stamps.min() != _MIXED:
             return stamps, 1
         span = max(size, self._grain)
-        fine = self._fine.reshape(-1, span // self._grain).take(places // span, axis=0)
+        fine = self._fine.reshape(-1, span // self._grain).take(locations // span, axis=0)
         whole = np.flatnonzero(stamps != _MIXED)
         fine[whole] = stamps[whole, None]
         return fine.reshape(-1), span // self._grain
 
-    def record(self, places: Array, size: int, stamps: Array) -> None:
-        lines = places >> 4
+    def record(self, locations: Array, size: int, stamps: Array) -> None:
+        lines = locations >> 4
         if size == LINE:
             self._lines[lines] = stamps
             return
@@ -42,7 +42,7 @@ class LastWrites:
         whole = lines[self._lines.take(lines) != _MIXED]
         self._fine.reshape(len(self._lines), -1)[whole] = self._lines[whole, None]
         self._lines[whole] = _MIXED
-        self._fine.reshape(-1, size // self._grain)[places // size] = stamps[:, None]
+        self._fine.reshape(-1, size // self._grain)[locations // size] = stamps[:, None]
 
 
 class LastReads:
@@ -54,8 +54,8 @@ class LastReads:
         # Of a warp's lanes, two different readers are kept: at least one is not the next writer.
         self._stamps = np.zeros((1 + by_lanes, slots * self._cells), np.int64)
 
-    def record(self, places: Array, slots: Array, stamps: Array) -> None:
-        entries = slots * self._cells + places // self._size
+    def record(self, locations: Array, slots: Array, stamps: Array) -> None:
+        entries = slots * self._cells + locations // self._size
         newest = self._stamps[0]
         if len(self._stamps) == 1:
             newest[entries] = stamps
@@ -67,10 +67,10 @@ class LastReads:
         distinct = np.flatnonzero(((other ^ after) & AGENT_MASK != 0) & (other != 0))
         self._stamps[1][entries[distinct]] = other[distinct]
 
-    def take_since(self, places: Array, size: int, times: Array) -> Iterator[tuple[Array, Array]]:
+    def take_since(self, locations: Array, size: int, times: Array) -> Iterator[tuple[Array, Array]]:
         """Stamps of reads under writes, from `times` on, each with the position of its write."""
         count = max(size // self._size, 1)
-        cells = ((places // self._size)[:, None] + np.arange(count)).reshape(-1)
+        cells = ((locations // self._size)[:, None] + np.arange(count)).reshape(-1)
         floor = times.repeat(count) << TIME_SHIFT
         for slot in self._stamps.reshape(-1, self._cells):
             stamps = slot.take(cells)

@@ -16,7 +16,7 @@ _PLAIN = ("thread", "warp")
 
 
 class SharedMemory:
-    """`locate` turns addresses into places, which the other methods take."""
+    """`locate` turns addresses into locations, which the other methods take."""
 
     def __init__(self, batch: Batch, clocks: Clocks, spans: list[tuple[int, int]]) -> None:
         self._batch = batch
@@ -54,90 +54,97 @@ class SharedMemory:
         return np.asarray(base + addresses)
 
     def load(
-        self, places: Array, size: int, threads: Array, track: str = "thread", *, data: bool = True
+        self, locations: Array, size: int, threads: Array, track: str = "thread", *, data: bool = True
     ) -> Array:
         """A read by the threads' agents on `track`. An mbarrier is not `data`, and needs no proxy fence."""
-        self.check_readable(places, size, threads, track)
+        self.check_readable(locations, size, threads, track)
         clocks, agents = self._clocks, self._clocks.tracks[track]
         width = max(agents.width, WARP)
         if (track, size) not in self._reads:
             slots = self._batch.threads // width
             self._reads[track, size] = LastReads(len(self._data), size, slots, by_lanes=agents.width == 1)
-        stamps = clocks.stamps(agents.agent.take(threads), UNFENCED * (data and track in _PLAIN))
-        self._reads[track, size].record(places, self._batch.tid.take(threads) // width, stamps)
-        self._read_time[places >> 4] = clocks.now
-        return self._data.view(UNITS[size]).take(places // size)
+        flags = UNFENCED if data and track in _PLAIN else 0
+        stamps = clocks.stamps(agents.agent.take(threads), flags)
+        self._reads[track, size].record(locations, self._batch.tid.take(threads) // width, stamps)
+        self._read_time[locations >> 4] = clocks.now
+        return self._data.view(UNITS[size]).take(locations // size)
 
     def store(
-        self, places: Array, values: Array, threads: Array, agents: Array | None = None, *, bulk: bool = False
+        self,
+        locations: Array,
+        values: Array,
+        threads: Array,
+        agents: Array | None = None,
+        *,
+        bulk: bool = False,
     ) -> None:
         """A write by the threads themselves, or an asynchronous one by `agents`, such as `bulk` copies."""
         size = values.itemsize
-        memory, indices = self._data.view(values.dtype), places // size
+        memory, indices = self._data.view(values.dtype), locations // size
         flags = UNFENCED if agents is None else 0
         agents = self._clocks.thread.agent.take(threads) if agents is None else agents
-        stamps, count = self._writes.lookup(places, size)
+        stamps, count = self._writes.lookup(locations, size)
         late = self._clocks.unordered(stamps, _repeat(threads, count))
         if len(late):
             # Writes of one value may meet: compilers let several threads store a value that they share.
             late = late[differs(memory[indices[late // count]], values[late // count])]
-            self._refuse(stamps[late], late // count, places, threads, "write", "write")
-        self._check_reads(places, size, threads, bulk=bulk)
+            self._refuse(stamps[late], late // count, locations, threads, "write", "write")
+        self._check_reads(locations, size, threads, bulk=bulk)
         if bulk:
-            self._check_fenced(stamps, places, threads, "write", "write")
+            self._check_fenced(stamps, locations, threads, "write", "write")
         memory[indices] = values
         lost = differs(memory.take(indices), values)
         if lost.any():
             i = int(lost.argmax())
-            detail = f"another thread writes a different value to {self._name(places[i])} at once"
+            detail = f"another thread writes a different value to {self._name(locations[i])} at once"
             raise Fault("race", detail, threads[i])
-        self._writes.record(places, size, self._clocks.stamps(agents, flags))
+        self._writes.record(locations, size, self._clocks.stamps(agents, flags))
 
     def update(
-        self, places: Array, size: int, threads: Array, change: Callable[[Array, Array, Array], None]
+        self, locations: Array, size: int, threads: Array, change: Callable[[Array, Array, Array], None]
     ) -> None:
         """Atomics, which race with other accesses but not with each other."""
-        stamps, count = self._written(places, size, threads)
+        stamps, count = self._written(locations, size, threads)
         late = self._clocks.unordered(stamps, _repeat(threads, count))
         late = late[stamps[late] & ATOMIC == 0]
-        self._refuse(stamps[late], late // count, places, threads, "atomic", "write")
-        self._check_reads(places, size, threads)
-        change(self._data.view(UNITS[size]), places // size, np.arange(len(places)))
+        self._refuse(stamps[late], late // count, locations, threads, "atomic", "write")
+        self._check_reads(locations, size, threads)
+        change(self._data.view(UNITS[size]), locations // size, np.arange(len(locations)))
         agents = self._clocks.thread.agent.take(threads)
-        self._writes.record(places, size, self._clocks.stamps(agents, ATOMIC | UNFENCED))
+        self._writes.record(locations, size, self._clocks.stamps(agents, ATOMIC | UNFENCED))
 
-    def check_readable(self, places: Array, size: int, threads: Array, track: str = "thread") -> None:
+    def check_readable(self, locations: Array, size: int, threads: Array, track: str = "thread") -> None:
         clocks = self._clocks
-        stamps, count = self._written(places, size, threads)
+        stamps, count = self._written(locations, size, threads)
         readers, alone = _repeat(threads, count), clocks.tracks[track].width == 1
         late = clocks.unordered(stamps, readers, alone=alone)
-        self._refuse(stamps[late], late // count, places, threads, "read", "write")
+        self._refuse(stamps[late], late // count, locations, threads, "read", "write")
         if track in ("bulk", "wgmma"):
-            self._check_fenced(stamps, places, threads, "read", "write", alone=alone)
+            self._check_fenced(stamps, locations, threads, "read", "write", alone=alone)
 
-    def note_visit(self, places: Array, agents: Array) -> None:
-        self.visits[places // self.stride, agents] = self._clocks.now
+    def note_visit(self, locations: Array, agents: Array) -> None:
+        self.visits[locations // self.stride, agents] = self._clocks.now
 
-    def note_remote(self, places: Array, threads: Array, *, signals: bool = False) -> None:
+    def note_remote(self, locations: Array, threads: Array, *, signals: bool = False) -> None:
         """Note those of the threads' own accesses that go to another block.
 
         One that `signals`, as an arrival does, is over for whoever has seen it.
         """
-        remote = np.flatnonzero(places // self.stride != self._batch.block[threads])
+        remote = np.flatnonzero(locations // self.stride != self._batch.block[threads])
         agents = self._clocks.thread.agent[threads[remote]]
-        self.visits[places[remote] // self.stride, agents] = self._clocks.now - signals
+        self.visits[locations[remote] // self.stride, agents] = self._clocks.now - signals
 
-    def _written(self, places: Array, size: int, threads: Array) -> tuple[Array, int]:
-        stamps, count = self._writes.lookup(places, size)
+    def _written(self, locations: Array, size: int, threads: Array) -> tuple[Array, int]:
+        stamps, count = self._writes.lookup(locations, size)
         if not stamps.all():
             i = int(stamps.argmin()) // count
-            raise Fault("uninitialised", f"nothing has written {self._name(places[i])}", threads[i])
+            raise Fault("uninitialised", f"nothing has written {self._name(locations[i])}", threads[i])
         return stamps, count
 
-    def _check_reads(self, places: Array, size: int, threads: Array, *, bulk: bool = False) -> None:
+    def _check_reads(self, locations: Array, size: int, threads: Array, *, bulk: bool = False) -> None:
         clocks = self._clocks
-        read_time = self._read_time.take(places >> 4)
-        ever = np.ones(len(places), np.int64)
+        read_time = self._read_time.take(locations >> 4)
+        ever = np.ones(len(locations), np.int64)
         # A block's barrier settles nothing about the other blocks of its cluster.
         settled = (
             clocks.settled.take(self._batch.block.take(threads)) if self._batch.cluster_size == 1 else ever
@@ -146,37 +153,39 @@ class SharedMemory:
             since = settled if track in _PLAIN and not bulk else ever  # a barrier is no proxy fence
             open_ = np.flatnonzero(read_time >= since)
             if len(open_):
-                for stamps, which in reads.take_since(places[open_], size, since[open_]):
+                for stamps, which in reads.take_since(locations[open_], size, since[open_]):
                     late = clocks.unordered(stamps, threads[open_[which]])
-                    self._refuse(stamps[late], open_[which[late]], places, threads, "write", "read")
+                    self._refuse(stamps[late], open_[which[late]], locations, threads, "write", "read")
                     if bulk:
                         self._check_fenced(
-                            stamps, places[open_[which]], threads[open_[which]], "write", "read"
+                            stamps, locations[open_[which]], threads[open_[which]], "write", "read"
                         )
 
     def _check_fenced(
-        self, stamps: Array, places: Array, threads: Array, new: str, old: str, *, alone: bool = True
+        self, stamps: Array, locations: Array, threads: Array, new: str, old: str, *, alone: bool = True
     ) -> None:
         """TMA and wgmma work in the async proxy, which only a fence orders after plain reads and writes."""
-        count = len(stamps) // len(places)
+        count = len(stamps) // len(locations)
         for i in self._clocks.unfenced(stamps, _repeat(threads, count), alone=alone)[:1]:
-            place, thread = places[i // count], threads[i // count]
+            location, thread = locations[i // count], threads[i // count]
             detail = (
-                f"no fence.proxy.async lies between this {new} of {self._name(place)} "
+                f"no fence.proxy.async lies between this {new} of {self._name(location)} "
                 f"and the {old} by {self._clocks.describe(int(stamps[i]), thread)}"
             )
             raise Fault("missing fence", detail, thread)
 
-    def _refuse(self, stamps: Array, which: Array, places: Array, threads: Array, new: str, old: str) -> None:
+    def _refuse(
+        self, stamps: Array, which: Array, locations: Array, threads: Array, new: str, old: str
+    ) -> None:
         if not len(stamps):
             return
-        stamp, place, thread = int(stamps[0]), places[which[0]], threads[which[0]]
-        detail = f"this {new} of {self._name(place)} is not ordered after the {old} by "
+        stamp, location, thread = int(stamps[0]), locations[which[0]], threads[which[0]]
+        detail = f"this {new} of {self._name(location)} is not ordered after the {old} by "
         detail += self._clocks.describe(stamp, thread)
         raise Fault(self._clocks.kind_of_race(stamp, thread), detail, thread)
 
-    def _name(self, place: int) -> str:
-        return f"shared address {int(place) % self.stride}"
+    def _name(self, location: int) -> str:
+        return f"shared address {int(location) % self.stride}"
 
 
 def _repeat(threads: Array, count: int) -> Array:

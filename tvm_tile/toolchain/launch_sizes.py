@@ -13,14 +13,17 @@ _VALUE_FIELD = 15  # The field of a packed argument that holds its value, in tvm
 
 
 @dataclass(frozen=True)
-class Launch:
-    """How a kernel is launched. A size is None if it is only known at run time."""
+class LaunchSizes:
+    """A size is None if it is only known at run time."""
 
     threads: int | None
     dynamic_shared_bytes: int | None
 
 
-def find_launches(host: Any, device: Any) -> dict[str, Launch]:
+UNKNOWN = LaunchSizes(None, None)
+
+
+def find_launch_sizes(host: Any, device: Any) -> dict[str, LaunchSizes]:
     """The launch of each kernel, by name, given the two IRModules that TVM generates code from."""
     kernels = {
         str(function.attrs["global_symbol"]): function
@@ -28,7 +31,7 @@ def find_launches(host: Any, device: Any) -> dict[str, Launch]:
         if "tirx.kernel_launch_params" in function.attrs
     }
     slots: dict[int, Any] = {}
-    found: dict[str, list[Launch]] = {}
+    found: dict[str, list[LaunchSizes]] = {}
 
     def visit(call: Any) -> None:
         name = call.op.name if isinstance(call.op, tvm.ir.Op) else None
@@ -44,11 +47,13 @@ def find_launches(host: Any, device: Any) -> dict[str, Launch]:
             sizes = dict(zip(tags, values, strict=False))
             block = [sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"]
             threads = None if None in block else math.prod(filter(None, block))
-            found.setdefault(str(symbol.value), []).append(Launch(threads, sizes.get(_DYNAMIC_SHARED, 0)))
+            found.setdefault(str(symbol.value), []).append(
+                LaunchSizes(threads, sizes.get(_DYNAMIC_SHARED, 0))
+            )
 
     for function in host.functions.values():
         tvm_ffi.structural_walk(function.body, (tvm.ir.Call, visit))
-    return {name: each[0] if len(set(each)) == 1 else Launch(None, None) for name, each in found.items()}
+    return {name: each[0] if len(set(each)) == 1 else UNKNOWN for name, each in found.items()}
 
 
 def _constant(expr: Any) -> int | None:
