@@ -5,7 +5,7 @@ from . import _versions
 _versions.check()
 
 from . import patches, runtime, schedules, sim, toolchain
-from .lowering import schedule
+from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
 from .runtime.attention import attention, merge_attention
 from .runtime.matmul import matmul
@@ -62,6 +62,7 @@ __all__ = [
     "edge",
     "grid",
     "layer_norm",
+    "lower",
     "matmul",
     "merge_attention",
     "op_attr",

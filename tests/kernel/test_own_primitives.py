@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from tvm.script import tirx as T
+from tvm.tirx import Bind
 
 import tvm_tile as tt
 from tests.tile.kernels import launch
@@ -16,9 +17,13 @@ X = np.random.default_rng(0).integers(-99, 99, (128, 64)).astype("int32")
 PART = X[:64]
 
 
-def result_of(run, expand, role="Tile", shape=(64, 64), target_shape=(64, 64)):
+def result_of(
+    run, expand, role="Tile", shape=(64, 64), target_shape=(64, 64), name="own.primitive", step=None
+):
     """The target, which starts as PART, after a primitive that means `expand(target, source)`."""
-    definition = tt.OpDef("own.primitive").arg("target", "buffer").arg("source", "buffer")
+    definition = tt.OpDef(name).arg("target", "buffer").arg("source", "buffer")
+    if step:
+        definition.set_attr(tt.STEP, step)
     op = definition.set_attr(tt.EXPAND, lambda args: expand(args.target, args.source)).op()
 
     def body(_, x, y):
@@ -80,3 +85,36 @@ MALFORMED = {
 def test_what_no_engine_runs(run, message):
     with pytest.raises(Unsupported, match=message):
         result_of(run, MALFORMED[message], "Staged" if "Staged" in message else "Tile")
+
+
+@pytest.mark.parametrize("engine", ["simt"])
+def test_a_name_gives_no_privilege(run):
+    with pytest.raises(Unsupported, match=r"tt\.own has no schedule .* other threads hold"):
+        result_of(run, reading(lambda s, i, j: s[j, i]), name="tt.own")
+
+
+@pytest.mark.parametrize("engine", ["cpu"])
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("copy", "read-only tile"), ("store", "tt.TRUSTED"), ("reduction", "form"), ("product", "declares")],
+)
+def test_a_block_must_be_the_step_that_it_declares(run, step, message):
+    with pytest.raises(Unsupported, match=message):
+        result_of(run, reading(lambda s, i, j: s[i, j]), name=f"own.{step}", step=step)
+
+
+@pytest.mark.parametrize("engine", ["simt", "cpu"])
+def test_a_declared_reduction_runs_as_a_built_in_one_does(run):
+    def row_min(rows, tile):
+        def merge(i, j):
+            element, merged = ir.Var("element", "int32"), ir.Var("merged", "int32")
+            return (
+                Bind(element, tile[i, j]),
+                Bind(merged, T.min(rows[i], element)),
+                ir.assign(rows[i], merged),
+            )
+
+        return block("row_min", (64, 64), merge, reduce_last=True)
+
+    result = result_of(run, row_min, "BounceTile", target_shape=(64,), name="own.row_min", step="reduction")
+    assert_array_equal(result, PART.min(1))

@@ -11,8 +11,8 @@ import tvm_tile as tt
 from tests.references import normal, product
 from tests.references.attention import check_attention
 from tests.tolerance import assert_close
-from tvm_tile import ir
-from tvm_tile.lowering.expand import expand, replace_kernels
+from tvm_tile.lowering.expand import expand
+from tvm_tile.lowering.host import put_kernels, take_kernels
 
 
 def signs(seed, *shape):
@@ -77,11 +77,8 @@ def test_a_kernel_survives_printing():
 @pytest.mark.parametrize("engine", ["cpu"])
 def test_the_expanded_blocks_mean_the_kernel(run):
     """With no engine and no schedule, TVM's own passes give the same result."""
-    function = flash(None)
-    loops = {loop.loop_var for loop in ir.collect(function.body, tvm.tirx.For)}
-    body = replace_kernels(function.body, lambda kernel: expand(kernel, "kernel", loops)[0])
-    root = tvm.s_tir.SBlockRealize([], True, tvm.s_tir.SBlock([], [], [], "root", body))
-    check_flash(run.build(function.with_body(root)))
+    function, kernels = take_kernels(flash(None))
+    check_flash(run.build(put_kernels(function, lambda name: expand(kernels[name], name, set())[0])))
 
 
 def test_bounces_happen_only_when_a_copy_is_stale():

@@ -1,6 +1,6 @@
-"""From tile primitives to TVM's code generators: expand, schedule, pipeline."""
+"""From tile primitives to TVM's code generators. `stages.py` lists the way."""
 
 from .build import install
-from .schedule import schedule
+from .stages import lower, schedule
 
-__all__ = ["install", "schedule"]
+__all__ = ["install", "lower", "schedule"]

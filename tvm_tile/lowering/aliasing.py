@@ -11,7 +11,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.tile.reduce_range import strides_of
 
-from .launcher import Launcher, close
+from .launcher import Launcher, Pipelined, close
 
 DISJOINT = "tt.disjoint"
 """A function attribute: the caller has checked this already."""
@@ -48,9 +48,10 @@ class _Array:
         return sum(reaches, ir.i64(self.itemsize))
 
 
-def check_overlap(params: Sequence[Expr], kernels: Sequence[Launcher]) -> Launcher:
+def check_overlap(params: Sequence[Expr], kernels: Sequence[Pipelined]) -> Launcher:
     """The checks of a function with these parameters and kernels."""
-    used = [param for param in params if any(param in each.used for each in kernels)]
+    roots = {root for kernel in kernels for root in kernel.roots.values()}
+    used = [param for param in params if param in roots]
     pointers = {each: ir.Var(ir.identifier(each.name), "handle") for each in used}
     arrays = {buffer: _Array(buffer, pointer) for buffer, pointer in pointers.items()}
     code: list[Code] = [each.declarations for each in arrays.values()]

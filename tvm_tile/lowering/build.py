@@ -1,6 +1,6 @@
 """Make plain `tvm.build` lower tile kernels.
 
-TVM's own passes would reorder, merge and synchronise what the skeletons have already placed. So each
+TVM's own passes would reorder, merge and synchronise what the pipelines have already placed. So each
 kernel leaves its function as an opaque call, takes the few passes that it needs, and returns afterwards.
 """
 
@@ -18,10 +18,10 @@ from tvm_tile.ir import Stmt
 from tvm_tile.process import undisturbed
 from tvm_tile.toolchain.hooks import HAS_TILES
 
-from .aliasing import DISJOINT, check_overlap
-from .expand import GRID, uses_tiles
-from .launcher import Launcher, make_launcher
-from .schedule import schedule_kernels
+from .describe import uses_tiles
+from .host import put_kernels
+from .launcher import Launcher
+from .stages import run_stages
 from .workspace import order_by_stream
 
 MARK = "tvm_tile.kernel."
@@ -104,39 +104,19 @@ def _on_stack(alloc: Stmt) -> Stmt:
 
 
 def _take_kernels_out(prefix: str, func: Any, launchers: dict[str, tuple[Launcher, Any]]) -> Any:
+    """`func` with an opaque call for each kernel, whose launcher is added to `launchers`."""
     target = func.attrs["target"]
-    sch, kernels = schedule_kernels(func, target)
-    (scheduled,) = sch.mod.functions.values()
-    own: list[Launcher] = []
+    state = run_stages(func, target)
     if target.kind.name != "cuda":
         thread_pool.prepare()
-
-    def stand_for(name: str, launcher: Launcher) -> Stmt:
-        symbol = f"{prefix}_{name}"
-        symbol += f"_{len(launchers)}" * (symbol in launchers)
+    calls = {}
+    for name, launcher in state.launchers.items():
+        symbol = f"{prefix}_{ir.identifier(name)}"
+        while symbol in launchers:
+            symbol += f"_{len(launchers)}"
         launchers[symbol] = launcher, target
-        return tirx.Evaluate(tirx.call_extern("int32", MARK + symbol, *launcher.args))
-
-    def take(loop: Stmt) -> Stmt:
-        if GRID not in loop.annotations:
-            return loop
-        name = str(loop.annotations[GRID])
-        own.append(make_launcher(kernels[name], loop, scheduled, target))
-        return stand_for(name, own[-1])
-
-    body = ir.rewrite(scheduled.body, tirx.For, take)
-    if DISJOINT not in func.attrs:
-        body = _at_start(stand_for("overlap_check", check_overlap(scheduled.params, own)), body)
-    return scheduled.with_body(body)
-
-
-def _at_start(code: ir.Code, root: Stmt) -> Stmt:
-    """A function's root block with `code` first."""
-    block = root.block
-    parts = block.iter_vars, block.reads, block.writes, block.name_hint, ir.seq(code, block.body), block.init
-    return s_tir.SBlockRealize(
-        [], True, s_tir.SBlock(*parts, block.alloc_buffers, block.match_buffers, block.annotations)
-    )
+        calls[name] = tirx.call_extern("int32", MARK + symbol, *launcher.args)
+    return put_kernels(state.func, calls.__getitem__)
 
 
 def _lower(symbol: str, launcher: Launcher, target: Any) -> Any:

@@ -1,6 +1,6 @@
 """The host code around a kernel: it checks the sizes, picks a variant and launches it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -18,8 +18,6 @@ from tvm_tile.tile.primitives import EDGE, FILLED, INSIDE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
 from tvm_tile.toolchain.archs import limits
 
-from .read_steps import read_steps
-
 UNALIGNED = "tt.unaligned"
 """A function attribute: the names of the arrays that may be unaligned. The caller vouches for the rest,
 so one variant of each kernel is enough."""
@@ -32,54 +30,62 @@ class Launcher:
     params: list[Expr]
     args: list[Expr]
     body: Stmt
-    written: frozenset[Buffer] = frozenset()
-    used: frozenset[Buffer] = frozenset()
-    """The function's buffers that the kernel writes, and those that it reads or writes."""
 
 
-def make_launcher(arranged: Arranged, nest: Stmt, func: Any, target: Any) -> Launcher:
-    """Lower the scheduled loops `nest` of one of `func`'s kernels."""
-    kernel = arranged.engine.prepare(read_steps(arranged.kernel, arranged.engine, nest))
-    arranged = replace(arranged, kernel=kernel)
+@dataclass(frozen=True)
+class Pipelined:
+    """A kernel's variants, and what they take from the function."""
+
+    code: Code
+    pointers: dict[Buffer, Expr]
+    roots: dict[Buffer, Buffer]
+    """For each array that the kernel reads or writes, the buffer whose memory it is a view of."""
+    written: frozenset[Buffer]
+    """The roots that it writes."""
+    host_scalars: set[Buffer]
+
+
+def pipeline_kernel(arranged: Arranged, nest: Stmt, func: Any, target: Any) -> Pipelined:
+    """The code for aligned arrays and, if they may not be, for any. `nest` is the kernel as scheduled."""
     while isinstance(nest, tirx.For):
         nest = nest.body
-
     used = [region.source for region in (*nest.block.reads, *nest.block.writes)]
-    used += [load.source for load in ir.collect(kernel.extents, ir.Load)]
+    used += [load.source for load in ir.collect(arranged.kernel.extents, ir.Load)]
     arrays = [each for each in dict.fromkeys(used) if each.scope() == "global"]
     roots = _roots(func, arrays)
     _check_overlap(arranged, nest.block, roots)
     pointers: dict[Buffer, Expr] = {}
-    fresh = {
-        each for each in arrays if roots[each] not in set(func.params) and ir.constant(each.elem_offset) == 0
-    }
-    listed = func.attrs.get(UNALIGNED) if func.attrs else None
+    params = set(func.params)
+    fresh = {each for each in arrays if roots[each] not in params and ir.constant(each.elem_offset) == 0}
+    unaligned = func.attrs.get(UNALIGNED) if func.attrs else None
 
     def variant(aligned: bool) -> tuple[Code, Expr]:
-        view = Arrays(pointers, fresh, lambda array: aligned and roots[array].name not in (listed or ()))
-        launch = arranged.engine.pipeline(arranged, view, target)
-        _check_shared(arranged, launch, target)
-        return [launch.host, launch.code], ir.all_of(
-            each for group in view.assumed.values() for each in group
-        )
+        """The code, and what it assumes."""
+        view = Arrays(pointers, fresh, lambda array: aligned and roots[array].name not in (unaligned or ()))
+        variant = arranged.engine.pipeline(arranged, view, target)
+        _check_shared(arranged, variant, target)
+        assumptions = [each for group in view.assumed.values() for each in group]
+        return [variant.host, variant.code], ir.all_of(assumptions)
 
-    code, holds = variant(aligned=True)
-    if listed is not None:
-        code = [ir.require(holds, f"an array that {UNALIGNED} does not list is not aligned"), code]
-    elif not ir.proves(holds):
-        code = ir.when(holds, code, variant(aligned=False)[0])
-
-    blocks = prod(map(ir.i64, kernel.extents)) * arranged.arrangement.cluster
-    sizes = [blocks, *(ir.i64(extent) for array in arrays for extent in array.shape)]
-    fits = ir.all_of(size <= MAX_EXTENT for size in sizes)
-    has_blocks = ir.all_of(extent > 0 for extent in kernel.extents)
-    body = ir.seq(
-        ir.require(fits, f"an axis or a grid is longer than {MAX_EXTENT}"), ir.when(has_blocks, code)
-    )
-    host_scalars = {each for each in used if each.scope() == "local"}
-    launcher = close(ir.rewrite(body, ir.Call, _lower_source), pointers, host_scalars)
+    code, is_aligned = variant(aligned=True)
+    if unaligned is not None:
+        code = [ir.require(is_aligned, f"an array that {UNALIGNED} does not list is not aligned"), code]
+    elif not ir.proves(is_aligned):
+        code = ir.when(is_aligned, code, variant(aligned=False)[0])
     written = frozenset(roots[region.source] for region in nest.block.writes if region.source in roots)
-    return replace(launcher, written=written, used=frozenset(roots.values()))
+    return Pipelined(code, pointers, roots, written, {each for each in used if each.scope() == "local"})
+
+
+def make_launcher(arranged: Arranged, pipelined: Pipelined) -> Launcher:
+    extents = arranged.kernel.extents
+    blocks = prod(map(ir.i64, extents)) * arranged.arrangement.cluster
+    sizes = [blocks, *(ir.i64(extent) for array in pipelined.roots for extent in array.shape)]
+    fits = ir.all_of(size <= MAX_EXTENT for size in sizes)
+    body = ir.seq(
+        ir.require(fits, f"an axis or a grid is longer than {MAX_EXTENT}"),
+        ir.when(ir.all_of(extent > 0 for extent in extents), pipelined.code),
+    )
+    return close(ir.rewrite(body, ir.Call, _lower_source), pipelined.pointers, pipelined.host_scalars)
 
 
 def _lower_source(call: Expr) -> Expr:
@@ -113,10 +119,10 @@ def _check_overlap(arranged: Arranged, block: Any, roots: dict[Buffer, Buffer]) 
                 )
 
 
-def _check_shared(arranged: Arranged, launch: Variant, target: Any) -> None:
-    if launch.shared_bytes and launch.shared_bytes > (most := limits(str(target.arch)).shared_per_block):
+def _check_shared(arranged: Arranged, variant: Variant, target: Any) -> None:
+    if variant.shared_bytes and variant.shared_bytes > (most := limits(str(target.arch)).shared_per_block):
         raise Unsupported(
-            f"kernel {arranged.kernel.options.name!r} needs {launch.shared_bytes} bytes of shared memory, "
+            f"kernel {arranged.kernel.options.name!r} needs {variant.shared_bytes} bytes of shared memory, "
             f"and {target.arch} has {most}; use smaller tiles or fewer stages"
         )
 
@@ -145,7 +151,7 @@ def close(body: Stmt, pointers: dict[Buffer, Expr], host_scalars: set[Buffer]) -
         return passed[load.source]
 
     body = ir.rewrite(ir.seq(starts, body), ir.Load, by_value)
-    # The skeletons repeat statements, and with them the variables that those define.
+    # The pipelines repeat statements, and with them the variables that those define.
     body = tirx.transform.ConvertSSA()(tvm.IRModule({"main": tirx.PrimFunc([], body)}))["main"].body
     renamed = {
         var: ir.Var(ir.identifier(var.name), var.ty) for var in tirx.analysis.undefined_vars(body, list(args))

@@ -10,14 +10,15 @@ from tvm_tile.engines import Engine
 from tvm_tile.engines.instructions import thread
 from tvm_tile.engines.intrinsics import THREAD_STRIDE
 from tvm_tile.ir import Expr, Stmt
+from tvm_tile.kernel.reading import read_body
 from tvm_tile.kernel.steps import ProductStep, TensorizedStep
-from tvm_tile.kernel.tree import OP, Kernel, Node, Primitive, Step, map_nodes, read_body
+from tvm_tile.kernel.tree import OP, Kernel, Node, Primitive, Step, map_nodes
 from tvm_tile.kernel.verifier import read_step
 from tvm_tile.tile.integers import define_integers
 from tvm_tile.tile.keys import TRUSTED
 
+from .engine_rules import TENSORIZED
 from .expand import TRANSPOSES
-from .schedule import TENSORIZED
 
 
 def read_steps(kernel: Kernel, engine: Engine, nest: Stmt) -> Kernel:

@@ -9,7 +9,7 @@ import tvm
 
 from tvm_tile import sim, thread_pool
 from tvm_tile.lowering.aliasing import DISJOINT
-from tvm_tile.lowering.expand import describe
+from tvm_tile.lowering.describe import describe
 from tvm_tile.runtime.call.op_call import OpCall
 from tvm_tile.runtime.call.targets import Target
 from tvm_tile.runtime.call.workspaces import Workspaces
