@@ -43,6 +43,20 @@ def test_precompiled_headers_change_nothing_and_leave_nothing_here(monkeypatch, 
     assert len(list(tmp_path.rglob("*.pch"))) == 1
 
 
+@pytest.mark.parametrize(
+    "opening, is_kept",
+    [
+        ("using cuda::std::is_same_v;", False),
+        ("using cuda::std::is_same_v; static_assert(cuda::std::rank_v<int[2]> == 1);", True),
+        ("using cuda::std::is_same_v; namespace cuda { static_assert(std::rank_v<int[2]> == 1); }", True),
+    ],
+)
+def test_all_type_traits_are_parsed_only_for_a_source_that_may_use_them(opening, is_kept):
+    source = f"#include <cuda/std/type_traits>\n{opening}\nstatic_assert(is_same_v<int, int>);"
+    assert ("type_traits" in headers.without_needless_includes(source)) == is_kept
+    compile_cuda(source, "sm_80")
+
+
 def test_an_error_gives_the_line_in_the_source():
     with pytest.raises(CompileError, match=r'tvm_kernels\.cu\(4\): error: identifier "tanhg"'):
         compile_cuda(SOURCE.replace("tanhf", "tanhg"), "sm_80")

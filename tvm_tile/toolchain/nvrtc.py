@@ -1,7 +1,6 @@
 """Compile CUDA source as TVM does, with the NVRTC and headers of NVIDIA's PyPI wheels."""
 
 import ctypes
-import re
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from tvm_tile.process import undisturbed
 
 from .archs import OLDEST, capability
-from .headers import leading_includes, precompile_options
+from .headers import leading_includes, precompile_options, without_needless_includes
 from .options import compile_options
 from .wheels import wheel_path
 
@@ -65,8 +64,8 @@ def _library() -> ctypes.CDLL:
 
 @lru_cache(maxsize=256)
 def _compile(source: str, arch: str, options: tuple[str, ...]) -> Compiled:
-    includes = leading_includes(source)
-    body = re.sub(r"(?m)^[ \t]*#include <cuda\.h>[ \t]*$", "", source)  # A host-only header.
+    body = without_needless_includes(source)
+    includes = leading_includes(body)
     text = f"{includes}{_PREAMBLE}{_TENSOR_MAP if 'CUtensorMap' in source else ''}#line 1\n{body}"
     # Beside a driver NVRTC would start CUDA to reach its cache, and a hit there has no log from ptxas.
     options = (f"--gpu-architecture={arch}", "--no-cache", *options)
