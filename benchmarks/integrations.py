@@ -42,7 +42,7 @@ def pytorch():
         q, k, v = torch.randn(1, 8, queries, 64), *torch.randn(2, 1, 8, keys, 64)
         causal = queries > 1
         yield (
-            f"{queries} x {keys}" + ", causal" * causal,
+            f"{queries} x {keys}, causal" if causal else f"{queries} x {keys}",
             {
                 "PyTorch": partial(F.scaled_dot_product_attention, q, k, v, is_causal=causal),
                 "`tt.attention`": partial(tt.attention, q, k, v, causal=causal),

@@ -82,7 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.out, log, results, args.simulate, args.jobs, args.only, on_stand_in=on_stand_in
         )
         for n, (name, (run, share)) in enumerate(parts.items()):
-            print(f"== {name}" + " (a rehearsal, not speed)" * session.is_rehearsal, flush=True)
+            caveat = " (a rehearsal, not speed)" if session.is_rehearsal else ""
+            print(f"== {name}{caveat}", flush=True)
             later = sum(each for _, each in list(parts.values())[n:])
             session.deadline = time.monotonic() + (end - time.monotonic()) * share / later
             try:

@@ -24,18 +24,22 @@ class Timing(NamedTuple):
     card: Card
     microseconds: float
 
+    def predicted(self, rates: Rates) -> float:
+        return microseconds(self.plan, self.problem, self.card, rates)
+
 
 def read(path: Path) -> list[list[Timing]]:
     """The timings of each layer."""
     layers = []
     for row in json.loads(path.read_text())["plans"]:
-        m, n, k, bits, fused = row["sizes"].values()
+        m, n, k, bits, fused = (row["sizes"][name] for name in ("m", "n", "k", "bits", "fused"))
         timings = []
         for fields, seconds in row.get("plans", []):
             plan = MatmulPlan(*(tuple(each) if isinstance(each, list) else each for each in fields))
             card = card_for(plan, "bfloat16", bits, str(H100.arch), SMS)
             timings.append(Timing(plan, Problem(1, m, n, k, 2, bits, fused), card, seconds * 1e6))
-        layers += [timings] if timings else []
+        if timings:
+            layers.append(timings)
     return layers
 
 
@@ -59,14 +63,14 @@ def fit(layers: list[list[Timing]]) -> Rates:
 
 
 def _error(timing: Timing, rates: Rates) -> float:
-    return float(np.log(microseconds(*timing[:3], rates) / timing.microseconds))
+    return float(np.log(timing.predicted(rates) / timing.microseconds))
 
 
 def describe(layers: list[list[Timing]], rates: Rates) -> str:
     error = np.median([abs(_error(each, rates)) for timings in layers for each in timings])
     losses = []
     for timings in layers:
-        chosen = min(timings, key=lambda each: microseconds(*each[:3], rates))
+        chosen = min(timings, key=lambda each: each.predicted(rates))
         losses.append(chosen.microseconds / min(each.microseconds for each in timings) - 1)
     return f"The median error is {error:.1%}. Its choices lose {np.mean(losses):.1%} to the fastest plans."
 

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from math import ceil
 from typing import Any
 
 import numpy as np
@@ -36,14 +35,12 @@ def warm(device: str, title: str) -> None:
 
 
 def measure(device: str, title: str) -> Row:
-    case, errors = all_cases(device)[title], dict[str, str]()
+    case = all_cases(device)[title]
+    errors: dict[str, str] = {}
     with running(device):
-        sets = [case.inputs()]
-        if device == "cuda" and not case.on_host:
-            # No set is still in L2 when its turn comes again.
-            cached, size = torch.cuda.get_device_properties(0).L2_cache_size, sum(x.nbytes for x in sets[0])
-            sets += [case.inputs() for _ in range(ceil(3 * cached / size) - 1)]
-        on_host, winners = case.on_host or device != "cuda", {}
+        on_host = case.on_host or device != "cuda"
+        sets = timing.input_sets(case.inputs, on_host)
+        winners = {}
         for name, search in case.contenders.items():
             if isinstance(search, Search):
                 with _noting(errors, name):
@@ -65,14 +62,15 @@ def check(case: Case, inputs: Sequence[Tensor], errors: dict[str, str]) -> dict[
     exact = _parts(case.reference(*(x.double() if x.is_floating_point() else x for x in inputs)))
     plain = _parts(case.reference(*inputs))
     kept = []  # If a result were freed, the next contender could be given its memory with the answer in it.
-    sizes = case.sizes and case.sizes(exact[0]), None
+    sizes = [case.sizes(exact[0]) if case.sizes else None, None]  # Only a first result has them.
     for name, contender in case.contenders.items():
         if name in errors:
             continue
         with _noting(errors, name):
             call = contender(*inputs)
             with _poisoning() if name.startswith(OURS) else nullcontext():
-                kept.append(result := _parts(call()))
+                result = _parts(call())
+            kept.append(result)
             timing.synchronize()
             if name.startswith(OURS):
                 for each in zip(result, exact, plain, sizes, strict=False):
@@ -91,13 +89,15 @@ def assert_within_tolerance(
     """The tests' tolerance. Only the few elements that decide it are brought to the host."""
     assert result.shape == exact.shape, f"the shape is {tuple(result.shape)}, not {tuple(exact.shape)}"
     dtype = np.dtype(str(result.dtype).removeprefix("torch."))
-    arrays = [each.double() for each in (result, exact, plain)]
-    errors = [(each - arrays[1]).abs() for each in (arrays[0], arrays[2])]
+    result, exact, plain = result.double(), exact.double(), plain.double()
+    arrays = [result, exact, plain]
+    errors = [(result - exact).abs(), (plain - exact).abs()]
     if sizes is not None:
-        arrays.append(sizes.clamp(min=least_size(dtype)).expand_as(exact))
-        errors += [each / arrays[3] for each in errors]
+        sizes = sizes.clamp(min=least_size(dtype)).expand_as(exact)
+        arrays.append(sizes)
+        errors += [each / sizes for each in errors]
     # argmax takes NaN as the largest.
-    deciding = torch.stack([each.argmax() for each in (*errors, arrays[1].abs())])
+    deciding = torch.stack([each.argmax() for each in (*errors, exact.abs())])
     got, *references = (each.flatten()[deciding].cpu().numpy() for each in arrays)
     assert_close(got.astype(dtype), *references)
 

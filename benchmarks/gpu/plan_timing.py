@@ -30,12 +30,15 @@ class Layer(NamedTuple):
     """Whether a bias and GELU follow."""
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}" + f" int{self.bits}" * bool(self.bits) + " GELU" * self.fused
+        weights = f" int{self.bits}" if self.bits else ""
+        epilogue = " GELU" if self.fused else ""
+        return f"{self.m}x{self.n}x{self.k}{weights}{epilogue}"
 
     def inputs(self, device: str) -> list[Tensor]:
         normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
         if not self.bits:
-            return [normal(self.m, self.k), normal(self.n, self.k).T, *[normal(self.n)] * self.fused]
+            bias = [normal(self.n)] if self.fused else []
+            return [normal(self.m, self.k), normal(self.n, self.k).T, *bias]
         shape = ceil(self.k / WEIGHT_DEPTH), self.n, 4 * self.bits
         words = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device)
         return [normal(self.m, self.k), words, normal(shape[:2])]
@@ -59,10 +62,8 @@ def warm(device: str, layer: Layer, plan: MatmulPlan) -> None:
 
 def measure(device: str, layer: Layer, plans: Sequence[MatmulPlan]) -> Row:
     """Each plan's time, once it agrees with cuBLAS or, on quantised weights, with the first plan."""
-    sets = [layer.inputs(device)]
-    if device == "cuda":
-        cached, size = torch.cuda.get_device_properties(0).L2_cache_size, sum(x.nbytes for x in sets[0])
-        sets += [layer.inputs(device) for _ in range(min(ceil(3 * cached / size), _MOST_SETS) - 1)]
+    on_host = device != "cuda"
+    sets = timing.input_sets(partial(layer.inputs, device), on_host, most=_MOST_SETS)
     makers = {} if layer.bits else {"cuBLAS": layer.cublas}
     makers |= {str(plan): partial(layer.ours, plan) for plan in plans}
     calls = {name: [make(*inputs) for inputs in sets] for name, make in makers.items()}
@@ -71,5 +72,5 @@ def measure(device: str, layer: Layer, plans: Sequence[MatmulPlan]) -> Row:
         for name, result in zip(list(calls)[1:], results, strict=True):
             difference = float(torch.dist(result.float(), expected.float()) / expected.float().norm())
             assert difference <= _DIFFERENCE, f"{name} differs by {difference:.3g}"
-        seconds = timing.medians(calls, device != "cuda", 3 if device == "cuda" else 1, sample_seconds=0.001)
+        seconds = timing.medians(calls, on_host, samples=1 if on_host else 3, sample_seconds=0.001)
     return {"cuBLAS": seconds.get("cuBLAS"), "plans": [(plan, seconds[str(plan)]) for plan in plans]}

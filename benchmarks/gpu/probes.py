@@ -85,11 +85,13 @@ _PROBES = {
     "tf32 matmul": Probe("matmul", "float32", _PRODUCT, {"precision": "tf32"}),
     "int8 matmul": Probe("matmul", "int8", _PRODUCT, {"out_dtype": "int32"}, _ALL),
     "paged attention": Probe("paged attention", "float16", _CACHE, {"causal": True, "kv_lengths": [200, 93]}),
-    "decode": Probe("attention", "bfloat16", ((1, 4, 2, 32), *[(1, 1, 1100, 32)] * 2), {}, ("mma",)),
+    "decode": Probe(
+        "attention", "bfloat16", ((1, 4, 2, 32), (1, 1, 1100, 32), (1, 1, 1100, 32)), {}, ("mma",)
+    ),
     "heads in a cluster": Probe(
         "attention",
         "float16",
-        ((1, 8, 150, 32), *[(1, 2, 200, 32)] * 2),
+        ((1, 8, 150, 32), (1, 2, 200, 32), (1, 2, 200, 32)),
         {"window": (70, 0), "plan": _PACKED},
         ("wgmma",),
     ),
@@ -125,7 +127,8 @@ def run(name: str, runner_for: Callable[[str], Runner] = Runner) -> Fixture:
     inputs = kind.inputs(shapes, dtype)
     meaning = {key: value for key, value in options.items() if key != "plan"}
     exact, plain = (kind.reference(*inputs, each, **meaning) for each in (np.float64, out_dtype))
-    if kind.on_tensor_cores and (arch := tensor_cores_of(runner)):
+    arch = tensor_cores_of(runner)
+    if kind.on_tensor_cores and arch:
         plain = kind.on_tensor_cores(*inputs, arch)
     result = np.full(exact.shape, np.nan if "float" in out_dtype else -1, out_dtype)
     kind.call(runner, *inputs, **options, out=result)

@@ -38,7 +38,8 @@ def markdown(results: dict[str, Any]) -> str:
     sections.append(_table(["Machine", ""], results["machine"].items()))
     if any(row["seconds"] or row["errors"] for row in results.get("speed", [])):
         sections += (_rehearsed if results["rehearsal"] else _speed)(results["speed"])
-    if not results["rehearsal"] and (timed := [x for x in results.get("plans", []) if x["status"] == OK]):
+    timed = [row for row in results.get("plans", []) if row["status"] == OK]
+    if timed and not results["rehearsal"]:
         sections += _plans(timed)
     if results.get("agreement"):
         rows = ([row["name"], row.get("difference"), row["status"]] for row in results["agreement"])
@@ -78,7 +79,9 @@ def summary(results: dict[str, Any]) -> str:
 def _caveats(results: dict[str, Any]) -> list[str]:
     if results.get("stand-in"):
         return [ON_STAND_IN]
-    return [REHEARSAL] if results["rehearsal"] else [PEERS] * bool(results.get("speed"))
+    if results["rehearsal"]:
+        return [REHEARSAL]
+    return [PEERS] if results.get("speed") else []
 
 
 def _goal(verdict: Row) -> list[Any]:
@@ -99,9 +102,8 @@ def _speed(rows: list[Row]) -> Iterator[str]:
             for row in own
         )
         yield _table(["Case", "Ratio", "Our rate", *names], cells)
-        if notes := [
-            f"- {_case(row)}, {name}: {text}" for row in own for name, text in row["errors"].items()
-        ]:
+        notes = [f"- {_case(row)}, {name}: {text}" for row in own for name, text in row["errors"].items()]
+        if notes:
             yield "Not timed:\n\n" + "\n".join(notes)
 
 
@@ -145,7 +147,9 @@ def _rate(row: Row) -> str | None:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def cell(value: Any) -> str:
-        text = f"{value:.2f}" if isinstance(value, float) else "" if value is None else str(value)
+        if value is None:
+            return ""
+        text = f"{value:.2f}" if isinstance(value, float) else str(value)
         return text.replace("|", r"\|")
 
     return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (header, ["---"] * len(header), *rows))

@@ -73,7 +73,8 @@ class Session:
             "results.md": report.markdown(self.results),
         }
         for name, text in texts.items():
-            (partial := self.out / f".{name}").write_text(text)
+            partial = self.out / f".{name}"
+            partial.write_text(text)
             partial.replace(self.out / name)
 
     @cached_property

@@ -8,6 +8,7 @@ from math import ceil
 from typing import Any
 
 import torch
+from torch import Tensor
 
 Calls = Sequence[Callable[[], Any]]
 """One contender's call on each set of inputs."""
@@ -16,6 +17,20 @@ SAMPLES = 7
 _MOST_CALLS = 64
 _HUNG_SECONDS = 20
 _CLOCK = 2.5e9  # No GPU's is faster.
+
+
+def input_sets(
+    make: Callable[[], Sequence[Tensor]], on_host: bool, most: int | None = None
+) -> list[Sequence[Tensor]]:
+    """Enough sets of inputs, up to `most`, that none is still in L2 when its turn comes again."""
+    first = make()
+    if on_host:
+        return [first]
+    cached = torch.cuda.get_device_properties(0).L2_cache_size
+    count = ceil(3 * cached / sum(each.nbytes for each in first))
+    if most is not None:
+        count = min(count, most)
+    return [first, *(make() for _ in range(count - 1))]
 
 
 def medians(

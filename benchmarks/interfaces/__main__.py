@@ -20,7 +20,8 @@ def _first(result: Any) -> torch.Tensor:
 def row(name: str, size: tuple[int, int], rounds: int) -> str:
     torch.manual_seed(0)
     call = FEATURES[name][0](*size)
-    ours = {route: ready for route, make in ROUTES.items() if (ready := make(call, size[0]))}
+    made = {route: make(call, size[0]) for route, make in ROUTES.items()}
+    ours = {route: ready for route, ready in made.items() if ready}
     expected = _first(eager(call)())
     # A guard against timing the wrong thing. The tests hold results to a far tighter bound.
     bound = expected.double().abs().max().item() * (2e-2 if expected.dtype == torch.bfloat16 else 1e-4)

@@ -65,9 +65,12 @@ def script(call: Call, length: int, symbolic: bool) -> Ready:
     """With `symbolic`, every size that equals the length is a variable."""
     op, operands, results = call.op, list(call.operands), _results(call)
     options = {name: each for name, each in call.options.items() if name not in ("k", "out_dtype")}
-    if not isinstance(weights := operands[-1], Tensor):
-        op, operands[1:], options["group"] = "quantized_matmul", weights[:2], weights.group
-    variable, passed = ir.Var("length", "int32") if symbolic else length, []
+    if not isinstance(operands[-1], Tensor):
+        a, weights = operands
+        op, operands = "quantized_matmul", [a, weights.packed, weights.scales]
+        options["group"] = weights.group
+    variable = ir.Var("length", "int32") if symbolic else length
+    passed = []
 
     def parameter(each: Any) -> Any:
         if not isinstance(each, Tensor):

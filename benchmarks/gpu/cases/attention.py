@@ -29,7 +29,8 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         sizes = f"b{self.batch} h{self.heads}/{self.kv_heads} {self.queries}x{self.keys}"
-        return f"{sizes} d{self.dim}{f'/{self.value_dim}' * bool(self.value_dim)} {short(self.dtype)}"
+        dims = f"{self.dim}/{self.value_dim}" if self.value_dim else self.dim
+        return f"{sizes} d{dims} {short(self.dtype)}"
 
     def at(self, scale: Scale) -> "Shape":
         kv_heads = scale.count(self.kv_heads, 1)

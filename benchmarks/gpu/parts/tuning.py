@@ -28,7 +28,8 @@ def run(session: Session) -> None:
     titles.sort(key=lambda title: ratios.get(title) or float("inf"))
     rows = session.rows("tuning", [{"name": title} for title in titles])
     # A rehearsal's arrays are on the host. They go to the stand-in, or without one to the CPU engine.
-    trials, target = 2 if session.is_rehearsal else 48, Runner().target if session.on_stand_in else None
+    target = Runner().target if session.on_stand_in else None
+    trials = 2 if session.is_rehearsal else 48
     with (
         tempfile.TemporaryDirectory() as discarded,
         Tuner(
