@@ -127,13 +127,7 @@ class Product:
             left = self.a.query(outer, (row, step * plan.depth), (plan.rows, plan.depth))
             window = self.b.window(outer, (step * plan.depth, column), (plan.depth, plan.columns))
             right = tt.Value(window, name="b")
-            if "float8" in window.dtype and plan.engine == "wgmma":
-                # wgmma keeps fewer bits of fp8 sums than a float32 has, so it only sums one step.
-                short = tt.Tile(total.shape, name="short")
-                short.add_product(left, right)
-                total.load(lambda i, j: total[i, j] + short[i, j])
-            else:
-                total.add_product(left, right)
+            total.add_product(left, right)
         return total
 
 

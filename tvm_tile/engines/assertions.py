@@ -1,33 +1,13 @@
 """How a kernel fails when a `tt.checked` does."""
 
-import hashlib
-
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.instructions import view
 from tvm_tile.ir import Code, Expr, Stmt
 from tvm_tile.ops import OpDef, arguments, call
-from tvm_tile.tile.checks import CHECKED
 
 _FAIL = OpDef("tt.fail", "Note that a check of a CPU kernel has failed.").option("message", str).op()
-_ASSERTION = (
-    '__forceinline__ __device__ bool {0}() {{ __assertfail("{1}", "tvm_tile", 0, "", 1); return true; }}\n'
-)
-
-
-def with_assertions(code: Stmt) -> Stmt:
-    """CUDA code in which a failed check is a failed assertion, as PyTorch's checks of indices are."""
-
-    def lower(check: Expr) -> Expr:
-        args = arguments(check)
-        text = "".join(chr(x) if chr(x).isalnum() or x == 32 else f"\\{x:03o}" for x in args.message.encode())
-        name = "tt_fail_" + hashlib.sha256(text.encode()).hexdigest()[:8]
-        fail = ir.builder.cuda.func_call(name, source_code=_ASSERTION.format(name, text), return_type="bool")
-        value, holds, _ = check.args
-        return tirx.if_then_else(holds, value, ir.cast(ir.dtype_of(value), ir.i32(fail)))
-
-    return ir.replace_calls(code, CHECKED, lower)
 
 
 def failure(check: Expr) -> Code:

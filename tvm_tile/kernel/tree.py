@@ -26,6 +26,11 @@ class Primitive:
 
     stmt: Stmt
 
+    @staticmethod
+    def of(op: Any, *args: Expr) -> "Primitive":
+        """A call that the compiler adds. Its buffers have lost the scopes that the op's checks go by."""
+        return Primitive(tirx.Evaluate(ir.Call(op, list(args), ret_ty="void")))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:

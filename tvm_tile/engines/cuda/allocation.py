@@ -13,7 +13,10 @@ from tvm_tile.engines.addressing import Arrays, Window
 from tvm_tile.engines.engine import Arrangement
 from tvm_tile.engines.storage import Fragments, Registers, Shared
 from tvm_tile.ir import Buffer, Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    LoadStep,
+    StoreStep,
+)
 from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import STRIDED
@@ -184,17 +187,16 @@ class Memory:
             self._declarations.append(ops.view(words, own.data))
         return self._made["words", own.name]
 
-    def window(self, work: Work) -> Window | None:
-        """The window that a step stores through or loads from, if it does no more than that and cast."""
-        if work.kind == "store":
-            store = work.stmt.then_case
-            return Window(
-                store.buffer[tuple(store.indices)], work.stmt.condition, work.position, self.definitions
-            )
-        value = work.stmt.value.value if isinstance(work.stmt.value, tirx.Cast) else work.stmt.value
+    def target_of(self, step: StoreStep) -> Window:
+        return Window(step.element, step.inside, step.position, self.definitions)
+
+    def source_of(self, step: LoadStep) -> Window | None:
+        """The window that a step loads from, if it does no more than that and cast."""
+        value = step.value.value if isinstance(step.value, tirx.Cast) else step.value
         if not ir.is_call(value, STRIDED):
             return None
-        return Window(value.args[0], value.args[1], work.position, self.definitions)
+        element, inside, _ = value.args
+        return Window(element, inside, step.position, self.definitions)
 
     def lower(self, code: Code, overwrite: bool = False) -> ir.Stmt:
         """`code` with tiles replaced by where they are. With `overwrite`, a wgmma starts from zero."""

@@ -10,19 +10,24 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import at_block, block_count, control, cuda_kernel, iterate
+from tvm_tile.engines.control_flow import at_block, block_count, control
 from tvm_tile.engines.engine import Arranged, CudaEngine, Variant
 from tvm_tile.engines.instructions import sync_block, thread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, is_kind, touched
-from tvm_tile.kernel.tree import Assign, Loop, Node, resolve, walk
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    touched,
+)
+from tvm_tile.kernel.tree import Assign, Loop, Node, Step, resolve, walk
 from tvm_tile.toolchain.archs import capability
 
 from . import dependent_launch
 from .allocation import Memory
 from .cluster import Cluster
 from .copies import Copy, commit, wait
-from .emitters import compute
+from .emitters import Context, emit
+from .kernel_body import cuda_kernel
+from .loops import iterate
 
 
 def lower(arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
@@ -48,17 +53,17 @@ class _Pipeline:
     def wait(self, pending: int) -> Code:
         return wait(pending) if self.is_async else None
 
-    def copy(self, work: Work) -> Copy:
+    def copy(self, step: CopyStep) -> Copy:
         threads = self.memory.arrangement.threads
         # Each block of a cluster loads a copy of its own.
-        return Copy(self.memory, work, thread() % threads if self.cluster else thread(), threads)
+        return Copy(self.memory, step, thread() % threads if self.cluster else thread(), threads)
 
     def code(self, nodes: list[Node], repeated: bool) -> Code:
         """With `repeated` the nodes are in a loop, so warps may still read what a copy overwrites."""
         code: list[Code] = []
         pending: set[str] = set()
         for node in nodes:
-            if isinstance(node, Work) and node.kind == "copy":
+            if isinstance(node, CopyStep):
                 copy = self.copy(node)
                 code.append(sync_block() if repeated and not pending else None)
                 code.append([copy.into(0), commit()] if self.is_async else copy.through_registers())
@@ -71,8 +76,8 @@ class _Pipeline:
                 if pending & touched(node):
                     code += [self.wait(0), sync_block()]
                     pending.clear()
-                if isinstance(node, Work):
-                    code.append(compute(self.memory, self.engine, node, cluster=self.cluster))
+                if isinstance(node, Step):
+                    code.append(emit(Context(self.memory, self.engine, cluster=self.cluster), node))
                 else:
                     inside = partial(self.code, repeated=repeated or isinstance(node, Loop))
                     code.append(control(node, inside))
@@ -83,54 +88,54 @@ class _Pipeline:
         memory, stages = self.memory, loop.stages
         current = memory.variable("slot", 0)
         following = tirx.Select(current == stages - 1, 0, current + 1)
-        for work in _copies_in(loop):
-            memory.region(work.writes[0], stages)
-            memory.slots[work.writes[0]] = current
-        ahead = _LoadsAhead(memory, loop, [self.copy(work) for work in _copies_in(loop)])
+        for step in _copies_in(loop):
+            memory.region(step.writes[0], stages)
+            memory.slots[step.writes[0]] = current
+        ahead = _LoadsAhead(memory, loop, [self.copy(step) for step in _copies_in(loop)])
         # With no branch round them, the copies mix in among the products.
         is_unguarded = ahead.read_nothing_past_the_end()
 
-        def fetch(step: Expr, slot: Expr) -> Code:
-            code = ahead.at(step, [[each.into(slot) for each in ahead.copies], ahead.advance])
-            return ir.when(is_unguarded or step < ahead.count, code), commit()
+        def fetch(index: Expr, slot: Expr) -> Code:
+            code = ahead.at(index, [[each.into(slot) for each in ahead.copies], ahead.advance])
+            return ir.when(is_unguarded or index < ahead.count, code), commit()
 
-        def iteration(step: Expr, nodes: list[Node]) -> Code:
+        def iteration(index: Expr, nodes: list[Node]) -> Code:
             return (
-                # The barrier shows everyone this step's operands, and frees the slot of the step before.
-                [wait(stages - 2), sync_block(), fetch(step + stages - 1, current)],
+                # The barrier shows everyone these operands, and frees the slot of the iteration before.
+                [wait(stages - 2), sync_block(), fetch(index + stages - 1, current)],
                 # Whichever form ptxas makes the fewest instructions of.
-                ir.assign(current, step % stages if stages in (4, 8) else following),
+                ir.assign(current, index % stages if stages in (4, 8) else following),
                 self.code(nodes, repeated=True),
             )
 
         return (
             ahead.set_up,
             ir.assign(current, stages - 1),
-            ir.rolled(stages - 1, lambda step: fetch(step, step), "ahead"),
+            ir.rolled(stages - 1, lambda index: fetch(index, index), "ahead"),
             iterate(loop, ahead.rest, 0, iteration),
             wait(0),
         )
 
     def double_buffered(self, loop: Loop) -> Code:
         """The next iteration's operands wait in registers during this one's work."""
-        ahead = _LoadsAhead(self.memory, loop, [self.copy(work) for work in _copies_in(loop)])
+        ahead = _LoadsAhead(self.memory, loop, [self.copy(step) for step in _copies_in(loop)])
         loads, stores = zip(*(each.through_registers() for each in ahead.copies), strict=True)
 
-        def load(step: Expr) -> Code:
-            return ir.when(step < ahead.count, ahead.at(step, [loads, ahead.advance]))
+        def load(index: Expr) -> Code:
+            return ir.when(index < ahead.count, ahead.at(index, [loads, ahead.advance]))
 
-        def store(step: Expr) -> Code:
-            return ir.when(step < ahead.count, ahead.at(step, stores))
+        def store(index: Expr) -> Code:
+            return ir.when(index < ahead.count, ahead.at(index, stores))
 
-        def iteration(step: Expr, nodes: list[Node]) -> Code:
+        def iteration(index: Expr, nodes: list[Node]) -> Code:
             work = self.code(nodes, repeated=True)
-            return sync_block(), load(step + 1), work, sync_block(), store(step + 1)
+            return sync_block(), load(index + 1), work, sync_block(), store(index + 1)
 
         return ahead.set_up, load(ir.i32(0)), store(ir.i32(0)), iterate(loop, ahead.rest, 0, iteration)
 
 
-def _copies_in(loop: Loop) -> list[Work]:
-    return [node for node in loop.body if isinstance(node, Work) and node.kind == "copy"]
+def _copies_in(loop: Loop) -> list[CopyStep]:
+    return [node for node in loop.body if isinstance(node, CopyStep)]
 
 
 def _loads_ahead(loop: Loop) -> bool:
@@ -142,7 +147,7 @@ class _LoadsAhead:
 
     def __init__(self, memory: Memory, loop: Loop, copies: list[Copy]) -> None:
         self.loop, self.copies, self.definitions = loop, copies, memory.definitions
-        self.rest = [node for node in loop.body if not is_kind(node, "copy")]
+        self.rest = [node for node in loop.body if not isinstance(node, CopyStep)]
         self._refuse_changing_sources()
         assignments = (node.stmt for node in loop.body if isinstance(node, Assign))
         self.scalars = [each for each in assignments if each.buffer in self.definitions]
@@ -154,17 +159,17 @@ class _LoadsAhead:
 
     def _refuse_changing_sources(self) -> None:
         changing = [node.stmt.buffer for node in walk(self.loop.body) if isinstance(node, Assign)]
-        for work in _copies_in(self.loop):
-            if ir.mentions(resolve(work.stmt, self.definitions), *changing):
+        for step in _copies_in(self.loop):
+            if ir.mentions(resolve(step.stmt, self.definitions), *changing):
                 raise ValueError(
-                    f"{work.writes[0]!r} is loaded ahead of its iteration, "
+                    f"{step.writes[0]!r} is loaded ahead of its iteration, "
                     "so its source cannot use a scalar that the loop updates; "
                     "compute it from the loop's variable"
                 )
 
-    def at(self, step: Expr, code: Code) -> Code:
-        """`code`, with the scalars that it needs, for the loop's `step`th iteration."""
-        return ir.substitute(ir.seq(self.scalars, code), {self.loop.var: self.loop.start + step})
+    def at(self, index: Expr, code: Code) -> Code:
+        """`code`, with the scalars that it needs, for the loop's `index`th iteration."""
+        return ir.substitute(ir.seq(self.scalars, code), {self.loop.var: self.loop.start + index})
 
     def read_nothing_past_the_end(self) -> bool:
         """Whether the copies touch no array in the iterations after the loop's last."""

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
-from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Primitive, primitives_in
+from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Primitive, primitives_in, with_bodies
 from tvm_tile.ops import OpDef, arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import load_block, shape_of
@@ -74,8 +74,7 @@ def scale_in_fragments(kernel: Kernel, nodes: list[Node]) -> list[Node]:
         if factor is None or not is_only_multiplied(tile := arguments(node.stmt.value).tile):
             return [node]
         factors = kernel.add_tile("factors", shape_of(tile)[:1], "float32", "RowWise")
-        load = ir.Call(primitives.LOAD, [factors, factor], ret_ty="void")
-        return [Primitive(tirx.Evaluate(each)) for each in (load, call(SCALE_ROWS, tile, factors))]
+        return [Primitive.of(primitives.LOAD, factors, factor), Primitive.of(SCALE_ROWS, tile, factors)]
 
     return rewritten(nodes)
 
@@ -139,10 +138,7 @@ class _Tracker:
                 result += self.refresh(entry, current)
                 current.update({tile: {copy} for tile, copy in entry.items()})
                 inner = partial(self.follow_inside, entry=entry)
-                node = replace(node, body=inner(node.body))
-                result.append(
-                    replace(node, otherwise=inner(node.otherwise)) if isinstance(node, Branch) else node
-                )
+                result.append(with_bodies(node, inner))
         return result
 
     def follow_inside(self, nodes: list[Node], entry: dict[Buffer, Buffer]) -> list[Node]:

@@ -12,8 +12,10 @@ from tvm_tile.engines.instructions import move, predicate, ptx, view
 from tvm_tile.engines.layout import Layout
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
-from tvm_tile.kernel.tree import Loop, resolve
+from tvm_tile.kernel.steps import (
+    CopyStep,
+)
+from tvm_tile.kernel.tree import Loop, Step, resolve
 from tvm_tile.tile.primitives import STRIDED
 from tvm_tile.tile.reduce_range import strides_of
 
@@ -22,12 +24,12 @@ from .allocation import Memory
 
 @dataclass(frozen=True)
 class Chunks:
-    """One thread's 16-byte chunks of a shared matrix: a column of each panel, every `step` rows."""
+    """One thread's 16-byte chunks of a shared matrix: a column of each panel, in rows so far `apart`."""
 
     storage: Shared
     row: Expr
     column: Expr
-    step: int
+    apart: int
 
     @staticmethod
     def of(storage: Shared, thread: Expr, threads: int) -> "Chunks":
@@ -41,8 +43,8 @@ class Chunks:
     @staticmethod
     def down(storage: Shared, thread: Expr, threads: int) -> "Chunks":
         """With neighbouring lanes in neighbouring rows, for a source that is contiguous that way."""
-        step = threads // (storage.panel // storage.chunk)
-        return Chunks(storage, thread % step, thread // step * storage.chunk, step)
+        apart = threads // (storage.panel // storage.chunk)
+        return Chunks(storage, thread % apart, thread // apart * storage.chunk, apart)
 
     @property
     def across(self) -> int:
@@ -55,19 +57,19 @@ class Chunks:
 
     @property
     def count(self) -> int:
-        return -(-self.storage.shape[0] // self.step) * self.panels
+        return -(-self.storage.shape[0] // self.apart) * self.panels
 
     def number(self, down: Expr, right: Expr) -> Expr:
         """A chunk's index in the order of `each`."""
-        return down // self.step * self.panels + right // self.storage.panel
+        return down // self.apart * self.panels + right // self.storage.panel
 
     def each(self, body: Callable[[Expr, Expr], Code], unroll: int | None = None) -> Code:
         """`body(down, right)` for each chunk's distance from the thread's first: all unrolled, or so many."""
         rows, panels, count = self.storage.shape[0], self.panels, self.count
 
         def one(n: Expr) -> Code:
-            down = n // panels * self.step
-            exists = rows % self.step == 0 or self.row + down < rows
+            down = n // panels * self.apart
+            exists = rows % self.apart == 0 or self.row + down < rows
             return ir.when(exists, body(down, n % panels * self.storage.panel))
 
         if unroll:
@@ -82,8 +84,8 @@ class Vectors:
     the first chunk's, from which the others are one instruction away.
     """
 
-    def __init__(self, memory: Memory, work: Work, window: Window, chunks: Chunks) -> None:
-        self.memory, self.work, self.window, self.chunks = memory, work, window, chunks
+    def __init__(self, memory: Memory, step: Step, window: Window, chunks: Chunks) -> None:
+        self.memory, self.step, self.window, self.chunks = memory, step, window, chunks
         self.cursor: Expr | None = None
         self.row_starts: ir.Buffer | None = None
         """The addresses of the gathered rows that this thread has looked up."""
@@ -103,7 +105,7 @@ class Vectors:
         moves = [ir.constant(ir.substitute(at, {loop.var: loop.var + 1}) - at) for at in origin]
         if any(count is None or abs(count) >= 2**27 for count in moves) or self.window.axis_of(0) is None:
             return None, None
-        element = self.work.at(self.window.element, self.chunks.row, self.chunks.column)
+        element = self.step.at(self.window.element, self.chunks.row, self.chunks.column)
         element = ir.substitute(resolve(element, self.memory.definitions), {loop.var: loop.start})
         self.cursor = self.memory.variable("cursor", ir.i64(0))
         advance = [self._moved(self.cursor, axis, count) for axis, count in enumerate(moves) if count]
@@ -131,8 +133,8 @@ class Vectors:
 
         def one(n: Expr) -> Code:
             turn = n * chunks.across + chunks.column // chunks.storage.chunk
-            row = tirx.min(chunks.row + turn * chunks.step, chunks.storage.shape[0] - 1)
-            start = tirx.address_of(self.work.at(window.element, row, 0))
+            row = tirx.min(chunks.row + turn * chunks.apart, chunks.storage.shape[0] - 1)
+            start = tirx.address_of(self.step.at(window.element, row, 0))
             return ir.assign(starts[n], tirx.reinterpret("uint64", start))
 
         return ir.unrolled(count, one)
@@ -144,9 +146,9 @@ class Vectors:
         def row(n: int, turn: Expr) -> Code:
             shuffled = tirx.op.tvm_warp_shuffle(ir.u32(0xFFFFFFFF), starts[n], turn, chunks.across, 32)
             set_start, start = ir.variable("start", shuffled)
-            down, rows = (n * chunks.across + turn) * chunks.step, chunks.storage.shape[0]
+            down, rows = (n * chunks.across + turn) * chunks.apart, chunks.storage.shape[0]
             panels = ir.unrolled(chunks.panels, lambda p: one(down, p * chunks.storage.panel, start))
-            return set_start, ir.when(rows % chunks.step == 0 or chunks.row + down < rows, panels)
+            return set_start, ir.when(rows % chunks.apart == 0 or chunks.row + down < rows, panels)
 
         for n in range(int(starts.shape[0])):
             turns = min(chunks.across, chunks.count // chunks.panels - n * chunks.across)
@@ -165,12 +167,12 @@ class Vectors:
         def one(down: Expr, right: Expr, row_start: Expr | None = None) -> Code:
             inside = tirx.all(i + down < rows, j + right < columns)
             if window.is_guarded:
-                inside = self.work.at(window.inside, i + down, j + right)
+                inside = self.step.at(window.inside, i + down, j + right)
             if row_start is not None:
                 line, declaration = line_at(window, row_start)
                 return declaration, body(down, right, line[j + right], inside)
             if self.cursor is None:
-                return body(down, right, self.work.at(window.element, i + down, j + right), inside)
+                return body(down, right, self.step.at(window.element, i + down, j + right), inside)
             assert rows_axis is not None
             set_address, address = ir.variable("address", self.cursor)
             line, declaration = line_at(window, address)
@@ -194,14 +196,16 @@ def line_at(window: Window, address: Expr) -> tuple[ir.Buffer, Code]:
 class Copy:
     """Loads an operand's slots. Where its window allows, it only starts cp.async copies."""
 
-    def __init__(self, memory: Memory, work: Work, thread: Expr, threads: int, tf32: bool = False) -> None:
-        self.memory, self.work, self.region = memory, work, memory.region(work.writes[0])
-        self.value = _to_tf32(work.stmt.value) if tf32 else work.stmt.value
-        self.chunks, window = Chunks.of(self.region.storage, thread, threads), memory.window(work)
+    def __init__(
+        self, memory: Memory, step: CopyStep, thread: Expr, threads: int, tf32: bool = False
+    ) -> None:
+        self.memory, self.step, self.region = memory, step, memory.region(step.writes[0])
+        self.value = _to_tf32(step.value) if tf32 else step.value
+        self.chunks, window = Chunks.of(self.region.storage, thread, threads), memory.source_of(step)
         self.vectors = None
-        is_plain = is_plain_copy(work) and not tf32
+        is_plain = is_plain_copy(step) and not tf32
         if window and is_plain and window.has_vectors(memory.arrays, 1, self.region.storage.chunk):
-            self.vectors = Vectors(memory, work, window, self.chunks)
+            self.vectors = Vectors(memory, step, window, self.chunks)
         elif window and window.axis_of(0) == len(window.array.shape) - 1:
             self.chunks = Chunks.down(self.region.storage, thread, threads)
 
@@ -211,7 +215,7 @@ class Copy:
 
     def into(self, slot: Expr, unroll: int | None = None) -> Code:
         """Wholly unrolled, it keeps each chunk's address in registers, which a producer warp is short of."""
-        chunks, work = self.chunks, self.work
+        chunks, step = self.chunks, self.step
 
         def target(down: Expr, right: Expr) -> Expr:
             return self.region.element(slot, chunks.row + down, chunks.column + right)
@@ -223,13 +227,13 @@ class Copy:
         def compute(down: Expr, right: Expr) -> Code:
             i, j = chunks.row + down, chunks.column + right
             return write_run(
-                target(down, right), chunks.storage.chunk, lambda e: work.at(self.value, i, j + e)
+                target(down, right), chunks.storage.chunk, lambda e: step.at(self.value, i, j + e)
             )
 
         return self.vectors.each(start, unroll=unroll) if self.vectors else chunks.each(compute, unroll or 2)
 
     def through_registers(self) -> tuple[Code, Code]:
-        """The copy without cp.async, as its loads and its stores. Work between them hides the loads' wait."""
+        """The copy without cp.async, as its loads and its stores. Step between them hides the loads' wait."""
         if self.vectors is None:
             return None, self.into(0)
         chunks = self.chunks
@@ -274,9 +278,9 @@ def write_run(target: Expr, count: int, value: Callable[[Expr], Expr]) -> Code:
     return tirx.AllocBuffer(values), ir.unrolled(count, lambda e: ir.assign(values[e], value(e))), write
 
 
-def is_plain_copy(work: Work) -> bool:
+def is_plain_copy(step: CopyStep) -> bool:
     """Whether a load from a window casts nothing and fills with zeros, as the copy units do."""
-    return ir.is_call(work.stmt.value, STRIDED) and ir.is_zero(work.stmt.value.args[2])
+    return ir.is_call(step.value, STRIDED) and ir.is_zero(step.value.args[2])
 
 
 def commit() -> Expr:

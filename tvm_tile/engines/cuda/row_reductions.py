@@ -9,7 +9,9 @@ from tvm_tile import ir
 from tvm_tile.engines.instructions import lane, sync_block, thread
 from tvm_tile.engines.layout import Layout
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    ReduceStep,
+)
 
 from .allocation import Memory
 from .cluster import Cluster, Exchange, from_word, to_word, word_dtype
@@ -22,8 +24,8 @@ FEW_PARTIALS = 32
 State = Sequence[Expr]
 
 
-def reduce_rows(memory: Memory, work: Work, cluster: Cluster | None = None) -> Code:
-    reduction = Reduction(memory, work)
+def reduce_rows(memory: Memory, step: ReduceStep, cluster: Cluster | None = None) -> Code:
+    reduction = Reduction(memory, step)
     code = [[tirx.AllocBuffer(each) for each in reduction.partial], reduction.rows.each(reduction.in_warp)]
     if cluster:
         return code, reduction.across_blocks(cluster)
@@ -35,13 +37,12 @@ def reduce_rows(memory: Memory, work: Work, cluster: Cluster | None = None) -> C
 class Reduction:
     """Each warp that holds some of a row's columns makes one part of its result."""
 
-    def __init__(self, memory: Memory, work: Work) -> None:
+    def __init__(self, memory: Memory, step: ReduceStep) -> None:
         self.memory = memory
-        self.targets = [store.buffer for store in ir.collect(work.stmt, tirx.BufferStore)]
+        self.reduced = step.parts
+        self.targets = [each.result for each in step.parts]
+        self.tiles = [each.tile for each in step.parts]
         self.dtypes = [ir.dtype_of(target) for target in self.targets]
-        binds = ir.collect(work.stmt, tirx.Bind)
-        self.elements, self.merges = binds[: len(self.targets)], binds[len(self.targets) :]
-        self.tiles = [bind.value.source for bind in self.elements]
         layout = memory.arrangement.layout(self.tiles[0].name)
         self.rows, self.columns = layout.rows(), Layout(layout.axes[1:])
         self.partial = [ir.buffer("partial", (self.rows.registers,), dtype) for dtype in self.dtypes]
@@ -55,8 +56,8 @@ class Reduction:
                 self.lane_bits += [digit.stride << n for n in range(lanes.bit_length() - 1)]
                 self.part += digit.of_thread() // lanes * self.parts
                 self.parts *= digit.extent // lanes
-        self.partials = self.parts * work.shape[0]
-        self.runs_once = any(node is work for node in memory.kernel.body)
+        self.partials = self.parts * step.shape[0]
+        self.runs_once = any(node is step for node in memory.kernel.body)
 
     def own(self, i: Expr) -> State:
         return [each[self.rows.register(i)] for each in self.partial]
@@ -66,10 +67,10 @@ class Reduction:
 
     def merge(self, into: State, other: State) -> Code:
         old = dict(zip(self.targets, into, strict=True))
-        new = dict(zip((bind.var for bind in self.elements), other, strict=True))
+        new = dict(zip((each.element for each in self.reduced), other, strict=True))
         code, results = [], []
-        for bind in self.merges:
-            value = ir.rewrite(bind.value, ir.Load, lambda load: old.get(load.source, load))
+        for each in self.reduced:
+            value = ir.rewrite(each.merged, ir.Load, lambda load: old.get(load.source, load))
             declaration, result = ir.variable("merged", ir.substitute(value, new))
             code.append(declaration)
             results.append(result)
@@ -80,11 +81,11 @@ class Reduction:
 
     def warp_operation(self) -> str | None:
         """Which of `min` and `max` the merge is, if it is no more than that, and of int32."""
-        merged = self.merges[0].value
+        merged = self.reduced[0].merged
         if self.dtypes != ["int32"] or not isinstance(merged, tirx.Min | tirx.Max):
             return None
         is_old = isinstance(merged.a, ir.Load) and merged.a.source.same_as(self.targets[0])
-        return type(merged).__name__.lower() if is_old and merged.b.same_as(self.elements[0].var) else None
+        return type(merged).__name__.lower() if is_old and merged.b.same_as(self.reduced[0].element) else None
 
     def shuffle(self, i: Expr, bits: Sequence[int]) -> Code:
         """Merge the lanes whose indices differ only in `bits`."""

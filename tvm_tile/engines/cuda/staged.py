@@ -7,17 +7,19 @@ from tvm_tile.engines.instructions import lane, ptx, view
 from tvm_tile.engines.layout import Layout, mma_operand
 from tvm_tile.engines.storage import Dense, Shared
 from tvm_tile.ir import Buffer, Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    MapStep,
+)
 
 from .allocation import Memory
 
 
-def map_with_matrices(memory: Memory, work: Work, layout: Layout) -> Code | None:
+def map_with_matrices(memory: Memory, step: MapStep, layout: Layout) -> Code | None:
     """The code for a map in an accumulator's layout, if it reads any Staged tile in that way."""
     loads: dict[Buffer, list[Expr]] = {}
-    for load in ir.collect(work.stmt.value, ir.Load):
+    for load in ir.collect(step.value, ir.Load):
         loads.setdefault(load.source, []).append(load)
-    dealt = {tile: _dealt_columns(memory, work, tile, reads) for tile, reads in loads.items()}
+    dealt = {tile: _dealt_columns(memory, step, tile, reads) for tile, reads in loads.items()}
     held = {tile: _Held(tile, layout, columns) for tile, columns in dealt.items() if columns}
     if not held:
         return None
@@ -25,22 +27,22 @@ def map_with_matrices(memory: Memory, work: Work, layout: Layout) -> Code | None
     def from_registers(load: Expr) -> Expr:
         return held[load.source].element(*load.indices) if load.source in held else load
 
-    code = layout.each(lambda *at: ir.rewrite(work.at(work.stmt, *at), ir.Load, from_registers))
+    code = layout.each(lambda *at: ir.rewrite(step.at(step.stmt, *at), ir.Load, from_registers))
     return [each.load() for each in held.values()], code
 
 
-def _dealt_columns(memory: Memory, work: Work, tile: Buffer, reads: list[Expr]) -> range | None:
+def _dealt_columns(memory: Memory, step: MapStep, tile: Buffer, reads: list[Expr]) -> range | None:
     """The columns that are read, if a lane reads just its own rows, and its own word of each 16 bytes."""
     storage = None if tile.scope() == "global" else memory.arrangement.storage.get(tile.name)
     if not isinstance(storage, Shared) or isinstance(storage, Dense) or storage.itemsize not in (2, 4):
         return None
-    if len(work.shape) != 2 or storage.shape[0] != work.shape[0] or memory.arrangement.warps[1] > 1:
+    if len(step.shape) != 2 or storage.shape[0] != step.shape[0] or memory.arrangement.warps[1] > 1:
         return None
-    (i, j), per_word, seen = work.position, 4 // storage.itemsize, set[int]()
+    (i, j), per_word, seen = step.position, 4 // storage.itemsize, set[int]()
     for read in reads:
         if not ir.same(read.indices[0], i):
             return None
-        columns = [ir.constant(ir.substitute(read.indices[1], {j: ir.i32(n)})) for n in range(work.shape[1])]
+        columns = [ir.constant(ir.substitute(read.indices[1], {j: ir.i32(n)})) for n in range(step.shape[1])]
         for n, column in enumerate(columns):
             # Four lanes take turns at pairs of columns, and must all use the same register.
             turn = n // 2 % 4

@@ -11,7 +11,10 @@ from tvm_tile.engines.instructions import elect, lane, ptx, sync_warp, view
 from tvm_tile.engines.layout import MMA, Layout, moved
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, works
+from tvm_tile.kernel.steps import (
+    StoreStep,
+    steps_in,
+)
 from tvm_tile.toolchain.archs import limits
 
 from . import tma
@@ -43,52 +46,53 @@ def staging_bytes(memory: Memory) -> int:
     wanted = 2 * PIECE_BYTES
     if kernel.options.blocks and memory.shared_bytes > most // 2:
         # No other block would fit. With room for its whole part of a tile, a warp never waits for TMA.
-        for work in works(kernel.body):
-            if work.kind == "store":
-                size = ir.itemsize(ir.dtype_of(work.stmt.then_case.buffer))
-                wanted = max(wanted, prod(work.shape) * size // memory.arrangement.warps[0])
+        for step in steps_in(kernel.body):
+            if isinstance(step, StoreStep):
+                size = ir.itemsize(ir.dtype_of(step.array))
+                wanted = max(wanted, prod(step.shape) * size // memory.arrangement.warps[0])
     fitting = min(wanted, room)
     if fitting >= PIECE_BYTES:
         return fitting // PIECE_BYTES * PIECE_BYTES
     return next((size for size in (PIECE_BYTES // 2, PIECE_BYTES // 4) if size <= fitting), 0)
 
 
-def store(memory: Memory, work: Work, layout: Layout, via_shared: bool, maps: tma.TensorMaps | None) -> Code:
+def store(
+    memory: Memory, step: StoreStep, layout: Layout, via_shared: bool, maps: tma.TensorMaps | None
+) -> Code:
     """With `via_shared`, narrow runs go through shared memory, and then by TMA if there are `maps`."""
-    window = memory.window(work)
-    assert window is not None
+    window = memory.target_of(step)
     size = ir.itemsize(ir.dtype_of(window.array))
     last = len(window.array.shape) - 1
-    axis = next((n for n in range(len(work.shape)) if window.axis_of(n) == last), 0)
+    axis = next((n for n in range(len(step.shape)) if window.axis_of(n) == last), 0)
     run = vector_length(layout, axis, ir.dtype_of(window.array))
     if via_shared and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
-        return _store_via_shared(memory, work, layout, window, maps)
-    box = _transposed_box(memory, work, window, maps) if maps else None
+        return _store_via_shared(memory, step, layout, window, maps)
+    box = _transposed_box(memory, step, window, maps) if maps else None
     if box:
-        return _store_transposed(memory, work, layout, window, box)
+        return _store_transposed(memory, step, layout, window, box)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
 
     def write(*at: Expr) -> Code:
         return ir.when(
-            work.at(window.inside, *at), _write_run(work, work.at(window.element, *at), at, axis, run)
+            step.at(window.inside, *at), _write_run(step, step.at(window.element, *at), at, axis, run)
         )
 
-    return ir.when(len(work.shape) == 2 or layout.is_first_holder(), layout.each_run(axis, run, write))
+    return ir.when(len(step.shape) == 2 or layout.is_first_holder(), layout.each_run(axis, run, write))
 
 
-def _write_run(work: Work, target: Expr, at: tuple[Expr, ...], axis: int, run: int) -> Code:
-    return write_run(target, run, lambda e: work.at(work.stmt.then_case.value, *moved(at, axis, e)))
+def _write_run(step: StoreStep, target: Expr, at: tuple[Expr, ...], axis: int, run: int) -> Code:
+    return write_run(target, run, lambda e: step.at(step.value, *moved(at, axis, e)))
 
 
 def _store_via_shared(
-    memory: Memory, work: Work, layout: Layout, window: Window, maps: tma.TensorMaps | None
+    memory: Memory, step: StoreStep, layout: Layout, window: Window, maps: tma.TensorMaps | None
 ) -> Code:
     dtype = ir.dtype_of(window.array)
     size = ir.itemsize(dtype)
     on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
-    width = gcd(work.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
+    width = gcd(step.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
     storage = Shared((BAND, width), size, swizzled=True)
-    box = _store_box(maps, window, work.shape, storage) if maps else None
+    box = _store_box(maps, window, step.shape, storage) if maps else None
     pieces, within = layout.cut(storage.shape)
     slots = area // storage.nbytes if box else 1
     if on_hopper:
@@ -97,18 +101,18 @@ def _store_via_shared(
         start = memory.per_warp(storage.nbytes, storage.alignment, "staging")
     region = Region(storage, memory.shared(dtype), start // size)
     vectors = window.has_vectors(memory.arrays, 1, storage.chunk)
-    value, run = _guarded_value(work, window), within.run(1)
+    value, run = _guarded_value(step, window), within.run(1)
 
     def to_shared(slot: Expr, row: Expr, column: Expr) -> Code:
         def write(i: Expr, j: Expr) -> Code:
             return write_run(
-                region.element(slot, i, j), run, lambda e: work.at(value, row + i, column + j + e)
+                region.element(slot, i, j), run, lambda e: step.at(value, row + i, column + j + e)
             )
 
         def square(n: Expr) -> Code:
             # Lanes 8q to 8q+7 name the rows of quarter q.
             rows = region.element(slot, lane() % 16, n * 16 + lane() // 16 * 8)
-            return _stmatrix(work, window, rows, row, column + n * 16)
+            return _stmatrix(step, window, rows, row, column + n * 16)
 
         has_stmatrix = on_hopper and size == 2
         return ir.unrolled(width // 16, square) if has_stmatrix else within.each_run(1, run, write)
@@ -119,7 +123,7 @@ def _store_via_shared(
         slot = number % slots
         written = to_shared(slot, row, column)
         if box is None:
-            copied = copy_out(memory, work, window, region, row, column, vectors)
+            copied = copy_out(memory, step, window, region, row, column, vectors)
             return written, sync_warp(), copied, sync_warp()
         source = region.memory[region.corner(slot, 0, 0)]
         send = box.store(source, memory.uniform(row), column), ptx("cp.async.bulk.commit_group")
@@ -132,38 +136,38 @@ def _store_via_shared(
     return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
 
 
-def _guarded_value(work: Work, window: Window) -> Expr:
+def _guarded_value(step: StoreStep, window: Window) -> Expr:
     """A whole piece is staged, but the value may read arrays, which end where the window does."""
-    value = work.stmt.then_case.value
+    value = step.value
     zero = ir.cast(ir.dtype_of(value), 0)
     return tirx.if_then_else(window.inside, value, zero) if ir.array_reads(value) else value
 
 
 def _stmatrix(
-    work: Work, window: Window, target: Expr, row: Expr, column: Expr, transposed: bool = False
+    step: StoreStep, window: Window, target: Expr, row: Expr, column: Expr, transposed: bool = False
 ) -> Code:
     """Write a warp's 16x16 values from (row, column) on. Each lane names a `target` of 16 bytes."""
-    dtype, value = ir.dtype_of(window.array), _guarded_value(work, window)
+    dtype, value = ir.dtype_of(window.array), _guarded_value(step, window)
     values, words = ir.buffer("values", (8,), dtype, data_alignment=16), ir.buffer("words", (4,), "uint32")
     order = ".trans" if transposed else ""
     instruction = f"stmatrix.sync.aligned.m8n8.x4{order}.shared.b16"
     return (
         tirx.AllocBuffer(values),
-        MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], work.at(value, row + i, column + j))),
+        MMA.each(lambda i, j: ir.assign(values[MMA.register(i, j)], step.at(value, row + i, column + j))),
         view(words, tirx.address_of(values[0])),
         ptx(instruction, tirx.address_of(target), *(words[q] for q in range(4))),
     )
 
 
-def _transposed_box(memory: Memory, work: Work, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
+def _transposed_box(memory: Memory, step: StoreStep, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
     """A map for a wide 16-bit tile whose columns are contiguous in its array, if TMA can store it."""
-    is_wide = len(work.shape) == 2 and work.shape[1] >= 4 * BAND
+    is_wide = len(step.shape) == 2 and step.shape[1] >= 4 * BAND
     has_room = (memory.staging_bytes or 0) >= TRANSPOSED.nbytes
     if not (is_wide and has_room and ir.itemsize(ir.dtype_of(window.array)) == 2):
         return None
     inside = ir.Call(window.inside.op, [*window.inside.args[2:], *window.inside.args[:2]], ret_ty="bool")
     transposed = replace(window, inside=inside, position=window.position[::-1])
-    return _store_box(maps, transposed, work.shape[::-1], TRANSPOSED)
+    return _store_box(maps, transposed, step.shape[::-1], TRANSPOSED)
 
 
 def _store_box(maps: tma.TensorMaps, window: Window, shape: tuple[int, ...], piece: Shared) -> tma.Box | None:
@@ -172,16 +176,16 @@ def _store_box(maps: tma.TensorMaps, window: Window, shape: tuple[int, ...], pie
     return box if box and box.always_clips else None
 
 
-def _store_transposed(memory: Memory, work: Work, layout: Layout, window: Window, box: tma.Box) -> Code:
+def _store_transposed(memory: Memory, step: StoreStep, layout: Layout, window: Window, box: tma.Box) -> Code:
     """A warp's 16 rows would make runs of only 32 bytes, so four warps write to each other's areas.
 
     Of each 64 columns, a warp gets 16 with all the warpgroup's rows, and sends them.
     """
     area, size = memory.staging_bytes or 0, TRANSPOSED.itemsize
-    slots, quarter, squares = area // TRANSPOSED.nbytes, memory.warp % 4, work.shape[1] // BAND
+    slots, quarter, squares = area // TRANSPOSED.nbytes, memory.warp % 4, step.shape[1] // BAND
     own, rounds = memory.per_warp(area, 1024, "staging"), -(-squares // 4)
     barrier = ptx("bar.sync", ir.u32(GROUP_BARRIER + memory.warp // 4), ir.u32(128))
-    bands, _ = layout.cut((BAND, work.shape[1]))
+    bands, _ = layout.cut((BAND, step.shape[1]))
 
     def region(warp: Expr) -> Region:
         return Region(
@@ -195,7 +199,7 @@ def _store_transposed(memory: Memory, work: Work, layout: Layout, window: Window
         def square(n: Expr) -> Code:
             i, j = lane() % 8 + lane() // 16 * 8, quarter * BAND + lane() // 8 % 2 * 8
             code = _stmatrix(
-                work, window, region(n).element(slot, i, j), band * BAND, (turn * 4 + n) * BAND, True
+                step, window, region(n).element(slot, i, j), band * BAND, (turn * 4 + n) * BAND, True
             )
             return ir.when(turn * 4 + n < squares, code)
 

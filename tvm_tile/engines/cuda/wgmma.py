@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from tvm import tirx
-
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
 from tvm_tile.engines.engine import (
+    FLOAT8,
     HALVES,
     SCHEDULE,
     Arranged,
@@ -21,9 +20,9 @@ from tvm_tile.engines.intrinsics import split_product
 from tvm_tile.engines.layout import MMA, Layout
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Buffer, Code
-from tvm_tile.kernel.steps import steps_in
-from tvm_tile.kernel.tree import Kernel, scalar_code
-from tvm_tile.ops import Arguments, call
+from tvm_tile.kernel.steps import StoreStep, steps_in
+from tvm_tile.kernel.tree import Kernel, Node, Primitive, map_nodes, scalar_code
+from tvm_tile.ops import Arguments, arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
 
@@ -48,11 +47,7 @@ class Wgmma(CudaEngine):
             raise Unsupported(f"it needs sm_90a, and the target's arch is {target.arch}")
 
     def prepare(self, kernel: Kernel) -> Kernel:
-        stored = {
-            store.buffer
-            for step in steps_in(kernel.body)
-            for store in ir.collect(step.stmt, tirx.BufferStore)
-        }
+        stored = {step.array for step in steps_in(kernel.body) if isinstance(step, StoreStep)}
         # The producer works scalars out too, and waits for no store.
         for load in ir.array_reads(scalar_code(kernel.body)):
             if load.source in stored:
@@ -70,6 +65,7 @@ class Wgmma(CudaEngine):
                 raise Unsupported(
                     f"a Query computed from tiles must have 16 bits, not {ir.dtype_of(args.tile)}"
                 )
+        kernel.body = _with_short_sums(kernel)
         return super().arrange(kernel, target)
 
     def atom(self, kernel: Kernel) -> Layout:
@@ -89,6 +85,27 @@ class Wgmma(CudaEngine):
             )
         rows, columns = self.repeats(shape, (16 * warps[0], 16), warps)
         return WARPGROUP.repeat(1, columns).repeat(0, rows).spread(0, warps[0] // 4, 128)
+
+
+def _with_short_sums(kernel: Kernel) -> list[Node]:
+    """wgmma keeps fewer bits of fp8 sums than a float32 has, so each product sums into a tile of its own."""
+
+    def split(node: Node) -> Node | list[Node]:
+        if not (isinstance(node, Primitive) and ir.is_call_of(node.stmt, primitives.PRODUCT)):
+            return node
+        args = arguments(node.stmt.value)
+        if ir.dtype_of(args.a) not in FLOAT8:
+            return node
+        total, position = args.c, primitives.coordinates(2)
+        short = kernel.add_tile("short", shape_of(total), "float32", "Tile")
+        zero = call(primitives.FILLED, ir.cast("float32", 0))
+        return [
+            Primitive.of(primitives.DECLARE["Tile"], short, zero),
+            Primitive(ir.substitute(node.stmt, {total: short})),
+            Primitive.of(primitives.LOAD, total, total[position] + short[position]),
+        ]
+
+    return map_nodes(kernel.body, split)
 
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:

@@ -5,16 +5,23 @@ from dataclasses import dataclass, field
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.control_flow import control, iterate
+from tvm_tile.engines.control_flow import control
 from tvm_tile.engines.cuda.allocation import Memory
-from tvm_tile.engines.cuda.emitters import compute
+from tvm_tile.engines.cuda.emitters import Context, emit
+from tvm_tile.engines.cuda.loops import iterate
 from tvm_tile.engines.cuda.tma import TensorMaps, fence
 from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import ptx, sync_warp
 from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, is_kind, is_zero_fill, touched, works
-from tvm_tile.kernel.tree import Loop, Node
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    ProductStep,
+    is_zero_fill,
+    steps_in,
+    touched,
+)
+from tvm_tile.kernel.tree import Loop, Node, Step
 
 from .lifetimes import Lifetime
 from .ordering import Idle, need_scalars
@@ -32,7 +39,7 @@ LAG_BARRIER = 8
 class Group:
     """A product that has been started."""
 
-    work: Work
+    step: ProductStep
     releases: list[Code] = field(default_factory=list)
     """What frees its operands' slots when it is done."""
 
@@ -41,8 +48,9 @@ class Consumer:
     def __init__(
         self, memory: Memory, engine: CudaEngine, maps: TensorMaps, lifetimes: list[Lifetime], idle: Idle
     ) -> None:
-        self.memory, self.engine, self.maps, self.lifetimes = memory, engine, maps, lifetimes
-        self.overwriting: set[int] = set()
+        self.memory, self.lifetimes = memory, lifetimes
+        self.context = Context(memory, engine, maps=maps)
+        self.overwriting: set[Node] = set()
         self.groups = memory.arrangement.threads // 128
         self.takes_turns = False
         self.idle = idle
@@ -73,7 +81,7 @@ class Consumer:
     def tile(self, pingpong: PingPong | None) -> Code:
         """The code for one iteration of the grid."""
         nodes = self.prune(self.memory.kernel.body)
-        loaded = {work.writes[0] for each in self.lifetimes for work in each.ring.loads}
+        loaded = {step.writes[0] for each in self.lifetimes for step in each.ring.loads}
         busy = [n for n, node in enumerate(nodes) if _has_products(node) or touched(node) & loaded]
         start, stop = (busy[0], busy[-1] + 1) if busy else (0, 0)
         running: list[Group] = []
@@ -102,19 +110,19 @@ class Consumer:
         """The consumers' nodes, less any zeroing that the next product can do for free."""
         kept = []
         for n, node in enumerate(nodes):
-            if isinstance(node, Work) and is_zero_fill(node):
+            if isinstance(node, Step) and is_zero_fill(node):
                 user = next((later for later in nodes[n + 1 :] if node.writes[0] in touched(later)), None)
-                if user is not None and is_kind(user, "product"):
-                    self.overwriting.add(id(user))
+                if isinstance(user, ProductStep):
+                    self.overwriting.add(user)
                     continue
             kept.append(node)
-        return [node for node in kept if not is_kind(node, "copy")]
+        return [node for node in kept if not isinstance(node, CopyStep)]
 
     def sequence(self, nodes: list[Node], running: list[Group], overlapped: bool = False) -> Code:
         """The code for `nodes`. `running` lists the unfinished products, oldest first, and is kept true."""
         code: list[Code] = []
         for node in nodes:
-            is_product = is_kind(node, "product")
+            is_product = isinstance(node, ProductStep)
             needed = [n + 1 for n, group in enumerate(running) if self.must_wait(node, group)]
             acquired = [each.ring for each in self.lifetimes if each.first is node]
             done = [each.ring for each in self.lifetimes if each.last is node]
@@ -124,11 +132,11 @@ class Consumer:
             ]
             overlapped = bool(running) and not is_product
             code.append([ring.acquire() for ring in acquired])
-            if isinstance(node, Work) and is_product:
+            if isinstance(node, ProductStep):
                 code.append(self.start(node))
                 running.append(Group(node))
-            elif isinstance(node, Work):
-                code.append(compute(self.memory, self.engine, node, self.maps))
+            elif isinstance(node, Step):
+                code.append(emit(self.context, node))
             elif isinstance(node, Loop):
                 code.append(self.loop(node, running, done))
             else:
@@ -141,7 +149,7 @@ class Consumer:
 
     def release(self, ring: Ring, running: list[Group]) -> Code:
         """Free a ring's slot now, or leave that to the last running product that reads it."""
-        readers = [group for group in running if ring.holds(group.work.reads)]
+        readers = [group for group in running if ring.holds(group.step.reads)]
         if not readers:
             return ring.release()
         readers[-1].releases.append(ring.release())
@@ -149,30 +157,33 @@ class Consumer:
 
     def is_read_by_threads(self, ring: Ring) -> bool:
         read = {
-            name for work in works(self.memory.kernel.body) if work.kind != "product" for name in work.reads
+            name
+            for step in steps_in(self.memory.kernel.body)
+            if not isinstance(step, ProductStep)
+            for name in step.reads
         }
         return ring.holds(read)
 
     def must_wait(self, node: Node, group: Group) -> bool:
-        if isinstance(node, Work) and node.kind == "product":
+        if isinstance(node, ProductStep):
             return False  # Products are ordered among themselves, and write nothing but accumulators.
-        return _has_products(node) or not touched(node).isdisjoint(self.in_registers(group.work))
+        return _has_products(node) or not touched(node).isdisjoint(self.in_registers(group.step))
 
-    def in_registers(self, work: Work) -> list[str]:
-        return [name for name in work.reads if isinstance(self.memory.arrangement.storage[name], Registers)]
+    def in_registers(self, step: Step) -> list[str]:
+        return [name for name in step.reads if isinstance(self.memory.arrangement.storage[name], Registers)]
 
-    def pin(self, work: Work) -> Code:
+    def pin(self, step: Step) -> Code:
         """Keep the compiler from moving any use of a product's registers across this point."""
         code = []
-        for name in self.in_registers(work):
+        for name in self.in_registers(step):
             own = self.memory.registers(name, self.memory.kernel.tiles[name].dtype)
             code.append(_pin(own if ir.dtype_of(own) == "float32" else self.memory.words(own)))
         return code
 
-    def start(self, work: Work) -> Code:
-        instructions = self.memory.lower(work.stmt, overwrite=id(work) in self.overwriting)
+    def start(self, step: ProductStep) -> Code:
+        instructions = self.memory.lower(step.code, overwrite=step in self.overwriting)
         return (
-            self.pin(work),
+            self.pin(step),
             ptx("wgmma.fence.sync.aligned"),
             instructions,
             ptx("wgmma.commit_group.sync.aligned"),
@@ -183,8 +194,8 @@ class Consumer:
         done, running[:] = running[:count], running[count:]
         if not done:
             return None
-        busy = {name for group in running for name in group.work.writes}
-        pins = [self.pin(group.work) for group in done if group.work.writes[0] not in busy]
+        busy = {name for group in running for name in group.step.writes}
+        pins = [self.pin(group.step) for group in done if group.step.accumulator not in busy]
         return _wait(len(running)), pins, [group.releases for group in done]
 
     def loop(self, loop: Loop, running: list[Group], done: list[Ring]) -> Code:
@@ -193,9 +204,8 @@ class Consumer:
         `done` has the rings that nothing reads after the loop. Those that it frees itself are taken out.
         """
         nodes = self.prune(loop.body)
-        own = [node for node in nodes if isinstance(node, Work)]
-        products = [work for work in own if work.kind == "product"]
-        if loop.stages > 1 and products and len(works(nodes)) == len(products):
+        products = [node for node in nodes if isinstance(node, ProductStep)]
+        if loop.stages > 1 and products and len(steps_in(nodes)) == len(products):
             return self.chain(loop, nodes, running)
         if rotation := Rotation.of(self, loop):
             done[:] = [ring for ring in done if ring not in rotation.outer_rings]
@@ -210,21 +220,21 @@ class Consumer:
         running: list[Group] = []
         body = self.sequence(nodes, running)
         earlier = [group.releases for group in running]
-        step = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
+        iteration = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
         set_ran, ran = ir.variable("ran", loop.count > 0)
-        left += [Group(group.work, [ir.when(ran, group.releases)]) for group in running]
+        left += [Group(group.step, [ir.when(ran, group.releases)]) for group in running]
         # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
-        pins = [self.pin(group.work) for group in running]
+        pins = [self.pin(group.step) for group in running]
         behind, ahead = self.stagger(loop, running)
-        return pins, set_ran, iterate(loop, [], 0, lambda *_: [behind, step]), ahead
+        return pins, set_ran, iterate(loop, [], 0, lambda *_: [behind, iteration]), ahead
 
     def stagger(self, loop: Loop, products: list[Group]) -> tuple[Code, Code]:
-        """Have the second warpgroup's last steps wait for the first's: (code for each step, for the end).
+        """Have the second warpgroup's last iterations wait for the first's: (code for each, for the end).
 
         They then fill the first's epilogue. Only a large tile's is worth the slots that this holds up.
         """
         lag = min(2, loop.stages - 2)
-        sums = sum(self.memory.arrangement.layout(group.work.writes[0]).registers for group in products)
+        sums = sum(self.memory.arrangement.layout(group.step.accumulator).registers for group in products)
         if self.groups != 2 or lag < 1 or sums < 128 or not any(group.releases for group in products):
             return None, None
         # In a shorter loop, the first could arrive twice before the second has waited.
@@ -248,7 +258,7 @@ def _pin(registers: ir.Buffer) -> Code:
 
 
 def _has_products(node: Node) -> bool:
-    return any(work.kind == "product" for work in works([node]))
+    return any(isinstance(step, ProductStep) for step in steps_in([node]))
 
 
 def _wait(running: int) -> Expr:

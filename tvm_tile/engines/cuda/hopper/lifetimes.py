@@ -8,8 +8,14 @@ from tvm_tile.engines.cuda.allocation import SHARED_ALIGNMENT, Memory, round_up
 from tvm_tile.engines.cuda.stores import PIECE_BYTES, staging_room
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Expr
-from tvm_tile.kernel.steps import Work, is_kind, touched, works
-from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, resolve, walk
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    MapStep,
+    ProductStep,
+    steps_in,
+    touched,
+)
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step, resolve, walk
 
 from .rings import Ring
 
@@ -38,7 +44,7 @@ def _outer_stages(memory: Memory) -> int:
                 total += ring_bytes(node.body, node.stages)
             elif isinstance(node, Branch):
                 total += ring_bytes(node.body + node.otherwise, 1)
-            elif isinstance(node, Work) and node.kind == "copy":
+            elif isinstance(node, CopyStep):
                 storage = memory.arrangement.storage[node.writes[0]]
                 assert isinstance(storage, Shared)
                 total += round_up(storage.nbytes * stages, SHARED_ALIGNMENT)
@@ -53,25 +59,23 @@ def _in_lockstep(memory: Memory) -> bool:
     kernel = memory.kernel
     choices: list[Expr] = []
     for node in walk(kernel.body):
-        if isinstance(node, Loop | Branch) and any(work.kind == "copy" for work in works([node])):
+        if isinstance(node, Loop | Branch) and any(isinstance(step, CopyStep) for step in steps_in([node])):
             choices += [node.start, node.count] if isinstance(node, Loop) else [node.condition]
     return not ir.mentions(resolve(choices, memory.definitions), kernel.axes[-1], *kernel.scalars)
 
 
-def _join_staged(spans: dict[tuple[int, int, int], list[Work]], nodes: list[Node]) -> None:
+def _join_staged(spans: dict[tuple[int, int, int], list[CopyStep]], nodes: list[Node]) -> None:
     """Put what a Query is computed from in one ring with the operand that it then meets."""
     for first, last, updates in list(spans):
-        later = (n for n in range(last + 1, len(nodes)) if isinstance(nodes[n], Work | Loop | Branch))
-        after = next((n for n in later if not is_kind(nodes[n], "copy")), None)
+        later = (n for n in range(last + 1, len(nodes)) if isinstance(nodes[n], Step | Loop | Branch))
+        after = next((n for n in later if not isinstance(nodes[n], CopyStep)), None)
         if first < last or after is None:
             continue
-        if not (is_kind(nodes[last], "map") and is_kind(nodes[after], "product")):
+        if not (isinstance(nodes[last], MapStep) and isinstance(nodes[after], ProductStep)):
             continue
         if operands := spans.pop((after, after, updates), None):
             loads = spans.pop((first, last, updates)) + operands
-            spans[first, after, updates] = [
-                work for work in works(nodes) if any(work is each for each in loads)
-            ]
+            spans[first, after, updates] = sorted(loads, key=steps_in(nodes).index)
 
 
 def _find_rings(
@@ -82,13 +86,13 @@ def _find_rings(
     may_share: bool,
     loop: Loop | None = None,
 ) -> list[Lifetime]:
-    spans: dict[tuple[int, int, int], list[Work]] = {}
+    spans: dict[tuple[int, int, int], list[CopyStep]] = {}
     updates = 0  # A ring is filled all at once, so no scalar may change between its loads.
     for n, node in enumerate(nodes):
         assigned = (each.stmt.buffer for each in walk([node]) if isinstance(each, Assign))
         if any(scalar not in memory.definitions for scalar in assigned):
             updates += 1
-        if isinstance(node, Work) and node.kind == "copy":
+        if isinstance(node, CopyStep):
             readers = [m for m in range(n + 1, len(nodes)) if node.writes[0] in touched(nodes[m])]
             if readers:
                 spans.setdefault((readers[0], readers[-1], updates), []).append(node)

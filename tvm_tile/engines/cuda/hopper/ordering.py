@@ -6,7 +6,10 @@ from tvm_tile import ir
 from tvm_tile.engines.cuda.allocation import Memory
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import works
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    steps_in,
+)
 from tvm_tile.kernel.tree import Assign, Node
 
 NEED = '__forceinline__ __device__ void tt_need(int r) { asm volatile("" :: "r"(r) : "memory"); }\n'
@@ -29,7 +32,7 @@ class Idle:
 def need_scalars(memory: Memory, earlier: list[Node], later: list[Node], copies: bool = False) -> Code:
     """Have the grid's indices and the scalars of `earlier` ready, if `later`'s steps or `copies` use them."""
     assigned = dict.fromkeys(node.stmt.buffer for node in earlier if isinstance(node, Assign))
-    used = [work.stmt for work in works(later) if (work.kind == "copy") == copies]
+    used = [step.stmt for step in steps_in(later) if (isinstance(step, CopyStep)) == copies]
     values = [axis for axis in memory.kernel.axes if ir.mentions(used, axis)]
     values += [each[0] for each in assigned if each in memory.definitions and ir.mentions(used, each)]
     return [

@@ -9,8 +9,10 @@ from tvm_tile.engines.cuda import dependent_launch
 from tvm_tile.engines.cuda.allocation import Memory
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
-from tvm_tile.kernel.tree import Assign, Node
+from tvm_tile.kernel.steps import (
+    CopyStep,
+)
+from tvm_tile.kernel.tree import Assign, Node, Step
 
 from .ordering import Idle, need_scalars
 from .rings import Ring, by_one_producer
@@ -32,7 +34,9 @@ class Producer:
     def tile(self) -> Code:
         """The code for one iteration of the grid."""
         body = self.memory.kernel.body
-        nodes = [node for node in body if not isinstance(node, Work) or node.kind == "copy"]
+        nodes: list[Node] = [
+            node for node in body if not isinstance(node, Step) or isinstance(node, CopyStep)
+        ]
         # Where its first tile lies is worked out while the kernel before still runs.
         scalars = [*takewhile(_is_arithmetic, nodes)]
         rest = nodes[len(scalars) :]
@@ -48,12 +52,13 @@ class Producer:
         return tiles, landed, by_one_producer(self.memory, drained) if drained else None
 
     def _code(self, nodes: list[Node]) -> Code:
-        starts, code = {id(ring.loads[-1]): ring for ring in self.rings}, []
+        starts: dict[Step, Ring] = {ring.loads[-1]: ring for ring in self.rings}
+        code = []
         for node in nodes:
-            if not isinstance(node, Work):
+            if not isinstance(node, Step):
                 code.append(control(node, self._code))
-            elif id(node) in starts:
-                code.append(starts[id(node)].produce(self.rank, alone=not self.is_copying))
+            elif node in starts:
+                code.append(starts[node].produce(self.rank, alone=not self.is_copying))
         return code
 
 

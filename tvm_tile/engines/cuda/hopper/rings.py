@@ -10,7 +10,9 @@ from tvm_tile.engines.cuda import copies, tma
 from tvm_tile.engines.cuda.allocation import Memory
 from tvm_tile.engines.instructions import elect, lane, ptx, thread
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    CopyStep,
+)
 from tvm_tile.kernel.tree import Loop, resolve
 from tvm_tile.tile.primitives import OPERANDS
 
@@ -28,7 +30,7 @@ def by_one_producer(memory: Memory, code: Code) -> Code:
 class Transfer(NamedTuple):
     """How a load reaches its slot."""
 
-    work: Work
+    step: CopyStep
     box: tma.Box | None
     multicast: bool
     """Whether both blocks of a cluster need the window, so that each loads half of it for both."""
@@ -41,7 +43,7 @@ class Ring:
         self,
         memory: Memory,
         maps: tma.TensorMaps,
-        loads: list[Work],
+        loads: list[CopyStep],
         stages: int,
         may_share: bool,
         loop: Loop | None,
@@ -50,13 +52,13 @@ class Ring:
         self.slot, self.phase, self.freed = (memory.variable(name, 0) for name in ("slot", "phase", "freed"))
         self.short: dict[str, ShortRows] = {}
         """By their tiles' names, the loads that may reach past their arrays' last rows."""
-        self.transfers = [self._transfer(maps, work, may_share, loop) for work in loads]
+        self.transfers = [self._transfer(maps, step, may_share, loop) for step in loads]
         self.multicast = any(each.multicast for each in self.transfers)
         self.copies: list[tuple[Expr, copies.Copy]] = []
         """What threads copy, each with its condition."""
-        for work, box, _ in self.transfers:
+        for step, box, _ in self.transfers:
             if box is None or not box.always_clips:
-                copy = copies.Copy(memory, work, thread() % PRODUCERS, PRODUCERS, self._is_tf32(work))
+                copy = copies.Copy(memory, step, thread() % PRODUCERS, PRODUCERS, self._is_tf32(step))
                 self.copies.append((tirx.Not(box.clips) if box else True, copy))
         self.needs_threads = bool(self.copies)
         self.runs_ahead = self.needs_threads and all(
@@ -64,30 +66,30 @@ class Ring:
         )
         """Whether cp.async signals the slot's barrier itself, so that the producer need not wait for it."""
 
-    def _transfer(self, maps: tma.TensorMaps, work: Work, may_share: bool, loop: Loop | None) -> Transfer:
+    def _transfer(self, maps: tma.TensorMaps, step: CopyStep, may_share: bool, loop: Loop | None) -> Transfer:
         """Give a load its slots, and a tensor map if TMA can do it."""
-        memory, name = self.memory, work.writes[0]
+        memory, name = self.memory, step.writes[0]
         region = memory.region(name, self.stages)
         memory.slots[name] = self.slot
-        window = memory.window(work) if copies.is_plain_copy(work) else None
+        window = memory.source_of(step) if copies.is_plain_copy(step) else None
         varying = memory.kernel.axes[-1], *memory.kernel.scalars
-        is_common = may_share and not ir.mentions(resolve(work.stmt, memory.definitions), *varying)
+        is_common = may_share and not ir.mentions(resolve(step.stmt, memory.definitions), *varying)
         rows = region.storage.shape[0]
         multicast = is_common and rows % 16 == 0
         if multicast:
             rows //= 2
-        box = maps.box(window, work.shape, region.storage, rows, self._is_tf32(work)) if window else None
+        box = maps.box(window, step.shape, region.storage, rows, self._is_tf32(step)) if window else None
         if box and loop and not multicast and ShortRows.suits(memory, box, rows, loop):
             self.short[name] = ShortRows(memory, maps, box, region, self.stages)
-        return Transfer(work, box, multicast and box is not None)
+        return Transfer(step, box, multicast and box is not None)
 
     def holds(self, tiles: Collection[str]) -> bool:
         """Whether any of these tiles is in the ring."""
-        return any(work.writes[0] in tiles for work in self.loads)
+        return any(step.writes[0] in tiles for step in self.loads)
 
-    def _is_tf32(self, work: Work) -> bool:
+    def _is_tf32(self, step: CopyStep) -> bool:
         """Whether a load must round. wgmma would drop a float32's last 13 bits, which biases the sums."""
-        tile = self.memory.kernel.tiles[work.writes[0]]
+        tile = self.memory.kernel.tiles[step.writes[0]]
         return tile.dtype == "float32" and tile.role in OPERANDS
 
     def _barrier(self, index: Expr) -> Expr:
@@ -164,22 +166,22 @@ class Ring:
     def _prefetch(self) -> Code:
         """Bring what TMA would load into the L2 cache."""
         code = []
-        for work, box, multicast in self.transfers:
-            storage = self.memory.region(work.writes[0]).storage
+        for step, box, multicast in self.transfers:
+            storage = self.memory.region(step.writes[0]).storage
             if box and not multicast:
                 code += [box.prefetch(0, j) for j in range(0, storage.shape[1], storage.panel)]
         return code
 
     def _start_tma(self, rank: Expr, expect: str) -> Code:
         choices, code, nbytes, full = [], [], ir.i32(0), self.full(self.slot)
-        for work, box, multicast in self.transfers:
-            if short := self.short.get(work.writes[0]):
+        for step, box, multicast in self.transfers:
+            if short := self.short.get(step.writes[0]):
                 choice, size, load = short.load(self.slot, full)
                 choices.append(choice)
                 code.append(load)
                 nbytes += size
             elif box:
-                region = self.memory.region(work.writes[0])
+                region = self.memory.region(step.writes[0])
                 (rows, columns), panel = region.storage.shape, region.storage.panel
                 row = rank * (rows // 2) if multicast else 0
                 panels = [

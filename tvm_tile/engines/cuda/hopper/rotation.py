@@ -1,6 +1,6 @@
 """Loops like attention's, in which each iteration's last product is put off until the next has begun.
 
-The tensor cores then multiply by V while the threads work on the next softmax. Warpgroups start their
+The tensor cores then multiply by V while the threads step on the next softmax. Warpgroups start their
 products in turn, so that one's softmax also overlaps another's products.
 """
 
@@ -11,10 +11,16 @@ from numpy import ndindex
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.control_flow import iterate
+from tvm_tile.engines.cuda.loops import iterate
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, is_kind, touched, works
-from tvm_tile.kernel.tree import Assign, Loop, Node, walk
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    ProductStep,
+    StoreStep,
+    steps_in,
+    touched,
+)
+from tvm_tile.kernel.tree import Assign, Loop, Node, Step, walk
 
 from .rings import Ring
 
@@ -30,20 +36,20 @@ class Rotation:
     loop: Loop
     head: list[Node]
     middle: list[Node]
-    tail: Work
+    tail: Step
 
     @staticmethod
     def of(consumer: "Consumer", loop: Loop) -> "Rotation | None":
         nodes = consumer.prune(loop.body)
-        products = [n for n, node in enumerate(nodes) if is_kind(node, "product")]
+        products = [n for n, node in enumerate(nodes) if isinstance(node, ProductStep)]
         if loop.stages == 1 or len(products) < 2 or products[-1] != len(nodes) - 1:
             return None
         head, middle = nodes[: products[0] + 1], nodes[products[0] + 1 : -1]
-        (tail,) = works(nodes[-1:])
+        (tail,) = steps_in(nodes[-1:])
         # A warpgroup that has the turn must not wait for another, at a barrier or for a slot.
-        inner = works([node for node in head if not isinstance(node, Work)])
-        may_wait = any(work.kind in ("copy", "product") for work in inner)
-        may_wait = may_wait or any(work.kind == "store" for work in works(head))
+        inner = steps_in([node for node in head if not isinstance(node, Step)])
+        may_wait = any(isinstance(step, CopyStep | ProductStep) for step in inner)
+        may_wait = may_wait or any(isinstance(step, StoreStep) for step in steps_in(head))
         if may_wait or set(tail.reads) & touched(*head):
             return None
         return Rotation(consumer, loop, head, middle, tail)
@@ -81,7 +87,7 @@ class Rotation:
         is_last = loop.var == loop.start + loop.count - 1
         freed = ir.when(is_last, [ring.release() for ring in early]) if early else None
 
-        def step(_: Expr, nodes: list[Node]) -> Code:
+        def iteration(_: Expr, nodes: list[Node]) -> Code:
             running: list[Group] = []
             products = consumer.in_turn(consumer.sequence([*self.head, self.tail], running))
             running[0].releases.append(freed)
@@ -89,7 +95,7 @@ class Rotation:
 
         return (
             self.first([freed, consumer.run(self.middle)]),
-            iterate(loop, self.middle, 1, step),
+            iterate(loop, self.middle, 1, iteration),
             [ring.release() for ring in rings if ring not in early],
         )
 
@@ -102,7 +108,7 @@ class Carry:
     def __init__(self, rotation: Rotation, before: list[Node], after: list[Node]) -> None:
         self.rotation, self.consumer, self.after = rotation, rotation.consumer, after
         needed = touched(*rotation.head)
-        self.late = [node for node in before if works([node]) and needed.isdisjoint(touched(node))]
+        self.late = [node for node in before if steps_in([node]) and needed.isdisjoint(touched(node))]
         """What sets up the tiles that the epilogue before may still be reading."""
         self.early = [node for node in before if not any(node is each for each in self.late)]
         self.before = before
@@ -110,7 +116,11 @@ class Carry:
     @staticmethod
     def of(consumer: "Consumer") -> "Carry | None":
         options, nodes = consumer.memory.kernel.options, consumer.prune(consumer.memory.kernel.body)
-        busy = [n for n, node in enumerate(nodes) if any(is_kind(work, "product") for work in works([node]))]
+        busy = [
+            n
+            for n, node in enumerate(nodes)
+            if any(isinstance(step, ProductStep) for step in steps_in([node]))
+        ]
         if not (options.blocks and len(busy) == 1) or options.pingpong:
             return None
         loop = nodes[busy[0]]
@@ -130,8 +140,8 @@ class Carry:
             moved.isdisjoint(touched(*self.early, *rotation.head))
             and not any(each.ring.holds(touched(*self.late, *self.after)) for each in self.consumer.lifetimes)
             and spans_loop == rotation.outer_rings
-            and all(isinstance(node, Work) and not ir.mentions(node.stmt, *changing) for node in self.late)
-            and all(work.kind != "store" for work in works(self.before))
+            and all(isinstance(node, Step) and not ir.mentions(node.stmt, *changing) for node in self.late)
+            and all(not isinstance(step, StoreStep) for step in steps_in(self.before))
         )
 
     def code(self) -> tuple[Code, Code]:

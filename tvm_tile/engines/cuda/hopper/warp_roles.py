@@ -6,15 +6,19 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import at_block, block_count, cuda_kernel
+from tvm_tile.engines.control_flow import at_block, block_count
 from tvm_tile.engines.cuda import dependent_launch, tma
 from tvm_tile.engines.cuda.allocation import Memory, round_up
+from tvm_tile.engines.cuda.kernel_body import cuda_kernel
 from tvm_tile.engines.cuda.stores import drain_tma_stores, staging_bytes
 from tvm_tile.engines.engine import Arranged, CudaEngine, Variant
 from tvm_tile.engines.instructions import ptx, sync_block, thread
 from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import works
+from tvm_tile.kernel.steps import (
+    ProductStep,
+    steps_in,
+)
 
 from .consumer import Consumer
 from .lifetimes import find_lifetimes
@@ -121,7 +125,9 @@ def _register_shares(memory: Memory, copying: bool) -> Shares | None:
     consumers = 32 * memory.warps
     if consumers not in REGISTERS or sum(held.values()) <= FEW_REGISTERS[consumers]:
         return None
-    multiplied = {name for work in works(memory.kernel.body) if work.kind == "product" for name in work.reads}
+    multiplied = {
+        name for step in steps_in(memory.kernel.body) if isinstance(step, ProductStep) for name in step.reads
+    }
     # Short of registers, ptxas would run the products one by one, which is far worse than a producer's spill.
     needed = sum(held.get(name, 0) for name in multiplied) + OTHER_REGISTERS
     if copying and needed <= COPYING_REGISTERS[consumers].consumer:
