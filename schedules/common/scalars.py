@@ -7,16 +7,14 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
+from tvm_tile.tile.snapshots import new_scalar
 
 from . import operands as op
 
 
 def variable(name: str) -> Expr:
     """An int32 that starts at 0, and that `assign` may change."""
-    cell = ir.builder.alloc_buffer((1,), "int32", scope="local", layout=None)
-    ir.IRBuilder.name(name, cell)
-    assign(cell[0], 0)
-    return cell[0]
+    return new_scalar(name, ir.i32(0))
 
 
 def assign(scalar: Expr, value: Expr) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from tvm_tile import ir, ops
 from tvm_tile import tile as tt
+from tvm_tile.engines.addressing import may_be_aligned
 from tvm_tile.ir import Expr
 from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.schedules import tuned
@@ -15,7 +16,7 @@ from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
 from .epilogue import Epilogue, check_epilogue, epilogue_of, epilogue_rules, traced_epilogue
 from .kernel import Left, Matrices, Product, whole_tiles
-from .repack import choose_repack, is_known_unaligned, needs_depth_last, repacked
+from .repack import choose_repack, needs_depth_last, repacked
 from .split_k import split_k, stream_k
 
 
@@ -82,7 +83,7 @@ def _describe(args: Arguments, target: Any) -> None:
         plan = given_plan(MatmulPlan, args) or tuned.choose(
             plan_matmul, target, dtype, args.engine, *sizes, args.precision, epilogue.is_fused
         )
-        unaligned = is_known_unaligned(a.buffer), is_known_unaligned(b.buffer)
+        unaligned = not may_be_aligned(a.buffer), not may_be_aligned(b.buffer)
         return plan, args.repack or choose_repack(plan, dtype, sizes, unaligned, (a.transposed, b.transposed))
 
     def describe(choice: tuple[MatmulPlan, tuple[bool, bool]]) -> None:

@@ -6,10 +6,8 @@ from math import prod
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.engines import ENGINES
-from tvm_tile.ir import Buffer
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.matmul_plan import MatmulPlan
-from tvm_tile.tile.reduce_range import strides_of
 
 from .kernel import Matrices
 
@@ -19,14 +17,6 @@ LEAST_DEPTH, LEAST_PRODUCTS = 128, 2**27
 """Below these, slow loads cost less than another launch."""
 _CACHE_LINE = 128
 """A tile's row that starts inside one takes two from L2."""
-
-
-def is_known_unaligned(buffer: Buffer) -> bool:
-    """Whether a buffer's rows are not whole, aligned 16-byte vectors, whatever its sizes turn out to be."""
-    *outer, last = strides_of(buffer)
-    count = 16 // ir.itemsize(ir.dtype_of(buffer))
-    remainders = [ir.i64(size) % count for size in (buffer.shape[-1], buffer.elem_offset, *outer)]
-    return any(ir.constant(each) for each in (last - 1, *remainders))
 
 
 def needs_depth_last(engine: str, dtype: str) -> bool:

@@ -12,11 +12,12 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
+from tvm_tile.engines.addressing import may_be_aligned
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.plans import MOST, by_length
 from tvm_tile.schedules.common.scalars import quotient, unravel
-from tvm_tile.schedules.reduce.op import may_be_aligned, reduce_axis
+from tvm_tile.schedules.reduce.op import reduce_axis
 from tvm_tile.schedules.reduce.plan import ReducePlan
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 

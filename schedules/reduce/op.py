@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
+from tvm_tile.engines.addressing import may_be_aligned
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, OpDef, call
 from tvm_tile.schedules import tuned
@@ -27,12 +28,6 @@ from .reductions import DTYPES, REDUCTIONS, Reduction, State, named, result_dtyp
 Epilogue = Callable[[Expr, Index], Expr]
 _LENGTHS = (2048, 2**24)
 """The lengths to plan for when the real one is unknown."""
-
-
-def may_be_aligned(x: Buffer) -> bool:
-    """False if x's sizes are known to rule out 16-byte vectors."""
-    count = 16 // ir.itemsize(ir.dtype_of(x))
-    return size_or(x.shape[-1], 0) % count == 0 and size_or(strides_of(x)[-1], 1) == 1
 
 
 def reduce_axis(

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 from tvm_tile import ir
+from tvm_tile.engines.addressing import may_be_aligned
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments
 from tvm_tile.schedules import tuned
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.plans import by_length
 from tvm_tile.schedules.reduce.kernel import take
-from tvm_tile.schedules.reduce.op import axes_of, check_lengths, may_be_aligned
+from tvm_tile.schedules.reduce.op import axes_of, check_lengths
 from tvm_tile.schedules.reduce.plan import SEGMENT, RowPlan, checked_plan
 
 _LENGTHS = {False: (1024, 8192, 2**31), True: (128, 2**31)}

@@ -19,6 +19,24 @@ INTERLEAVED = (2, 4, 8, 16)
 """How many steps along a second axis TMA can take for each along the first. They divide a warp's rows."""
 
 
+def _vector_conditions(array: Buffer, *more: Expr) -> list[Expr]:
+    """What an array's sizes must meet for its last axis to be whole 16-byte vectors, if its start is one."""
+    shape, strides = [ir.i64(extent) for extent in array.shape], strides_of(array)
+    count = ALIGNMENT // ir.itemsize(ir.dtype_of(array))
+    conditions = [strides[-1] == 1, shape[-1] % count == 0, *more]
+    for extent, stride in zip(shape[:-1], strides, strict=False):
+        is_whole = tirx.all(stride % count == 0, stride >= 0, stride < ir.i64(count << 31))
+        conditions.append(tirx.any(extent == 1, is_whole))
+    return conditions
+
+
+def may_be_aligned(array: Buffer) -> bool:
+    """False if what is known at build time rules out 16-byte vectors."""
+    offset = ir.i64(array.elem_offset) * ir.itemsize(ir.dtype_of(array))
+    conditions = _vector_conditions(array, offset % ALIGNMENT == 0)
+    return all(ir.constant(ir.cast("bool", each)) != 0 for each in conditions)
+
+
 class Arrays:
     """The arrays of one variant of a kernel. `may_assume` says which of them it may take to be aligned."""
 
@@ -38,15 +56,7 @@ class Arrays:
 
     def is_aligned(self, array: Buffer, *more: Expr) -> bool:
         """Whether the array's last axis is made of whole, aligned 16-byte vectors, and `more` holds."""
-        shape, strides = [ir.i64(extent) for extent in array.shape], strides_of(array)
-        count = ALIGNMENT // ir.itemsize(ir.dtype_of(array))
-        conditions = [strides[-1] == 1, shape[-1] % count == 0, *more]
-        for extent, stride in zip(shape[:-1], strides, strict=False):
-            conditions.append(
-                tirx.any(
-                    extent == 1, tirx.all(stride % count == 0, stride >= 0, stride < ir.i64(count << 31))
-                )
-            )
+        conditions = _vector_conditions(array, *more)
         if array not in self.fresh:
             conditions.append(
                 tirx.reinterpret("uint64", self.pointer(array)) % ir.cast("uint64", ALIGNMENT) == 0

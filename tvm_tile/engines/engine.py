@@ -104,7 +104,7 @@ class Engine:
         raise NotImplementedError
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
-        """Place the kernel's tiles, adding any steps that this takes, or raise Unsupported."""
+        """Choose each tile's storage, adding any steps that this takes, or raise Unsupported."""
         raise NotImplementedError
 
     def prepare(self, kernel: Kernel) -> Kernel:
@@ -160,7 +160,8 @@ class CudaEngine(Engine):
         """Warps for tiles that all divide into `rows` by `columns` atoms."""
         whole_rows = any(tile.role in ("BounceTile", "RowWise") for tile in kernel.tiles.values())
         largest = max(prod(tile.shape) for tile in kernel.tiles.values() if tile.role in primitives.MATRICES)
-        wanted = 8 if largest * (2 if whole_rows else 1) > 128 * 128 or not self.tensor_cores else 4
+        most_for_four = 64 * 128 if whole_rows else 128 * 128
+        wanted = 4 if self.tensor_cores and largest <= most_for_four else 8
         across = 2 if not whole_rows and columns % 2 == 0 else 1
         return next(n for n in (8, 4, 2, 1) if rows % n == 0 and n * across <= wanted), across
 

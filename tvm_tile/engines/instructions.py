@@ -1,7 +1,7 @@
 """What intrinsics are written with.
 
-An intrinsic names elements by their place in a tile. These ops stand for what is known only once the
-tile has been placed in registers or shared memory, and lowering replaces them.
+An intrinsic names elements by their position in a tile. These ops stand for what is known only once the
+tile has its registers or shared memory, and lowering replaces them.
 """
 
 from typing import Any
@@ -32,8 +32,8 @@ ACCUMULATE = (
     .returns("bool")
     .op()
 )
-SCRATCH = (
-    OpDef("tt.scratch", "A pointer to shared memory that belongs to the calling warp.")
+WARP_WORKSPACE = (
+    OpDef("tt.warp_workspace", "A pointer to shared memory that belongs to the calling warp.")
     .option("bytes", int)
     .returns("handle")
     .op()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
 from tvm_tile.ir import Code, Expr
@@ -22,6 +22,13 @@ class Digit:
     def of_thread(self) -> Expr:
         """The digit's value for the running thread."""
         return thread() // self.stride % self.extent
+
+
+class _Weighted(NamedTuple):
+    axis: int
+    weight: int
+    """What a step in the digit adds to the coordinate."""
+    digit: Digit
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Layout:
     def _repr_html_(self) -> str:
         rows, columns = (range(min(extent, 16)) for extent in (*self.shape, 1)[:2])
         cells = [[i, *("{}:{}".format(*self.holder(i, j)) for j in columns)] for i in rows]
-        corner = ", for the first 16 rows and columns" * (max(self.shape) > 16)
+        corner = ", for the first 16 rows and columns" if max(self.shape) > 16 else ""
         return display.table(f"{self}. Cells are thread:register{corner}.", ["", *columns], cells)
 
     def repeat(self, axis: int, extent: int) -> "Layout":
@@ -98,16 +105,15 @@ class Layout:
             inner.append(tuple(low))
         return Layout(tuple(outer)), Layout(tuple(inner))
 
-    def _digits(self) -> list[tuple[int, int, Digit]]:
-        """Each digit with its axis and its weight."""
+    def _digits(self) -> list[_Weighted]:
         return [
-            (axis, prod(lower.extent for lower in digits[n + 1 :]), digit)
+            _Weighted(axis, prod(lower.extent for lower in digits[n + 1 :]), digit)
             for axis, digits in enumerate(self.axes)
             for n, digit in enumerate(digits)
         ]
 
     def _sum(self, position: Sequence[Any], in_threads: bool) -> Any:
-        chosen = (each for each in self._digits() if each[2].in_threads == in_threads)
+        chosen = (each for each in self._digits() if each.digit.in_threads == in_threads)
         return sum(position[axis] // weight % digit.extent * digit.stride for axis, weight, digit in chosen)
 
     def holder(self, *position: int) -> tuple[int, int]:
@@ -138,10 +144,10 @@ class Layout:
                 position[axis] += digit.of_thread() * weight
         return position
 
-    def _held(self) -> list[tuple[int, int, Digit]]:
+    def _held(self) -> list[_Weighted]:
         """The digits that count registers, the fastest first."""
-        held = (each for each in self._digits() if not each[2].in_threads)
-        return sorted(held, key=lambda each: each[2].stride)
+        held = (each for each in self._digits() if not each.digit.in_threads)
+        return sorted(held, key=lambda each: each.digit.stride)
 
     def positions(self) -> list[tuple[Expr, ...]]:
         """Where each of the running thread's elements lies, in the order of their registers."""
@@ -165,7 +171,12 @@ class Layout:
     def each_run(self, axis: int, length: int, body: Callable[..., Code]) -> Code:
         """`body(i, j)` for the first of every `length` elements along an axis."""
         outer, _ = self.cut([length if n == axis else 1 for n in range(len(self.axes))])
-        return outer.each(lambda *at: body(*moved(at, axis, at[axis] * (length - 1))))
+
+        def first_of_run(*position: Expr) -> Code:
+            # Along the axis, `outer` counts runs and not elements.
+            return body(*moved(position, axis, position[axis] * (length - 1)))
+
+        return outer.each(first_of_run)
 
 
 def moved(position: Sequence[Expr], axis: int, distance: Expr) -> list[Expr]:

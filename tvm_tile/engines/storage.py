@@ -1,4 +1,4 @@
-"""The places where a tile can live."""
+"""Where a tile can live."""
 
 from dataclasses import dataclass
 from math import gcd

@@ -26,8 +26,8 @@ def range_tests(element: Expr, proves: Callable[[Expr], bool]) -> list[Expr]:
     tests = []
     for index, extent in zip(element.indices, element.source.shape, strict=True):
         size = ir.i32(extent) if ir.dtype_of(index) == "int32" else ir.i64(extent)
-        place = ir.cast(ir.dtype_of(size), index)
-        if not (proves(place >= 0) and proves(place < size)):
+        position = ir.cast(ir.dtype_of(size), index)
+        if not (proves(position >= 0) and proves(position < size)):
             tests.append(is_within(index, extent))
     return tests
 

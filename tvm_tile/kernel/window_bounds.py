@@ -90,10 +90,10 @@ class _Guard:
     def step(self, step: Expr) -> Expr:
         args, is_store = list(primitives.at(step, *self.position).args), ir.is_call(step, STORE)
         is_map = is_store or any(ir.is_call(step, op) for op in (LOAD, *DECLARE.values()))
-        places = [at >= 0 for at in self.position]
+        bounds = [at >= 0 for at in self.position]
         if is_map:
-            places += [at < size for at, size in zip(self.position, shape_of(args[0]), strict=False)]
-        with self.analyzer.constraint_scope(ir.all_of(places)):
+            bounds += [at < size for at, size in zip(self.position, shape_of(args[0]), strict=False)]
+        with self.analyzer.constraint_scope(ir.all_of(bounds)):
             if is_map:
                 args[-1] = self.overflow.exact(args[-1])
             if is_store:
@@ -131,9 +131,10 @@ class _Guard:
             with self.assuming(tirx.Not(test)):
                 otherwise = self.value(otherwise)
             return graph.rebuild(node, [self.value(test), then, otherwise])
-        self.conditions += graph.is_choice(node)
+        tests = 1 if graph.is_choice(node) else 0
+        self.conditions += tests
         node = graph.rebuild(node, [self.value(each) for each in parts])
-        self.conditions -= graph.is_choice(node)
+        self.conditions -= tests
         if not isinstance(node, ir.Load):
             return node
         if not self.conditions:
@@ -143,11 +144,12 @@ class _Guard:
     def window(self, window: Expr, is_target: bool) -> Expr:
         element, inside, fill = self.overflow.window(window).args
         inside, fill = self.value(inside), self.value(fill)
-        places, counts = list(inside.args)[::2], list(inside.args)[1::2]
+        row, rows, column, columns = inside.args
+        limits = (row, rows), (column, columns)
         indices = [self.value(index) for index in element.indices]
         tests = []
         for index, extent in zip(indices, map(ir.i32, element.source.shape), strict=True):
-            ends = [index - at + end for at, end in zip(places, counts, strict=True) if _moves(index, at)]
+            ends = [index - at + end for at, end in limits if _moves(index, at)]
             is_below = any(self.proves(end <= extent) for end in (*ends, index + 1))
             if not (is_below and self.proves(index >= 0)):
                 tests.append(read_bounds.is_within(index, extent))
@@ -157,9 +159,9 @@ class _Guard:
         if self.on_host and not is_target:
             # The CPU reads a plain window in place, looking at its limits alone.
             return tirx.if_then_else(ir.all_of(tests), call(STRIDED, element, inside, fill), fill)
-        place = tirx.Select(ir.all_of(tests), places[0], counts[0])
-        return call(STRIDED, element, call(INSIDE, place, *list(inside.args)[1:]), fill)
+        row = tirx.Select(ir.all_of(tests), row, rows)
+        return call(STRIDED, element, call(INSIDE, row, rows, column, columns), fill)
 
 
-def _moves(value: Expr, place: Expr) -> bool:
-    return isinstance(place, ir.Var) and ir.mentions(value, place)
+def _moves(value: Expr, position: Expr) -> bool:
+    return isinstance(position, ir.Var) and ir.mentions(value, position)

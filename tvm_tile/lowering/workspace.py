@@ -20,6 +20,7 @@ KEPT_BYTES = 64 * 2**20
 """By default the driver's pool gives all of its memory back at each synchronisation, which is slow."""
 
 _CUDA, _RELEASE_THRESHOLD = 2, 4  # In DLDeviceType, and in CUmemPool_attribute.
+_NULL = ir.cast("uint64", 0)
 # TensorIR cannot call through a pointer.
 _CALL_POINTER = """
 define linkonce_odr i32 @tt_call_pointer(ptr %function, i64 %a, i64 %b, i64 %c) {
@@ -52,7 +53,7 @@ def _calls(node: Any, name: str) -> list[Expr]:
 def _allocate(declaration: Stmt) -> Stmt:
     for call in _calls(declaration.data, "tirx.TVMBackendAllocWorkspace"):
         device, size = call.args[1], call.args[2]
-        set_address, address = _cell("address")
+        set_address, address = ir.variable("address", _NULL)
         least = tirx.max(size, ir.cast("uint64", 1))  # TVM takes a null pointer for a failure.
         status = _driver("cuMemAllocAsync", tirx.address_of(address), least, _stream(device))
         return ir.seq(
@@ -88,19 +89,15 @@ def _word(value: Expr) -> Expr:
     return tirx.reinterpret("uint64", value) if is_pointer else ir.cast("uint64", value)
 
 
-def _cell(name: str, dtype: str = "uint64") -> tuple[Code, Expr]:
-    """A zero for the driver to overwrite."""
-    return ir.variable(name, ir.cast(dtype, 0))
-
-
 def _stream(device: Expr) -> Expr:
     return tirx.call_extern("handle", "TVMFFIEnvGetStream", _CUDA, device)
 
 
 def _keep_memory(device: Expr) -> Code:
     """Raise the pool's release threshold to KEPT_BYTES, unless a graph is being captured."""
-    (set_pool, pool), (set_kept, kept) = _cell("pool"), _cell("kept")
-    set_capturing, capturing = _cell("capturing", "int32")
+    set_pool, pool = ir.variable("pool", _NULL)
+    set_kept, kept = ir.variable("kept", _NULL)
+    set_capturing, capturing = ir.variable("capturing", 0)
     threshold = pool, _RELEASE_THRESHOLD, tirx.address_of(kept)
     raise_it = ir.assign(kept, KEPT_BYTES), _driver("cuMemPoolSetAttribute", *threshold)
     look = [

@@ -63,4 +63,5 @@ def product_step(c: Buffer, a: Buffer, b: Buffer, transpose_a: bool, transpose_b
 def product_block(c: Buffer, a: Buffer, b: Buffer, transpose_a: bool, transpose_b: bool) -> Stmt:
     """`c += a @ b`."""
     step = partial(product_step, c, a, b, transpose_a, transpose_b)
-    return block("product", (*shape_of(c), shape_of(a)[not transpose_a]), step, reduce_last=True)
+    depth = shape_of(a)[0 if transpose_a else 1]
+    return block("product", (*shape_of(c), depth), step, reduce_last=True)

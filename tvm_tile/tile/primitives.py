@@ -119,8 +119,8 @@ def _check_value(tile: Buffer, value: Expr) -> None:
         if other != shape[: len(other)]:
             raise ValueError(f"a {role} of shape {other} does not match the {role_of(tile)}'s shape {shape}")
         if not all(map(ir.is_call, element.indices, (ROW, COLUMN))):
-            place = "[i, j]" if role in MATRICES else "[i]"
-            raise ValueError(f"a {role} can be read only at {place}, the element being computed")
+            position = "[i, j]" if role in MATRICES else "[i]"
+            raise ValueError(f"a {role} can be read only at {position}, the element being computed")
 
 
 def _check_load(roles: tuple[str, ...], args: Arguments) -> None:
@@ -195,8 +195,8 @@ def _check_product(args: Arguments) -> None:
     _require("the accumulator", args.c, *MATRICES)
     _require("the left operand", args.a, "Query")
     _require("the right operand", args.b, "Key", "Value")
-    left = shape_of(args.a)[:: -1 if args.transpose_a else 1]
-    right = shape_of(args.b)[:: -1 if args.transpose_b else 1]
+    left = shape_of(args.a)[::-1] if args.transpose_a else shape_of(args.a)
+    right = shape_of(args.b)[::-1] if args.transpose_b else shape_of(args.b)
     if left[1] != right[0] or (left[0], right[1]) != shape_of(args.c):
         raise ValueError(f"the shapes do not match: {shape_of(args.c)} += {left} @ {right}")
     a, b, c = map(ir.dtype_of, (args.a, args.b, args.c))

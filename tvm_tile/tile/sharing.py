@@ -32,8 +32,8 @@ BOUND = (
     .op()
 )
 
-_SMALL = 1000, 30_000, 40
-"""Up to this size, weight and depth, an expression stays a tree, of which the engines can prove most."""
+_MOST_NODES, _MOST_WEIGHT, _MOST_DEPTH = 1000, 30_000, 40
+"""Up to these, an expression stays a tree, of which the engines can prove most."""
 _WORTH_SHARING, _HEAVIEST = 24, 100
 _REPEATING = ir.Call, ir.Load, tirx.Min, tirx.Max, tirx.Cast, *SHIFTS, *DIVISIONS
 """What lowering may write out with several copies of each operand."""
@@ -50,7 +50,8 @@ def _is_large(value: Expr) -> bool:
         sizes, weights, depths = zip(*parts, strict=True) if parts else ((), (), ())
         return 1 + sum(sizes), _weight(node, weights), 1 + max(depths, default=0)
 
-    return any(found > most for found, most in zip(graph.fold(value, measure), _SMALL, strict=True))
+    nodes, weight, depth = graph.fold(value, measure)
+    return nodes > _MOST_NODES or weight > _MOST_WEIGHT or depth > _MOST_DEPTH
 
 
 def share(value: Expr) -> Expr:

@@ -114,27 +114,26 @@ class Strided(ScriptValue):
         counts = list(valid or [None] * len(self.shape))
         if len(counts) != len(self.shape) or (self._is_gather and counts[0] is None):
             raise ValueError("Strided: valid needs an entry for each axis, and gathered rows need a count")
-        # A gather reads its table row by row, as the window is used.
-        self._starts = as_now(starts, with_arrays=False) if self._is_gather else []
-        if in_kernel() and not is_tracing():
-            self._starts = [snapshots.watching(each) for each in self._starts]
-        self.fill, *rest = as_now([fill, *counts, *([] if self._is_gather else starts)])
-        counts = rest[: len(counts)]
-        self._starts = self._starts or rest[len(counts) :]
+        if self._is_gather:  # It reads its table row by row, as the window is used.
+            self._starts = as_now(starts, with_arrays=False)
+            if in_kernel() and not is_tracing():
+                self._starts = [snapshots.watching(each) for each in self._starts]
+            self.fill, *counts = as_now([fill, *counts])
+        else:
+            self.fill, *rest = as_now([fill, *counts, *starts])
+            counts, self._starts = rest[: len(counts)], rest[len(counts) :]
         self.origin = self._start_of(ir.i32(0))
-        self.valid = []
-        for n, (axis, count) in enumerate(zip(self.axes, counts, strict=True)):
-            left = ir.i32(buffer.shape[axis]) - self.origin[axis]
-            if ir.mentions(self._starts[axis], row):
-                left = ir.i32(self.shape[n])  # Each row has an end of its own.
-            gathered = self._is_gather and n == 0
-            self.valid.append(
-                coordinate(count)
-                if gathered
-                else left
-                if count is None
-                else tirx.min(left, coordinate(count))
-            )
+        self.valid = [self._valid(n, count) for n, count in enumerate(counts)]
+
+    def _valid(self, n: int, count: Expr | None) -> Expr:
+        """How much of the window's `n`th axis lies inside both the buffer and `count`."""
+        if self._is_gather and n == 0:
+            return coordinate(count)
+        axis = self.axes[n]
+        left = ir.i32(self.buffer.shape[axis]) - self.origin[axis]
+        if ir.mentions(self._starts[axis], self._row):
+            left = ir.i32(self.shape[n])  # Each row has an end of its own.
+        return left if count is None else tirx.min(left, coordinate(count))
 
     def _coordinates(self, origin: Sequence[Expr]) -> list[Expr]:
         if len(origin) != len(self.buffer.shape):

@@ -226,7 +226,7 @@ class Value(_Operand):
 
 
 class Staged(AnyTile):
-    """A read-only matrix that a pipeline loads ahead, as it does operands. Functions read it at any place.
+    """A read-only matrix that a pipeline loads ahead, as it does operands. Functions read it at any position.
 
     It holds what an operand is computed from, such as packed weights.
     """

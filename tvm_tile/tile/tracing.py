@@ -1,4 +1,4 @@
-"""Call a user's function on symbolic values. Tile sources, origins, hooks and reductions all come here."""
+"""Call a user's function on symbolic values. Tile sources, origins, epilogues and merges all come here."""
 
 import inspect
 import operator
@@ -78,7 +78,7 @@ def _advice(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
     try:
         inspect.signature(function).bind(*args)
     except TypeError:
-        return f"It must take {len(args)} positional argument{'s' * (len(args) != 1)}."
+        return f"It must take {len(args)} positional {'argument' if len(args) == 1 else 'arguments'}."
     except ValueError:  # A built-in function has no signature.
         pass
     return f"It is called once, on TIR expressions. {_ADVICE}"
@@ -184,7 +184,9 @@ def _guard(kind: type, method: str, objection: Callable[..., str | None]) -> Non
     stock = getattr(kind, method, lambda _: True)
 
     def guarded(*args: Any) -> Any:
-        if _is_users(sys._getframe(1)) and (is_tracing() or in_kernel()) and (message := objection(*args)):
+        applies = _is_users(sys._getframe(1)) and (is_tracing() or in_kernel())
+        message = objection(*args) if applies else None
+        if message:
             raise refuse(message if is_tracing() else f"{message}. {_ADVICE}")
         return stock(*args)
 
@@ -200,6 +202,7 @@ def _compare_signs(method: str) -> None:
         is_asked = is_tracing() and _is_users(sys._getframe(1))
         if not (is_asked and tvm.ir.is_prim_expr(a) and tvm.ir.is_prim_expr(b)):
             return result
+        # Each side in turn as the signed one, with the numbers that show what a negative one gives.
         for signed, other, negative in (a, b, (-1, 0)), (b, a, (0, -1)):
             if ir.dtype_of(signed).startswith("int") and ir.dtype_of(other).startswith("uint"):
                 is_true = getattr(operator, method)(*negative)

@@ -213,7 +213,7 @@ class Memory:
             if call.op.same_as(ops.FRAGMENT):
                 piece = [index // 16 for index in call.args[0].indices]
                 return storage_of(call.args[0].source).layout.register(*piece)
-            if call.op.same_as(ops.SCRATCH):
+            if call.op.same_as(ops.WARP_WORKSPACE):
                 return tirx.address_of(self.shared("uint8")[self.per_warp(arguments(call).bytes)])
             return call
 

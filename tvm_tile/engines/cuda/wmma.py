@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines import layout
 from tvm_tile.engines.engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
-from tvm_tile.engines.instructions import FRAGMENT, SCRATCH, move, sync_warp, thread, view
+from tvm_tile.engines.instructions import FRAGMENT, WARP_WORKSPACE, move, sync_warp, thread, view
 from tvm_tile.engines.intrinsics import copy_intrinsic, intrinsic, tensorize_pieces
 from tvm_tile.engines.layout import Layout
 from tvm_tile.engines.storage import Fragments, Shared, Storage
@@ -144,7 +144,7 @@ def _through_slice(dtype: str, write: Callable[[Buffer], Code], read: Callable[[
     """Pass a 16x16 piece through shared memory. The slice belongs to one warp, so no other need wait."""
     slice_ = ir.buffer("slice", (16 * SLICE_PITCH,), dtype, "shared.dyn")
     return (
-        view(slice_, call(SCRATCH, 64 * SLICE_PITCH)),
+        view(slice_, call(WARP_WORKSPACE, 64 * SLICE_PITCH)),
         write(slice_),
         sync_warp(),
         read(slice_),
