@@ -65,9 +65,17 @@ def layout(layout: Layout) -> Figure:
         raise TypeError(f"layout must be a Layout, not {type(layout).__name__}")
     rows, columns = layout.shape if len(layout.shape) == 2 else (*layout.shape, 1)
     held = np.array([layout.holder(*at) for at in np.ndindex(layout.shape)]).reshape(rows, columns, 2)
-    figure, panels = _panels(1, 2, min(1.6 + 0.54 * columns, 20), min(0.9 + 0.23 * rows, 10))
-    for n, title in enumerate(["Thread", "Register"]):
-        _cells(panels[n], _pastel(held[..., 0]), held[..., n], title, ("row", "column"))
+    figure, panels = _panels(1, 2, np.clip(1.6 + 0.54 * columns, 8, 20), min(1.3 + 0.23 * rows, 10))
+    threads, registers = held[..., 0], held[..., 1]
+    colours = _pastel(threads)
+    colours[threads == 0] = to_rgb("white")
+    _cells(panels[0], colours, threads, "The thread that holds each element", ("row", "column"))
+    _cells(panels[1], colours, registers, "Its register in that thread", ("row", "column"))
+    key = [
+        Patch(fc="white", ec="grey", label="thread 0's elements"),
+        Patch(color=_pastel(1), label="each other thread has one colour, and colours repeat"),
+    ]
+    figure.legend(handles=key, loc="outside lower center", ncols=2)
     return figure
 
 
