@@ -8,7 +8,13 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    MapStep,
+    ReduceStep,
+    StoreStep,
+    emitter_for,
+)
+from tvm_tile.kernel.tree import Step
 
 from .horizontal import RowReduction
 from .interior import units_in
@@ -38,24 +44,17 @@ def each_vector(count: Expr, lanes: int, body: Callable[[Expr], Code], unroll: b
     return loop(vectors, lambda n: [tirx.Bind(start, n * lanes), body(start)], "vector")
 
 
-def target_of(store: Work) -> Expr:
-    """The element that a store writes."""
-    return store.stmt.then_case.buffer[tuple(store.stmt.then_case.indices)]
+def write_out(lanes: Vectorizer, store: StoreStep, position: Sequence[Expr], stored: Expr) -> None:
+    target = store.at(store.element, *position)
+    lanes.where(store.at(store.inside, *position), lambda inner: accesses.store(inner, target, stored))
 
 
-def write_out(lanes: Vectorizer, store: Work, position: Sequence[Expr], stored: Expr) -> None:
-    target = store.at(target_of(store), *position)
-    lanes.where(
-        store.at(store.stmt.condition, *position), lambda inner: accesses.store(inner, target, stored)
-    )
-
-
-def value_to_store(lanes: Vectorizer, store: Work, position: Sequence[Expr]) -> Expr:
+def value_to_store(lanes: Vectorizer, store: StoreStep, position: Sequence[Expr]) -> Expr:
     """A store's value, in its stored form. It may read arrays that end where its window does."""
-    value, inside = store.at(store.stmt.then_case.value, *position), store.at(store.stmt.condition, *position)
+    value, inside = store.at(store.value, *position), store.at(store.inside, *position)
     if not can_fault(value):
         return lanes.stored(value)
-    cell = lanes.cell(ir.dtype_of(lanes.memory.array(target_of(store).source)), lanes.count)
+    cell = lanes.cell(ir.dtype_of(lanes.memory.array(store.array)), lanes.count)
     lanes.where(inside, lambda inner: ir.assign(cell, inner.stored(value)))
     return cell
 
@@ -64,18 +63,18 @@ class FusedLoop:
     """Steps that handle the same elements, in one nest of loops. Tiles `in_registers` never reach memory."""
 
     def __init__(
-        self, memory: Memory, works: Sequence[Work], in_registers: set[str], loop: Expr | None
+        self, memory: Memory, steps: Sequence[Step], in_registers: set[str], loop: Expr | None
     ) -> None:
         """`loop` is the variable of the innermost loop around the steps."""
-        self.memory, self.works, self.in_registers, self.loop = memory, works, in_registers, loop
-        self.shape = works[0].shape
+        self.memory, self.steps, self.in_registers, self.loop = memory, steps, in_registers, loop
+        self.shape = steps[0].shape
         self.axis = memory.arrangement.axis % len(self.shape)
         self.lanes = memory.arrangement.lanes_in(self.shape[self.axis])
         self.height = memory.arrangement.lanes_in(self.shape[0])
         self.reductions = {
-            id(work): RowReduction(memory, work, self.height, self.lanes)
-            for work in works
-            if work.kind == "reduce"
+            step: RowReduction(memory, step, self.height, self.lanes)
+            for step in steps
+            if isinstance(step, ReduceStep)
         }
 
     def code(self, counts: Sequence[Expr]) -> Code:
@@ -110,14 +109,14 @@ class FusedLoop:
         lanes = Vectorizer(self.memory, start, self.lanes)
         if len(position) == 2:
             lanes.ahead = self._ahead(start, position[1 - self.axis])
-        for work in self.works:
+        emitters: dict[type[Step], Callable[..., None]] = {
+            MapStep: self._map,
+            StoreStep: self._store,
+            ReduceStep: self._reduce,
+        }
+        for step in self.steps:
             lanes.known = {}
-            if work.kind == "reduce":
-                self.reductions[id(work)].take(lanes, position)
-            elif work.kind == "store":
-                write_out(lanes, work, position, value_to_store(lanes, work, position))
-            else:
-                self._map(lanes, work, position)
+            emitter_for(emitters, step)(lanes, step, position)
         return lanes.code
 
     def _ahead(self, start: Expr, line: Expr) -> tuple[Expr, int]:
@@ -127,9 +126,15 @@ class FusedLoop:
             return self.loop, ceil(AHEAD / prod(self.shape))
         return (line, ceil(AHEAD / self.shape[self.axis])) if lines > 1 else (start, AHEAD)
 
-    def _map(self, lanes: Vectorizer, work: Work, position: Sequence[Expr]) -> None:
-        (name,) = work.writes
-        value = lanes.held[name] = lanes.let(lanes.value(work.at(work.stmt.value, *position)))
+    def _store(self, lanes: Vectorizer, step: StoreStep, position: Sequence[Expr]) -> None:
+        write_out(lanes, step, position, value_to_store(lanes, step, position))
+
+    def _reduce(self, lanes: Vectorizer, step: ReduceStep, position: Sequence[Expr]) -> None:
+        self.reductions[step].take(lanes, position)
+
+    def _map(self, lanes: Vectorizer, step: MapStep, position: Sequence[Expr]) -> None:
+        (name,) = step.writes
+        value = lanes.held[name] = lanes.let(lanes.value(step.at(step.value, *position)))
         if name not in self.in_registers:
             cells = convert(self.memory.arrangement.tiles[name].dtype, broadcast(value, self.lanes))
             lanes.code.append(self.memory.write(name, position, cells))

@@ -6,7 +6,9 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    ReduceStep,
+)
 
 from .llvm import rolled
 from .memory import Memory
@@ -23,13 +25,11 @@ class RowReduction:
     once, so that every merge fills its vectors.
     """
 
-    def __init__(self, memory: Memory, work: Work, height: int, width: int) -> None:
-        self.memory, self.work, self.height, self.width = memory, work, height, width
-        results = self.results = [store.buffer for store in ir.collect(work.stmt, tirx.BufferStore)]
-        self.names = [each.name for each in results]
-        self.dtypes = [held_dtype(ir.dtype_of(each)) for each in results]
-        binds = ir.collect(work.stmt, tirx.Bind)
-        self.elements, self.merges = binds[: len(results)], binds[len(results) :]
+    def __init__(self, memory: Memory, step: ReduceStep, height: int, width: int) -> None:
+        self.memory, self.step, self.height, self.width = memory, step, height, width
+        self.results = [part.result for part in step.parts]
+        self.names = [each.name for each in self.results]
+        self.dtypes = [held_dtype(ir.dtype_of(each)) for each in self.results]
         cell_types = [memory.arrangement.tiles[name].dtype for name in self.names]
         self.row = [ir.buffer("row", (width,), dtype)[ramp(0, width)] for dtype in cell_types]
         self.band = [ir.buffer("band", (2 * height * width,), dtype) for dtype in cell_types]
@@ -38,16 +38,16 @@ class RowReduction:
         a, b = ([out.let(convert(*pair)) for pair in zip(self.dtypes, x, strict=True)] for x in (a, b))
         inner = Vectorizer(self.memory, count=lanes_of(a[0]))
         inner.code, inner.held = out.code, dict(zip(self.names, a, strict=True))
-        inner.known = {bind.var: x for bind, x in zip(self.elements, b, strict=True)}
+        inner.known = {part.element: x for part, x in zip(self.step.parts, b, strict=True)}
         inner.sources = [*inner.known, *self.results] if inner.count > 1 else []
-        return [out.let(inner.vector(bind.value)) for bind in self.merges]
+        return [out.let(inner.vector(part.merged)) for part in self.step.parts]
 
     def _cells(self, first: Expr, count: int) -> list[Expr]:
         return [self.memory.cells(name, [first], count) for name in self.names]
 
     def take(self, out: Vectorizer, position: Sequence[Expr]) -> None:
         """Merge one vector of elements."""
-        elements = [out.let(out.vector(self.work.at(bind.value, *position))) for bind in self.elements]
+        elements = [out.let(out.vector(part.tile[tuple(position)])) for part in self.step.parts]
         if self.memory.arrangement.axis == 0:
             results = self._cells(position[0], self.width)
             out.code.append(_assign(results, self._merge(out, results, elements)))
@@ -72,10 +72,10 @@ class RowReduction:
         out, start, count = Vectorizer(self.memory), 0, self.height * self.width
 
         def halve(source: Expr, target: Expr, lanes: int) -> Code:
-            step = Vectorizer(self.memory)
-            both = [step.let(each) for each in self._states(source, 2 * lanes)]
+            inner = Vectorizer(self.memory)
+            both = [inner.let(each) for each in self._states(source, 2 * lanes)]
             even, odd = ([tirx.Shuffle([x], [*range(n, 2 * lanes, 2)]) for x in both] for n in range(2))
-            return step.code, _assign(self._states(target, lanes), self._merge(step, even, odd))
+            return inner.code, _assign(self._states(target, lanes), self._merge(inner, even, odd))
 
         out.code.append(rolled(self.height - rows, lambda n: self.end_row(rows + n), "spare"))
         if self.height > 1 and self.width > 1:

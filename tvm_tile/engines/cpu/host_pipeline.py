@@ -1,8 +1,10 @@
 """The CPU pipeline: threads take blocks in turn, and each step is a nest of vector loops."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 from tvm import tirx
 
@@ -12,8 +14,17 @@ from tvm_tile.engines.assertions import raising
 from tvm_tile.engines.control_flow import at_block, block_count, control
 from tvm_tile.engines.engine import Arranged, Variant
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, works
-from tvm_tile.kernel.tree import Assign, Branch, Loop, Node
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    MapStep,
+    ProductStep,
+    StoreStep,
+    TensorizedStep,
+    emitter_for,
+    steps_in,
+    touched,
+)
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step
 
 from . import packing
 from .fused_loops import FusedLoop
@@ -24,7 +35,7 @@ from .memory import Memory
 from .parallel import each_block
 from .products import emit_product
 from .scalar_steps import element_by_element, unvectorize
-from .tile_layout import CpuArrangement
+from .tile_layout import CpuArrangement, limits_of
 from .vector.vectorizer import Vectorizer
 
 
@@ -35,35 +46,41 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     kernel = replace(kernel, body=unvectorize(memory, kernel, kernel.body))
     live = LiveExtents(replace(arranged, kernel=kernel), memory)
     start = live.at_start()
-    body = ir.seq(start, _Block(memory, live, works(kernel.body)).code(kernel.body, runs_once=True))
+    body = ir.seq(start, _Block(memory, live, steps_in(kernel.body)).code(kernel.body, runs_once=True))
     return Variant(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
 
 
-def _without(steps: Sequence[Work], others: Sequence[Work]) -> list[Work]:
-    return [each for each in steps if not any(each is other for other in others)]
-
-
 class _Block:
-    def __init__(self, memory: Memory, live: LiveExtents, every_work: list[Work]) -> None:
-        self.memory, self.live, self.every_work = memory, live, every_work
+    def __init__(self, memory: Memory, live: LiveExtents, every_step: list[Step]) -> None:
+        self.memory, self.live, self.every_step = memory, live, every_step
+        self.emitters: dict[type[Step], Callable[[Any], Code]] = {
+            CopyStep: partial(packing.pack, memory, live),
+            MapStep: partial(packing.pack, memory, live),
+            StoreStep: partial(packing.store_transposed, memory, live),
+            ProductStep: partial(emit_product, memory, live, steps=every_step),
+            TensorizedStep: lambda step: element_by_element(memory, step.code),
+        }
+        """For steps with loops of their own. `FusedLoop` has the emitters of those that share theirs."""
 
     def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""
         code: list[Code] = []
-        waiting = list(self.every_work)
-        for is_work, neighbours in groupby(nodes, lambda node: isinstance(node, Work)):
-            steps = list(neighbours)
-            if not is_work:
-                code += [self._control(node, loop) for node in steps]
-                waiting = _without(waiting, works(steps))
+        waiting = set(self.every_step)
+        for is_step, found in groupby(nodes, lambda node: isinstance(node, Step)):
+            neighbours = list(found)
+            if not is_step:
+                code += [self._control(node, loop) for node in neighbours]
+                waiting -= set(steps_in(neighbours))
                 continue
-            code.append(self.live.before(steps))
-            for group in fuse(works(steps), self._loop_of):
-                waiting = _without(waiting, group)
+            code.append(self.live.before(neighbours))
+            for group in fuse(steps_in(neighbours), self._loop_of):
+                waiting -= set(group)
+                if self._loop_of(group[0]) is None:
+                    code.append(emitter_for(self.emitters, group[0])(group[0]))
+                    continue
                 # In a loop, any other step may come after these.
-                others = waiting if runs_once else _without(self.every_work, group)
-                needed = {name for each in others for name in (*each.reads, *each.writes)}
-                code.append(self._group(group, needed, loop))
+                others = waiting if runs_once else set(self.every_step) - set(group)
+                code.append(self._fused(group, touched(*others), loop))
         return code
 
     def _control(self, node: Node, loop: Expr | None) -> Code:
@@ -80,34 +97,27 @@ class _Block:
                 node = replace(node, condition=lanes.value(node.condition))
         return lanes.code, control(node, lambda body: self.code(body, loop))
 
-    def _loop_of(self, work: Work) -> Hashable | None:
+    def _loop_of(self, step: Step) -> Hashable | None:
         """What steps must agree in to share their loops, or None for a step with loops of another kind."""
-        if not work.shape or work.kind == "copy" or packing.is_transposed(self.memory, work):
+        if not step.shape or isinstance(step, CopyStep) or packing.is_transposed(self.memory, step):
             return None
-        if any(self.memory.arrangement.tiles[name].shares_cells for name in work.writes):
+        if any(self.memory.arrangement.tiles[name].shares_cells for name in step.writes):
             return None
-        counts = [self.live.count(work, axis) for axis in range(len(work.shape))]
-        return work.shape, *(int(count) if isinstance(count, tirx.IntImm) else id(count) for count in counts)
+        counts = [self.live.count(step, axis) for axis in range(len(step.shape))]
+        return step.shape, *(int(count) if isinstance(count, tirx.IntImm) else id(count) for count in counts)
 
-    def _group(self, group: Sequence[Work], needed: set[str], loop: Expr | None) -> Code:
+    def _fused(self, group: Sequence[Step], needed: set[str], loop: Expr | None) -> Code:
         """`needed` names the tiles that later steps use."""
-        work = group[0]
-        if work.kind == "tensorized":
-            return element_by_element(self.memory, work.stmt)
-        if work.kind == "product":
-            return emit_product(self.memory, self.live, work, self.every_work)
-        if self._loop_of(work) is None:
-            step = packing.store_transposed if work.kind == "store" else packing.pack
-            return step(self.memory, self.live, work)
-        in_registers = {name for each in group if each.kind == "map" for name in each.writes} - needed
-        counts = [self.live.count(work, axis) for axis in range(len(work.shape))]
-        lanes, stores = Vectorizer(self.memory), [each for each in group if each.kind == "store"]
+        step = group[0]
+        in_registers = {name for each in group if isinstance(each, MapStep) for name in each.writes} - needed
+        counts = [self.live.count(step, axis) for axis in range(len(step.shape))]
+        lanes, stores = Vectorizer(self.memory), [each for each in group if isinstance(each, StoreStep)]
         if len(stores) == 1 and all(name in in_registers for each in group for name in each.writes):
             # The store is all that comes of these steps, so they go no further than it does.
-            limits = list(stores[0].stmt.condition.args)[1::2]
+            limits = limits_of(stores[0].inside)
             counts = [lanes.let(tirx.min(a, lanes.value(b))) for a, b in zip(counts, limits, strict=False)]
         reach, axis = list(counts), self.memory.arrangement.axis % len(counts)
-        reach[axis] = round_up(counts[axis], self.memory.arrangement.lanes_in(work.shape[axis]))
+        reach[axis] = round_up(counts[axis], self.memory.arrangement.lanes_in(step.shape[axis]))
         return lanes.code, with_interior(
             self.memory,
             group,

@@ -9,15 +9,21 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.engine import Arranged
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work, works
-from tvm_tile.kernel.tree import Loop, Node, resolve, walk
+from tvm_tile.kernel.steps import (
+    CopyStep,
+    ReduceStep,
+    StoreStep,
+    TensorizedStep,
+    steps_in,
+)
+from tvm_tile.kernel.tree import Loop, Node, Step, resolve, walk
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
 
 from .interior import units_in
 from .memory import Memory
 from .operand_layouts import FEW_LINES
-from .tile_layout import CpuArrangement, window_of
+from .tile_layout import CpuArrangement, limits_of, window_of
 from .vector.vectorizer import Vectorizer, can_fault
 
 SHORT = 4
@@ -40,27 +46,27 @@ class LiveExtents:
     def __init__(self, arranged: Arranged, memory: Memory) -> None:
         self.kernel, self.memory = arranged.kernel, memory
         self._axes: dict[Hashable, _Axis] = {}
-        self._works = works(self.kernel.body)
+        self._steps = steps_in(self.kernel.body)
         self._definitions = self.kernel.definitions()
-        for work in self._works:
-            for axis in range(len(work.shape)):
-                tiles = [name for name in (*work.reads, *work.writes) if axis < len(self._shape(name))]
-                self._join((id(work), axis), *((name, axis) for name in tiles))
-            if work.kind == "tensorized":
-                for name in (*work.reads, *work.writes):
+        for step in self._steps:
+            for axis in range(len(step.shape)):
+                tiles = [name for name in (*step.reads, *step.writes) if axis < len(self._shape(name))]
+                self._join((step, axis), *((name, axis) for name in tiles))
+            if isinstance(step, TensorizedStep):
+                for name in (*step.reads, *step.writes):
                     self._join((name, 0)).is_whole = self._join((name, 1)).is_whole = True
         for args in (arguments(call) for call in arranged.calls.values() if ir.is_call(call, PRODUCT)):
             a, b, c = args.a.name, args.b.name, args.c.name
             self._join((c, 0), (a, int(args.transpose_a)))
             self._join((c, 1), (b, int(not args.transpose_b)))
             self._join((a, int(not args.transpose_a)), (b, int(args.transpose_b))).is_depth = True
-        for work in self._works:
-            if work.kind == "reduce":
+        for step in self._steps:
+            if isinstance(step, ReduceStep):
                 # A row's first vector starts its state, so there must be one.
-                valid = tirx.max(work.stmt.condition.b, 1) if isinstance(work.stmt, tirx.IfThenElse) else None
-                self._add_limit(work, 1, valid)
-            elif work.kind == "store":
-                self._add_store(work)
+                valid = None if step.valid is None else tirx.max(step.valid, 1)
+                self._add_limit(step, 1, valid)
+            elif isinstance(step, StoreStep):
+                self._add_store(step)
         self._keep_short_axes(memory.arrangement)
 
     def _shape(self, name: str) -> tuple[int, ...]:
@@ -75,24 +81,25 @@ class LiveExtents:
             self._axes.update(dict.fromkeys(other.members, first))
         return first
 
-    def _add_store(self, work: Work) -> None:
-        inside = work.stmt.condition
-        for n in range(len(work.shape)):
-            self._add_limit(work, n, inside.args[2 * n + 1] if ir.is_call(inside, INSIDE) else None)
+    def _add_store(self, step: StoreStep) -> None:
+        limits = limits_of(step.inside) if ir.is_call(step.inside, INSIDE) else (None, None)
+        for n in range(len(step.shape)):
+            self._add_limit(step, n, limits[n])
 
-    def _add_limit(self, work: Work, n: int, limit: Expr | None) -> None:
-        axis = self._join((id(work), n))
+    def _add_limit(self, step: Step, n: int, limit: Expr | None) -> None:
+        axis = self._join((step, n))
         limit = None if limit is None else resolve(limit, self._definitions)
-        if limit is not None and self._is_known_at_start(limit, work):
-            axis.limits.append(tirx.min(limit, work.shape[n]))
+        if limit is not None and self._is_known_at_start(limit, step):
+            axis.limits.append(tirx.min(limit, step.shape[n]))
         else:
             axis.is_whole = True
 
-    def _is_known_at_start(self, limit: Expr, step: Work) -> bool:
+    def _is_known_at_start(self, limit: Expr, step: Step) -> bool:
         loops = [node.var for node in walk(self.kernel.body) if isinstance(node, Loop)]
-        written = [each.buffer for work in self._works for each in ir.collect(work.stmt, tirx.BufferStore)]
+        stores = ir.collect([each.stmt for each in self._steps], tirx.BufferStore)
+        written = [each.buffer for each in stores]
         # Under a loop or a branch, a load or a division may be safe only there.
-        always_runs = any(node is step for node in self.kernel.body)
+        always_runs = step in self.kernel.body
         is_safe = always_runs or not can_fault(limit)
         return is_safe and not ir.mentions(limit, *loops, *written, *self.kernel.scalars)
 
@@ -116,33 +123,34 @@ class LiveExtents:
     def before(self, nodes: Sequence[Node]) -> Code:
         """Count the depth of products whose operands are all loaded by these steps. It ends where both do."""
         code = []
-        copies = [node for node in nodes if isinstance(node, Work) and node.kind == "copy"]
+        copies = [node for node in nodes if isinstance(node, CopyStep)]
         for axis in dict.fromkeys(self._axes.values()):
             if not axis.is_depth or axis.is_whole or axis.limits:
                 continue
             limits = [
-                tirx.min(window.args[1].args[2 * n + 1], work.shape[n])
-                for work in copies
-                for n in range(2)
-                if (id(work), n) in axis.members and (window := _zero_filled(work)) is not None
+                tirx.min(limit, step.shape[n])
+                for step in copies
+                for n, limit in enumerate(_zeros_from(step))
+                if (step, n) in axis.members
             ]
             if 2 * len(limits) == len(axis.members):  # Each is there twice: as a step and as a tile.
                 code.append(self._set(axis, limits))
         return code
 
-    def count(self, of: Work | str, axis: int) -> Expr:
+    def count(self, of: Step | str, axis: int) -> Expr:
         """How many elements matter along an axis of a step or of a tile."""
-        key, whole = (id(of), of.shape) if isinstance(of, Work) else (of, self._shape(of))
-        count = self._join((key, axis)).count
+        whole = of.shape if isinstance(of, Step) else self._shape(of)
+        count = self._join((of, axis)).count
         return ir.i32(whole[axis]) if count is None else count
 
     def cells(self, name: str, axis: int) -> Expr:
         return units_in(self.count(name, axis), self.memory.arrangement.tiles[name].per_cell[axis])
 
 
-def _zero_filled(copy: Work) -> Expr | None:
-    window = window_of(copy.stmt.value)
-    if window is None or not ir.is_call(window.args[1], INSIDE):
-        return None
-    fill = window.args[2]
-    return window if isinstance(fill, tirx.IntImm | tirx.FloatImm) and fill.value == 0 else None
+def _zeros_from(copy: CopyStep) -> Sequence[Expr]:
+    """The row and the column from which a copy gives only zeros, or nothing if it is no such window."""
+    window = window_of(copy.value)
+    if window is None:
+        return ()
+    args = arguments(window)
+    return limits_of(args.inside) if ir.is_call(args.inside, INSIDE) and ir.is_zero(args.fill) else ()

@@ -7,15 +7,19 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    LoadStep,
+    StoreStep,
+)
+from tvm_tile.kernel.tree import Step
 
-from .fused_loops import AHEAD, each_vector, ordered, target_of, value_to_store, write_out
+from .fused_loops import AHEAD, each_vector, ordered, value_to_store, write_out
 from .interior import round_up, with_interior
 from .live_extents import LiveExtents
 from .llvm import rolled
 from .memory import Memory
 from .microkernel import OFFSETS
-from .tile_layout import memory_axis
+from .tile_layout import limits_of, memory_axis
 from .vector import accesses
 from .vector.operators import as_type, constant_like, convert
 from .vector.vectorizer import Vectorizer
@@ -25,15 +29,15 @@ LINES_AHEAD = 8
 """An operand is prefetched this many lines before it is packed."""
 
 
-def is_transposed(memory: Memory, work: Work) -> bool:
+def is_transposed(memory: Memory, step: Step) -> bool:
     """Whether a step's array is contiguous across the lines of its tile."""
-    if work.kind == "store":
-        elements, across = [target_of(work)], 1 - memory.arrangement.axis
-    elif work.kind in ("copy", "map") and not work.reads:
-        elements, across = ir.array_reads(work.stmt), 1 - memory.arrangement.tiles[work.writes[0]].axis
+    if isinstance(step, StoreStep):
+        elements, across = [step.element], 1 - memory.arrangement.axis
+    elif isinstance(step, LoadStep) and not step.reads:
+        elements, across = ir.array_reads(step.stmt), 1 - memory.arrangement.tiles[step.writes[0]].axis
     else:
         return False
-    return memory_axis(elements, work.position) == across and work.shape[across] > 1
+    return memory_axis(elements, step.position) == across and step.shape[across] > 1
 
 
 def _transposed(code: list[Code], vectors: list[Expr]) -> list[Expr]:
@@ -91,33 +95,35 @@ def _transposing(
     )
 
 
-def store_transposed(memory: Memory, live: LiveExtents, work: Work) -> Code:
-    axis, sizes = memory.arrangement.axis, [memory.arrangement.lanes_in(extent) for extent in work.shape]
+def store_transposed(memory: Memory, live: LiveExtents, step: StoreStep) -> Code:
+    axis, sizes = memory.arrangement.axis, [memory.arrangement.lanes_in(extent) for extent in step.shape]
 
     def read(start: Expr, line: Expr) -> tuple[Code, Expr]:
         lanes = Vectorizer(memory, start, sizes[axis])
-        return lanes.code, value_to_store(lanes, work, ordered(axis, start, line))
+        return lanes.code, value_to_store(lanes, step, ordered(axis, start, line))
 
     def write(start: Expr, line: Expr, stored: Expr) -> Code:
         lanes = Vectorizer(memory, start, sizes[1 - axis])
-        write_out(lanes, work, ordered(1 - axis, start, line), stored)
+        write_out(lanes, step, ordered(1 - axis, start, line), stored)
         return lanes.code
 
-    dtype = ir.dtype_of(memory.array(target_of(work).source))
-    return _transposing(dtype, axis, sizes, [live.count(work, n) for n in range(2)], read, write, True)
+    dtype = ir.dtype_of(memory.array(step.array))
+    return _transposing(dtype, axis, sizes, [live.count(step, n) for n in range(2)], read, write, True)
 
 
-def cells_of(memory: Memory, work: Work, axis: int, count: int, start: Expr, line: Expr) -> tuple[Code, Expr]:
+def cells_of(
+    memory: Memory, step: LoadStep, axis: int, count: int, start: Expr, line: Expr
+) -> tuple[Code, Expr]:
     """The code for `count` cells of a step's tile along `axis`, and those cells."""
-    layout, code = memory.arrangement.tiles[work.writes[0]], list[Code]()
+    layout, code = memory.arrangement.tiles[step.writes[0]], list[Code]()
     ahead = line, layout.streamed_lines or LINES_AHEAD
     if axis != layout.axis:  # A transposition reads a vector's worth of lines at a time.
-        ahead = line, max(memory.arrangement.lanes, AHEAD // work.shape[axis])
+        ahead = line, max(memory.arrangement.lanes, AHEAD // step.shape[axis])
 
     def elements(start: Expr, line: Expr, count: int) -> Expr:
         lanes = Vectorizer(memory, start, count)
         lanes.code, lanes.ahead = code, ahead
-        return lanes.vector(work.at(work.stmt.value, *ordered(axis, start, line)))
+        return lanes.vector(step.at(step.value, *ordered(axis, start, line)))
 
     if not layout.shares_cells:
         return code, convert(layout.dtype, elements(start, line, count))
@@ -138,22 +144,22 @@ def cells_of(memory: Memory, work: Work, axis: int, count: int, start: Expr, lin
     return code, cells ^ constant_like(cells, OFFSETS) if layout.is_offset else cells
 
 
-def pack(memory: Memory, live: LiveExtents, work: Work) -> Code:
+def pack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
     """Give a tile its elements, in its own layout."""
-    (name,) = work.writes
+    (name,) = step.writes
     layout = memory.arrangement.tiles[name]
     if layout.streamed_lines:
         return None
     axis, counts = layout.axis, [live.cells(name, n) for n in range(2)]
     sizes = [memory.arrangement.lanes_in(extent) for extent in layout.shape]
-    choice, is_in_place = _point_at_array(memory, work, counts) if layout.in_place else (None, False)
+    choice, is_in_place = _point_at_array(memory, step, counts) if layout.in_place else (None, False)
 
     def write(start: Expr, line: Expr, cells: Expr) -> Code:
         return memory.write(name, ordered(axis, start, line), cells)
 
-    def line_by_line(works: list[Work]) -> Code:
+    def line_by_line(steps: list[LoadStep]) -> Code:
         def vector(start: Expr, line: Expr) -> Code:
-            code, cells = cells_of(memory, works[0], axis, sizes[axis], start, line)
+            code, cells = cells_of(memory, steps[0], axis, sizes[axis], start, line)
             return code, write(start, line, cells)
 
         return rolled(
@@ -163,13 +169,13 @@ def pack(memory: Memory, live: LiveExtents, work: Work) -> Code:
         )
 
     def read_across(start: Expr, line: Expr) -> tuple[Code, Expr]:
-        return cells_of(memory, work, 1 - axis, sizes[1 - axis], start, line)
+        return cells_of(memory, step, 1 - axis, sizes[1 - axis], start, line)
 
-    if is_transposed(memory, work):
+    if is_transposed(memory, step):
         return _transposing(layout.dtype, 1 - axis, sizes, counts, read_across, write, False)
     if layout.in_place:
-        return choice, ir.when(is_in_place, None, line_by_line([work]))
-    return with_interior(memory, [work], reach_of(memory, live, name), line_by_line)
+        return choice, ir.when(is_in_place, None, line_by_line([step]))
+    return with_interior(memory, [step], reach_of(memory, live, name), line_by_line)
 
 
 def reach_of(memory: Memory, live: LiveExtents, name: str) -> list[Expr]:
@@ -180,18 +186,18 @@ def reach_of(memory: Memory, live: LiveExtents, name: str) -> list[Expr]:
     return [count * sharing for count, sharing in zip(cells, layout.per_cell, strict=True)]
 
 
-def _point_at_array(memory: Memory, work: Work, counts: Sequence[Expr]) -> tuple[Code, Expr]:
+def _point_at_array(memory: Memory, step: LoadStep, counts: Sequence[Expr]) -> tuple[Code, Expr]:
     """The code that points a tile at its array if all that will be read lies there, and whether it does."""
-    layout, out = memory.arrangement.tiles[work.writes[0]], Vectorizer(memory)
-    element, inside, _ = work.stmt.value.args
+    layout, out = memory.arrangement.tiles[step.writes[0]], Vectorizer(memory)
+    element, inside, _ = step.value.args
     per_cell = max(layout.per_cell)
     needed = ordered(layout.axis, counts[layout.axis] * per_cell, counts[1 - layout.axis])
-    along, pitch = (accesses.step(element, work.position[n]) for n in (layout.axis, 1 - layout.axis))
+    along, pitch = (accesses.step(element, step.position[n]) for n in (layout.axis, 1 - layout.axis))
     assert along is not None and pitch is not None
-    conditions = [out.value(inside.args[2 * n + 1]) >= needed[n] for n in range(2)]
+    conditions = [out.value(limit) >= least for limit, least in zip(limits_of(inside), needed, strict=True)]
     is_whole = out.let(ir.all_of([*conditions, along == 1, tirx.truncmod(pitch, per_cell) == 0]))
-    first = memory.array(element.source)[accesses.offset(out, work.at(element, 0, 0))]
+    first = memory.array(element.source)[accesses.offset(out, step.at(element, 0, 0))]
     return [
         out.code,
-        memory.read_in_place(work.writes[0], is_whole, first, tirx.truncdiv(pitch, per_cell)),
+        memory.read_in_place(step.writes[0], is_whole, first, tirx.truncdiv(pitch, per_cell)),
     ], is_whole

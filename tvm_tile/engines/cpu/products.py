@@ -6,7 +6,11 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.kernel.steps import Work
+from tvm_tile.kernel.steps import (
+    LoadStep,
+    ProductStep,
+)
+from tvm_tile.kernel.tree import Step
 
 from .fused_loops import ordered
 from .interior import with_interior
@@ -21,14 +25,14 @@ LARGE = 2**16
 """A tile of so many cells does not stay close at hand from one product to the next."""
 
 
-def emit_product(memory: Memory, live: LiveExtents, product: Work, works: Sequence[Work]) -> Code:
+def emit_product(memory: Memory, live: LiveExtents, product: ProductStep, steps: Sequence[Step]) -> Code:
     streamed = [name for name in product.reads if memory.arrangement.tiles[name].streamed_lines]
-    loads = [work for work in works if set(work.writes) & set(streamed)]
+    loads = [step for step in steps if isinstance(step, LoadStep) and step.writes[0] in streamed]
     reach = reach_of(memory, live, streamed[0]) if streamed else []
-    return with_interior(memory, loads, reach, lambda each: _with_addresses(memory, live, product.stmt, each))
+    return with_interior(memory, loads, reach, lambda each: _with_addresses(memory, live, product.code, each))
 
 
-def _with_addresses(memory: Memory, live: LiveExtents, stmt: Stmt, loads: Sequence[Work]) -> Stmt:
+def _with_addresses(memory: Memory, live: LiveExtents, stmt: Stmt, loads: Sequence[LoadStep]) -> Stmt:
     """`loads` holds the step that gives the streamed operand its value, if there is one."""
 
     def stream(store: Stmt) -> Stmt:

@@ -1,13 +1,11 @@
 """Users' own primitives that vectors cannot serve. They run element by element, as they are written."""
 
-from dataclasses import replace
-
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.kernel.steps import TensorizedStep, Work
-from tvm_tile.kernel.tree import Branch, Kernel, Loop, Node
+from tvm_tile.kernel.steps import TensorizedStep
+from tvm_tile.kernel.tree import Kernel, Node, Step, map_nodes
 from tvm_tile.tile.primitives import READ_ONLY
 
 from .memory import Memory
@@ -18,17 +16,13 @@ from .vector.vectorizer import Vectorizer
 def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:
     """`nodes`, with each step that reads a tile away from its own position as a plain nest of loops."""
 
-    def is_at_hand(work: Work, load: Expr) -> bool:
+    def is_at_hand(step: Step, load: Expr) -> bool:
         tile, rank = kernel.tiles[load.source.name], len(load.indices)
-        is_alike = tile.role not in READ_ONLY and tile.shape == work.shape[:rank]
-        return is_alike and ir.same(list(load.indices), list(work.position[:rank]))
+        is_alike = tile.role not in READ_ONLY and tile.shape == step.shape[:rank]
+        return is_alike and ir.same(list(load.indices), list(step.position[:rank]))
 
     def changed(node: Node) -> Node:
-        if isinstance(node, Loop | Branch):
-            node = replace(node, body=unvectorize(memory, kernel, node.body))
-        if isinstance(node, Branch):
-            return replace(node, otherwise=unvectorize(memory, kernel, node.otherwise))
-        if not isinstance(node, Work) or not node.shape:
+        if not isinstance(node, Step) or not node.shape:
             return node
         reads = [each for each in ir.collect(node.stmt, ir.Load) if memory.tile_name(each.source)]
         if all(is_at_hand(node, each) for each in reads):
@@ -38,7 +32,7 @@ def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]
             nest = tirx.For(var, ir.i32(0), ir.i32(extent), tirx.ForKind.SERIAL, nest)
         return TensorizedStep(code=nest, reads=node.reads, writes=node.writes)
 
-    return [changed(node) for node in nodes]
+    return map_nodes(nodes, changed)
 
 
 def element_by_element(memory: Memory, code: Code) -> Code:

@@ -124,6 +124,12 @@ def memory_axis(elements: Sequence[Expr], position: Sequence[Expr]) -> int | Non
     return None
 
 
+def limits_of(inside: Expr) -> tuple[Expr, Expr]:
+    """The rows and the columns that a `tt.inside` call admits."""
+    _, rows, _, columns = inside.args
+    return rows, columns
+
+
 def window_of(value: Expr) -> Expr | None:
     """The `tt.strided` call that a value is, but for casts."""
     while isinstance(value, tirx.Cast):
