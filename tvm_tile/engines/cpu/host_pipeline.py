@@ -10,7 +10,6 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.assertions import raising
 from tvm_tile.engines.control_flow import at_block, block_count, control
 from tvm_tile.engines.engine import Arranged, Variant
 from tvm_tile.ir import Code, Expr
@@ -27,6 +26,7 @@ from tvm_tile.kernel.steps import (
 from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step
 
 from . import packing
+from .failed_checks import raising
 from .fused_loops import FusedLoop
 from .fusion import fuse
 from .interior import round_up, with_interior

@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines import assertions
+from tvm_tile.engines.cpu import failed_checks
 from tvm_tile.engines.cpu.memory import Memory
 from tvm_tile.engines.cpu.tile_layout import slope
 from tvm_tile.engines.cuda.arithmetic import lowering_of
@@ -185,7 +185,7 @@ class Vectorizer(CodeWriter):
         if ir.is_call(call, LET):
             return self._let(call)
         if ir.is_call(call, CHECKED):
-            self.where(tirx.Not(args[1]), lambda _: assertions.failure(call), fast=False)
+            self.where(tirx.Not(args[1]), lambda _: failed_checks.failure(call), fast=False)
             return self.value(args[0])
         space, _, name = call.op.name.partition(".")
         if space not in ("tirx", "prim") or "." in name:
