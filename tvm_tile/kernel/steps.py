@@ -36,20 +36,15 @@ class LoadStep(Step):
 class MapStep(LoadStep):
     """A tile's new value, which the thread that holds an element computes."""
 
-    kind = "map"
-
 
 class CopyStep(LoadStep):
     """The value of a read-only tile. It reads no tile, so any thread may make it, and ahead of time."""
-
-    kind = "copy"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoreStep(Step):
     """`element = value` where `inside`, a `tt.inside` call, holds."""
 
-    kind = "store"
     element: Expr
     inside: Expr
     value: Expr
@@ -86,7 +81,6 @@ class Reduced:
 class ReduceStep(Step):
     """Merge the elements along `axis` of some tiles into their results."""
 
-    kind = "reduce"
     parts: tuple[Reduced, ...]
     valid: Expr | None = None
     """The elements from here on along the axis change no result, and may be skipped."""
@@ -127,14 +121,11 @@ class CodeStep(Step):
 class TensorizedStep(CodeStep):
     """What an engine's `SCHEDULE` rule made of any primitive but a product."""
 
-    kind = "tensorized"
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ProductStep(CodeStep):
     """`accumulator += left @ right`, tensorized onto an engine's intrinsic. The three are names of tiles."""
 
-    kind = "product"
     transpose_a: bool
     transpose_b: bool
 
@@ -170,11 +161,3 @@ def touched(*nodes: Node) -> set[str]:
 
 def is_zero_fill(node: Node) -> bool:
     return isinstance(node, MapStep) and ir.is_call(node.value, FILLED) and ir.is_zero(node.value.args[0])
-
-
-Work = Step
-works = steps_in
-
-
-def is_kind(node: Node, kind: str) -> bool:
-    return isinstance(node, Step) and node.kind == kind

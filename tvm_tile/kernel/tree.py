@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import tvm
 from tvm import tirx
@@ -36,7 +36,6 @@ class Primitive:
 class Step:
     """A primitive after scheduling. `kernel/steps.py` has the kinds."""
 
-    kind: ClassVar[str]
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     """The names of tiles."""

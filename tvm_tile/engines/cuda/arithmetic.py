@@ -7,11 +7,10 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.engine import FLOAT8, HALVES
+from tvm_tile.engines.op_lowering import lowering_of
 from tvm_tile.ir import Expr
-from tvm_tile.ops import op_attr
 from tvm_tile.tile import fast
-from tvm_tile.tile.integers import ARITHMETIC, COMPARISONS, INTEGER, WRAP, define_integers
-from tvm_tile.tile.keys import TRUSTED
+from tvm_tile.tile.integers import ARITHMETIC, COMPARISONS, INTEGER, WRAP
 from tvm_tile.tile.numbers import is_real_function, nearest
 
 from . import device_functions as cuda
@@ -119,13 +118,3 @@ def _call(call: Expr) -> Expr:
     lowering = None if name.startswith(("tirx.", "prim.")) else lowering_of(call, "cuda")
     # What another op stands for needs the same care.
     return call if lowering is None else spell_out(lowering)
-
-
-def lowering_of(call: Expr, target: str) -> Expr | None:
-    """What a call of an op that is not TVM's stands for on a kind of target, if it says."""
-    keys = (key(kind) for key in (op_attr.FLowerIntrinsic, op_attr.FLegalize) for kind in (target, "default"))
-    lowering = next(filter(None, (key.get(call.op) for key in keys)), None)
-    lowered = lowering(call) if lowering else call
-    if lowered.same_as(call):
-        return None
-    return lowered if TRUSTED.get(call.op) else define_integers(lowered)

@@ -12,7 +12,7 @@ from tvm_tile import ir
 from tvm_tile.engines.cpu import failed_checks
 from tvm_tile.engines.cpu.memory import Memory
 from tvm_tile.engines.cpu.tile_layout import slope
-from tvm_tile.engines.cuda.arithmetic import lowering_of
+from tvm_tile.engines.op_lowering import lowering_of
 from tvm_tile.ir import Code, Expr
 from tvm_tile.tile.checks import CHECKED
 from tvm_tile.tile.integers import DIVISIONS, INTEGER, WRAP
