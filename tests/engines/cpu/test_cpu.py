@@ -194,4 +194,4 @@ def test_array_calls_can_be_built_for_an_older_cpu(monkeypatch):
         host.__wrapped__()
     name = "haswell" if "x86" in codegen.llvm_get_system_triple() else "generic"
     monkeypatch.setenv("TVM_TILE_MCPU", name)
-    assert host.__wrapped__().target.attrs["mcpu"] == name
+    assert host.__wrapped__().attrs["mcpu"] == name
