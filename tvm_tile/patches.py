@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from . import lowering, process
+from .lowering import call_tir
 from .ops import diagnostics
 from .tile import script
 from .toolchain import driver, hooks
@@ -46,10 +47,18 @@ PATCHES = (
     Patch(
         name="The `s_tir` pipeline",
         when=AT_IMPORT,
-        reason="Plain `tvm.build` lowers tile kernels",
+        reason="Plain `tvm.build` lowers tile kernels, and indexed `warp` memory",
         module="lowering.build",
         changes=("tvm.tirx.compilation_pipeline.PIPELINE_MAP s_tir",),
         install=lowering.install,
+    ),
+    Patch(
+        name="Relax's `LegalizeOps`",
+        when=AT_IMPORT,
+        reason="It marks tile kernels, which Relax would fuse or schedule",
+        module="lowering.call_tir",
+        changes=("tvm.relax.transform._ffi_api.LegalizeOps",),
+        install=call_tir.install,
     ),
     Patch(
         name="`tir_to_runtime`",

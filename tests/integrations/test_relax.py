@@ -6,12 +6,14 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-from tests.integrations.machines import in_simulator, kernels, on_cpu
+import tvm_tile as tt
+from tests.integrations.machines import kernels, on_cpu
 from tests.references.attention import check_attention
 from tests.tolerance import assert_close
 from tvm_tile import ir
 from tvm_tile.relax import DispatchTileKernels
 from tvm_tile.relax.dataflow import Graph
+from tvm_tile.runtime import Runner
 
 N, M = tvm.tirx.Var("n", "int64"), tvm.tirx.Var("m", "int64")
 
@@ -203,10 +205,11 @@ def test_attention_keeps_relaxs_diagonals(causal, window):
 def test_one_token_gets_its_own_plan_on_a_named_engine():
     shapes = [(3, N, 8192), (24, 8192)]
     mod = DispatchTileKernels("wmma")(module(op.linear, *shapes, dtype="float16"))
-    (run, launches), (x, w) = in_simulator(mod, "sm_80"), arrays(shapes, "float16", n=1)
+    run = tt.sim.load(tvm.compile(mod, Runner("wmma", simulate=True).target))
+    x, w = arrays(shapes, "float16", n=1)
     assert_close(run(x, w), x.astype("float64") @ w.T, x @ w.T)
     # K is split, as it would not be for many rows.
-    assert [each.tensor_core_flops > 0 for each in launches] == [True, False]
+    assert [each.tensor_core_flops > 0 for each in run.launches] == [True, False]
 
 
 def test_bad_options():

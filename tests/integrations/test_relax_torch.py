@@ -7,11 +7,13 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
+import tvm
 from torch import nn
 from tvm.relax.frontend import torch as frontend
 
+import tvm_tile as tt
 import tvm_tile.torch as ttt
-from tests.integrations.machines import in_simulator, kernels, on_cpu
+from tests.integrations.machines import kernels, on_cpu
 from tests.integrations.tensors import numpy, random
 from tests.tolerance import assert_close
 from tvm_tile.relax import DispatchTileKernels
@@ -62,9 +64,10 @@ def test_a_block_on_the_cpu():
 
 def test_a_block_for_cuda():
     model, x = Block().half(), random(2, 70, 64, dtype=torch.float16)
-    run, launches = in_simulator(DispatchTileKernels()(from_exported_program(exported(model, x))), "sm_90a")
+    mod = DispatchTileKernels()(from_exported_program(exported(model, x)))
+    run = tt.sim.load(tvm.compile(mod, tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})))
     check(run, model, x[:, :67])
-    assert [each.tensor_core_flops > 0 for each in launches] == [0, 1, 1, 1, 0, 1, 1, 0]
+    assert [each.tensor_core_flops > 0 for each in run.launches] == [0, 1, 1, 1, 0, 1, 1, 0]
 
 
 def test_tvms_own_importer_loses_attention_but_not_its_products():

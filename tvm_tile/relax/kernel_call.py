@@ -4,17 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import relax, s_tir
+from tvm import relax
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.lowering.call_tir import as_opaque
 from tvm_tile.schedules.common import operands
 
 from .views import View, dtype_of, shape_of
-
-_OPAQUE = 8  # In TVM's OpPatternKind.
-ATTRIBUTES = {"tirx.is_scheduled": True, "op_pattern": _OPAQUE}
-"""TVM must neither schedule the function nor fuse it with another."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,7 @@ class Kernel:
                 param = (arrays | own)[each]
                 ir.builder.arg(param.name, param)
             self.write(**{name: buffer(view) for name, view in self.views.items()})
-        # Relax's passes expect a root block.
-        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", made.get().body))
-        function = builder.add_func(made.get().with_body(root).with_attr(ATTRIBUTES), f"tt_{self.name}")
+        function = builder.add_func(as_opaque(made.get()), f"tt_{self.name}")
         return builder.normalize(relax.call_tir(function, [*inputs, *passed], self.result.ty))
 
 

@@ -3,7 +3,8 @@
 from .context import Blocks, Simulation, current, simulate
 from .errors import KernelError
 from .launch import Launch
-from .module import LoadedModule, load
+from .loading import load
+from .module import LoadedModule
 from .ptx_kernel import launch_ptx
 from .tensor_map import TensorMap
 

@@ -186,14 +186,17 @@ class HostCode:
         for name, hook in _DIRECT_HOOKS.items():
             source = re.sub(rf"(?m)^declare .*@{name}\(.*", "", source)
             source = source.replace(f"@{name}(", f"{_address(hook)}(")
-        self.functions = re.findall(r'(?m)^define dllexport .*?@"?__tvm_ffi_([^("]+)', source)
+        bodies = dict(re.findall(r'(?ms)^define dllexport [^\n]*?@"?__tvm_ffi_([^("]+)(.*?)^}', source))
+        self.functions = list(bodies)
+        self.device_functions = {name for name, body in bodies.items() if "__tvm_set_device" in body}
+        """The others, such as those in which Relax computes shapes, take the CPU's memory."""
         has_main = re.search(r"(?m)^define .*@__tvm_ffi_main\(", source) is not None
         only_function = self.functions[0] if len(self.functions) == 1 else None
         self.entry = "main" if has_main else only_function
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "host.ll")
             path.write_text(source)
-            self._module = tvm.runtime.load_module(str(path))
+            self.module = tvm.runtime.load_module(str(path))
 
     def call(
         self, function: str, values: Sequence[Any], arrays: Arrays, *, check_workspace: bool
@@ -211,7 +214,7 @@ class HostCode:
         passed = [_argument(f"arg{i}", value, locate) for i, value in enumerate(values)]
         token = _CALL.set(call)
         try:
-            self._module.get_function(function)(*passed)
+            self.module.get_function(function)(*passed)
         except Exception:
             if call.error is None:
                 raise

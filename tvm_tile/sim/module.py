@@ -36,12 +36,12 @@ class LoadedModule:
     def ptx(self) -> str:
         return compile_cuda(self._source, self.arch).ptx if self._ptx is None else self._ptx
 
-    def __getitem__(self, name: str) -> Callable[..., None]:
+    def __getitem__(self, name: str) -> Callable[..., Any]:
         if name not in (*self._host.functions, self._host.entry):
             raise KeyError(f"the module has no function {name!r}; it has {self._host.functions}")
         return partial(self._call, name)
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: Any) -> Any:
         if self._host.entry is None:
             raise TypeError(f"the module has no entry function: pick one of {self._host.functions} by name")
         self._call(self._host.entry, *arguments)
@@ -65,11 +65,3 @@ class LoadedModule:
 def _extents(request: Request, tag: str) -> Dim3:
     # TVM's runtime turns an extent of 0 into 1, so a kernel runs even on empty arrays.
     return dim3(tag, [request.sizes.get(f"{tag}.{axis}") or 1 for axis in "xyz"])
-
-
-def load(module: Any, *, ptx: str | None = None, blocks: Blocks | None = None) -> LoadedModule:
-    """Make a module from `tvm.build` or `tvm.compile` callable on NumPy arrays, without a GPU.
-
-    `ptx` replaces the module's own, which is `load(module).ptx`. `blocks` chooses the blocks that run.
-    """
-    return LoadedModule(module, ptx, blocks)
