@@ -5,6 +5,7 @@ from . import _versions
 _versions.check()
 
 from . import patches, runtime, schedules, sim, toolchain
+from .engines.cuda.public_intrinsics import mma_intrinsics, wmma_intrinsics
 from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
 from .runtime.attention import attention, merge_attention
@@ -65,6 +66,7 @@ __all__ = [
     "lower",
     "matmul",
     "merge_attention",
+    "mma_intrinsics",
     "op_attr",
     "pack_weights",
     "pipeline",
@@ -83,6 +85,7 @@ __all__ = [
     "toolchain",
     "topk",
     "tune",
+    "wmma_intrinsics",
 ]
 
 patches.install()

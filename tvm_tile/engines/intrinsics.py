@@ -7,7 +7,7 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tvm_tile import ir
-from tvm_tile.ir import Code, Stmt
+from tvm_tile.ir import Buffer, Code, Stmt
 from tvm_tile.tile.blocks import load_block, product_block
 
 from .layout import Layout
@@ -27,13 +27,17 @@ def intrinsic(
         functions = []
         for body in (meaning, code):
             buffers = [ir.buffer(key, *piece, offset_factor=1) for key, piece in pieces.items()]
-            leaf = ir.collect(meaning(*buffers), s_tir.SBlock)[0]
-            reads, writes = ([ir.whole(each.source) for each in side] for side in (leaf.reads, leaf.writes))
-            root = s_tir.SBlock([], reads, writes, "root", ir.seq(body(*buffers)))
-            function = tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
-            functions.append(function.with_attr("s_tir", True))
+            functions.append(block_function(buffers, meaning(*buffers), body(*buffers)))
         s_tir.TensorIntrin.register(name, *functions, override=True)
     return name
+
+
+def block_function(buffers: Sequence[Buffer], meaning: Stmt, body: Code) -> Any:
+    """A function whose one block runs `body`, and reads and writes the buffers that `meaning` does."""
+    leaf = ir.collect(meaning, s_tir.SBlock)[0]
+    reads, writes = ([ir.whole(each.source) for each in side] for side in (leaf.reads, leaf.writes))
+    root = s_tir.SBlock([], reads, writes, "root", ir.seq(body))
+    return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
 
 
 def copy_intrinsic(name: str, target: Piece, source: Piece, code: Callable[..., Code]) -> str:
@@ -58,11 +62,13 @@ class Product:
         a = (self.k, self.m) if self.transpose_a else (self.m, self.k)
         return (self.m, self.n), a, (self.n, self.k) if self.transpose_b else (self.k, self.n)
 
-    def intrinsic(self, prefix: str, scopes: Sequence[str], code: Callable[..., Code]) -> str:
+    def name(self, prefix: str) -> str:
         dtypes = "_".join(dict.fromkeys(self.dtypes[1:]))
-        name = (
-            f"{prefix}_{self.m}x{self.n}x{self.k}_{dtypes}_{'nt'[self.transpose_a]}{'nt'[self.transpose_b]}"
-        )
+        order = "".join("t" if each else "n" for each in (self.transpose_a, self.transpose_b))
+        return f"{prefix}_{self.m}x{self.n}x{self.k}_{dtypes}_{order}"
+
+    def intrinsic(self, prefix: str, scopes: Sequence[str], code: Callable[..., Code]) -> str:
+        name = self.name(prefix)
         pieces = dict(zip("cab", zip(self.shapes, self.dtypes, scopes, strict=True), strict=True))
         return intrinsic(
             name, pieces, lambda c, a, b: product_block(c, a, b, self.transpose_a, self.transpose_b), code

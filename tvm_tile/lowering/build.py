@@ -22,6 +22,7 @@ from .describe import uses_tiles
 from .host import put_kernels
 from .launcher import Launcher
 from .stages import run_stages
+from .warp_memory import inline_warp_indices
 from .workspace import order_by_stream
 
 MARK = "tvm_tile.kernel."
@@ -39,7 +40,12 @@ def install() -> None:
             workspace = _pass("StreamOrderedWorkspace", order_by_stream)
             return tvm.transform.Sequential([finalize_host(), workspace])
 
-        return _pass("Lower", partial(_build, stock=stock)), finalize, finalize_device
+        def finalize_kernels() -> Any:
+            return tvm.transform.Sequential(
+                [_pass("InlineWarpIndices", inline_warp_indices), finalize_device()]
+            )
+
+        return _pass("Lower", partial(_build, stock=stock)), finalize, finalize_kernels
 
     tirx.register_tir_pipeline("s_tir", factory)
 

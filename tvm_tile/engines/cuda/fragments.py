@@ -27,6 +27,11 @@ class Side:
         return self.is_transposed == (self.name == "b")
 
 
+def sides_of(product: Product) -> tuple[Side, Side]:
+    (_, a_dtype, b_dtype), (_, a_piece, b_piece) = product.dtypes, product.shapes
+    return Side("a", a_dtype, a_piece, product.transpose_a), Side("b", b_dtype, b_piece, product.transpose_b)
+
+
 LoadPiece = Callable[[Side, Layout, Shared], tuple[Storage, str]]
 """For an operand whose pieces a layout deals out: their storage, and the intrinsic that loads one."""
 
@@ -51,11 +56,8 @@ def schedule_product(
 ) -> bool:
     depth = check_depth(args, product.k) // product.k
     loops = split_product(sch, block, pieces, product)
-    (_, a_dtype, b_dtype), (_, a_piece, b_piece) = product.dtypes, product.shapes
-    sides = (
-        (Side("a", a_dtype, a_piece, product.transpose_a), args.a, loops.depth),
-        (Side("b", b_dtype, b_piece, product.transpose_b), args.b, loops.column),
-    )
+    left, right = sides_of(product)
+    sides = (left, args.a, loops.depth), (right, args.b, loops.column)
     for axis, (side, operand, loop) in enumerate(sides):
         shared = arrangement.storage[operand.name]
         if not isinstance(shared, Shared):

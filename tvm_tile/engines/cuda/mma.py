@@ -1,5 +1,6 @@
 """The mma.sync engine: ldmatrix from swizzled shared memory, and results in registers of a known layout."""
 
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -47,9 +48,9 @@ class Mma(CudaEngine):
         return MMA
 
 
-def instruction_depth(operand: Buffer) -> int:
+def instruction_depth(dtype: str) -> int:
     """Whatever the type, an instruction takes 32 bytes of depth."""
-    return 32 // ir.itemsize(ir.dtype_of(operand))
+    return 32 // ir.itemsize(dtype)
 
 
 def ptx_types(product: Product) -> tuple[str, str, str]:
@@ -71,38 +72,42 @@ def accumulators(c: Buffer, layout: Layout) -> list[Expr]:
     return [word(c[at]) if ir.dtype_of(c) == "int32" else c[at] for at in layout.positions()]
 
 
+def operand_layout(side: Side) -> Layout:
+    layout = mma_operand(ir.itemsize(side.dtype))
+    return layout if side.is_depth_last else layout.T
+
+
+def load_operand(side: Side, target: Buffer, source: Buffer) -> Code:
+    transposed, is_left = not side.is_depth_last, side.name == "a"
+    chunk = 16 // ir.itemsize(side.dtype)
+    # Lanes 8q to 8q+7 name the rows of quarter q. The quarters that one mma.sync reads together
+    # come out in neighbouring registers, as the hardware needs them.
+    registers = operand_registers(target, transposed)
+    words = registers if is_left else [registers[n] for n in (0, 2, 1, 3)]
+    first, second = lane() // 8 % 2, lane() // 16
+    down, right = (first, second) if is_left != transposed else (second, first)
+    rows = tirx.address_of(source[lane() % 8 + 8 * down, chunk * right])
+    order = ".trans" if transposed else ""
+    # The tensor cores would drop a float32's last 13 bits, and not round.
+    rounded = words if side.dtype == "float32" else []
+    return (
+        ptx(f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16", *words, rows),
+        [ptx("cvt.rna.tf32.f32", each, tirx.reinterpret("float32", each)) for each in rounded],
+    )
+
+
 def _load(side: Side, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
-    transposed, dtype, shape = not side.is_depth_last, side.dtype, side.piece
-    is_left = side.name == "a"
-
-    def code(target: Buffer, source: Buffer) -> Code:
-        # Lanes 8q to 8q+7 name the rows of quarter q. The quarters that one mma.sync reads together
-        # come out in neighbouring registers, as the hardware needs them.
-        registers = operand_registers(target, transposed)
-        words = registers if is_left else [registers[n] for n in (0, 2, 1, 3)]
-        first, second = lane() // 8 % 2, lane() // 16
-        down, right = (first, second) if is_left != transposed else (second, first)
-        rows = tirx.address_of(source[lane() % 8 + 8 * down, shared.chunk * right])
-        order = ".trans" if transposed else ""
-        # The tensor cores would drop a float32's last 13 bits, and not round.
-        rounded = words if dtype == "float32" else []
-        return (
-            ptx(f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16", *words, rows),
-            [ptx("cvt.rna.tf32.f32", each, tirx.reinterpret("float32", each)) for each in rounded],
-        )
-
-    name = f"mma_load_{side.name}_{dtype}" + ("_transposed" if transposed else "")
+    dtype, shape, code = side.dtype, side.piece, partial(load_operand, side)
+    name = f"mma_load_{side.name}_{dtype}" + ("" if side.is_depth_last else "_transposed")
     name = copy_intrinsic(name, (shape, dtype, "local"), (shape, dtype, shared.scope), code)
-    layout = mma_operand(shared.itemsize)
-    return Registers((layout.T if transposed else layout).tiled(pieces)), name
+    return Registers(operand_layout(side).tiled(pieces)), name
 
 
-def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
-    product = product_of(args, 16, 16, instruction_depth(args.a))
+def multiply(product: Product, c: Buffer, a: Buffer, b: Buffer) -> Code:
     c_type, a_type, b_type = ptx_types(product)
     instruction = f"mma.sync.aligned.m16n8k{product.k}.row.col.{c_type}.{a_type}.{b_type}.{c_type}"
 
-    def multiply(sums: list[Expr], operands: list[Expr]) -> Code:
+    def eight_columns(sums: list[Expr], operands: list[Expr]) -> Code:
         if product.dtypes[1] not in FLOAT8:
             return ptx(instruction, *sums, *operands, *sums)
         # The instruction keeps fewer bits of fp8 sums than a float32 has, so each starts from zero.
@@ -113,13 +118,15 @@ def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrang
             [ir.assign(each, each + short[n]) for n, each in enumerate(sums)],
         )
 
-    def code(c: Buffer, a: Buffer, b: Buffer) -> Code:
-        left, right = operand_registers(a, product.transpose_a), operand_registers(b, not product.transpose_b)
-        sums = accumulators(c, MMA)
-        return [multiply(sums[4 * half : 4 * half + 4], [*left, *right[half::2]]) for half in (0, 1)]
+    left, right = operand_registers(a, product.transpose_a), operand_registers(b, not product.transpose_b)
+    sums = accumulators(c, MMA)
+    return [eight_columns(sums[4 * half : 4 * half + 4], [*left, *right[half::2]]) for half in (0, 1)]
 
+
+def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
+    product = product_of(args, 16, 16, instruction_depth(ir.dtype_of(args.a)))
     pieces, _ = arrangement.layout(args.c.name).cut((16, 16))
-    name = product.intrinsic("mma_sync", ["local"] * 3, code)
+    name = product.intrinsic("mma_sync", ["local"] * 3, partial(multiply, product))
     return schedule_product(sch, block, args, arrangement, pieces, product, _load, name)
 
 

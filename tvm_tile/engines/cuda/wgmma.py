@@ -109,7 +109,7 @@ def _with_short_sums(kernel: Kernel) -> list[Node]:
 
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
-    depth, dtype = instruction_depth(args.a), ir.dtype_of(args.a)
+    depth, dtype = instruction_depth(ir.dtype_of(args.a)), ir.dtype_of(args.a)
     check_depth(args, depth)
     right, columns = arrangement.storage[args.b.name], shape_of(args.c)[1]
     assert isinstance(right, Shared)

@@ -75,17 +75,33 @@ def _fragment(piece: Buffer) -> tuple[Expr, ...]:
     return fragments, 16, 16, 16, index
 
 
+def scope_of(side: Side) -> str:
+    return f"wmma.matrix_{side.name}"
+
+
+def _order(side: Side) -> str:
+    return "col_major" if side.is_transposed else "row_major"
+
+
+def load_fragment(side: Side, target: Buffer, source: Buffer, pitch: Expr) -> Code:
+    pointer, order = tirx.address_of(source[0, 0]), _order(side)
+    if side.dtype == "bfloat16" and isinstance(pitch, int):
+        return _load_bfloat16(target, side.name, order.removesuffix("_major"), pointer, pitch)
+    return tirx.tvm_load_matrix_sync(*_fragment(target), pointer, pitch, order)
+
+
+def fill_fragment(c: Buffer, value: Expr) -> Code:
+    return tirx.tvm_fill_fragment(*_fragment(c), value)
+
+
+def store_fragment(c: Buffer, pointer: Expr, pitch: Expr) -> Code:
+    return tirx.tvm_store_matrix_sync(*_fragment(c), pointer, pitch, "row_major")
+
+
 def _load(side: Side, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
-    dtype, scope = side.dtype, f"wmma.matrix_{side.name}"
-    order = "col_major" if side.is_transposed else "row_major"
-
-    def code(target: Buffer, source: Buffer) -> Code:
-        matrix = tirx.address_of(source[0, 0]), shared.pitch
-        if dtype == "bfloat16":
-            return _load_bfloat16(target, side.name, order.removesuffix("_major"), *matrix)
-        return tirx.tvm_load_matrix_sync(*_fragment(target), *matrix, order)
-
-    name = f"wmma_load_{side.name}_{dtype}_{order}_pitch{shared.pitch}"
+    dtype, scope = side.dtype, scope_of(side)
+    name = f"wmma_load_{side.name}_{dtype}_{_order(side)}_pitch{shared.pitch}"
+    code = partial(load_fragment, side, pitch=shared.pitch)
     return Fragments(pieces, scope), copy_intrinsic(
         name, (PIECE, dtype, scope), (PIECE, dtype, shared.scope), code
     )
@@ -109,13 +125,13 @@ def _load_bfloat16(target: Buffer, side: str, order: str, pointer: Expr, pitch: 
     return never, ir.builder.cuda.func_call(name, *_fragment_index(target), pointer, source_code=source)
 
 
-def _multiply(c: Buffer, a: Buffer, b: Buffer) -> Code:
+def multiply(c: Buffer, a: Buffer, b: Buffer) -> Code:
     return tirx.tvm_mma_sync(*(part for piece in (c, a, b, c) for part in _fragment_index(piece)))
 
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     product = product_of(args, 16, 16, 16)
-    name = product.intrinsic("wmma_sync", (ACCUMULATOR, "wmma.matrix_a", "wmma.matrix_b"), _multiply)
+    name = product.intrinsic("wmma_sync", (ACCUMULATOR, "wmma.matrix_a", "wmma.matrix_b"), multiply)
     return schedule_product(sch, block, args, arrangement, _pieces(arrangement, args.c), product, _load, name)
 
 
@@ -134,7 +150,7 @@ def _schedule_constant(sch: Any, block: Any, args: Arguments, arrangement: Arran
         f"wmma_fill_{dtype}_{value.value}",
         {"c": (PIECE, dtype, ACCUMULATOR)},
         lambda c: load_block(c, lambda i, j: args.value),
-        lambda c: tirx.tvm_fill_fragment(*_fragment(c), value),
+        lambda c: fill_fragment(c, value),
     )
     tensorize_pieces(sch, block, _pieces(arrangement, args.tile), PIECE, name)
     return True
@@ -206,7 +222,7 @@ def _schedule_bounce(sch: Any, block: Any, args: Arguments, arrangement: Arrange
             ),
             lambda slice_: [
                 # TVM learns the fragment's shape from the fill, which NVRTC then drops.
-                tirx.tvm_fill_fragment(*_fragment(target), ir.cast(dtype, 0)),
+                fill_fragment(target, ir.cast(dtype, 0)),
                 ir.builder.cuda.func_call(
                     "tt_load_sums", *_fragment_index(target), *_matrix(slice_), source_code=LOAD_SUMS
                 ),
@@ -216,7 +232,7 @@ def _schedule_bounce(sch: Any, block: Any, args: Arguments, arrangement: Arrange
     def bounce_out(target: Buffer, source: Buffer) -> Code:
         return _through_slice(
             dtype,
-            lambda slice_: tirx.tvm_store_matrix_sync(*_fragment(source), *_matrix(slice_), "row_major"),
+            lambda slice_: store_fragment(source, *_matrix(slice_)),
             lambda slice_: lanes.each_run(
                 1, 4, lambda i, j: move(target[i, j], slice_[i * SLICE_PITCH + j], 4)
             ),
