@@ -18,7 +18,6 @@ def as_opaque(func: Any) -> Any:
     return func.with_attr({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
 
 
-@tvm.transform.module_pass(opt_level=0, name="tvm_tile.MarkTileKernels")
 def _mark_tile_kernels(mod: Any, _: Any) -> Any:
     marked = {name: as_opaque(func) for name, func in mod.functions_items() if uses_tiles(func)}
     if marked:
@@ -34,8 +33,9 @@ def install() -> None:
     An `FLegalize` for `call_tir` would also make TVM copy and rename other programs' functions.
     """
     previous = relax_passes.LegalizeOps
+    mark = tvm.transform.module_pass(_mark_tile_kernels, opt_level=0, name="tvm_tile.MarkTileKernels")
 
     def legalize_ops(*options: Any) -> Any:
-        return tvm.transform.Sequential([previous(*options), _mark_tile_kernels])
+        return tvm.transform.Sequential([previous(*options), mark])
 
     relax_passes.LegalizeOps = legalize_ops

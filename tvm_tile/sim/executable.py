@@ -100,7 +100,7 @@ def _without_imports(executable: Any) -> Any:
 
 def _bytes_of(tensor: Any) -> Array:
     size = prod(tensor.shape) * np.dtype(str(tensor.dtype)).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr() or 0), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(tensor.data_ptr() or 0))
 
 
 def _alias(tensor: Any) -> Array:
@@ -108,6 +108,8 @@ def _alias(tensor: Any) -> Array:
 
 
 def _to_tvm(value: Any, copies: list[tuple[Array, Any]]) -> Any:
+    if isinstance(value, np.generic):  # What indexing or reducing an array gives.
+        value = np.asarray(value)
     if isinstance(value, np.ndarray):
         if not value.dtype.isnative:
             raise ValueError("arrays must be in native byte order")

@@ -63,6 +63,6 @@ def may_repeat(view: View) -> bool:
     covered = 1
     for stride, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if extent > 1 and stride < covered:
-            return view.size > 0
+            return bool(view.size > 0)
         covered += stride * (extent - 1)
     return False
