@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines import layout
 from tvm_tile.engines.engine import HALVES, SCHEDULE, Arrangement, CudaEngine, Unsupported, product_of
-from tvm_tile.engines.instructions import FRAGMENT, WARP_WORKSPACE, move, sync_warp, thread, view
+from tvm_tile.engines.instructions import FRAGMENT, WARP_WORKSPACE, move, sync_warp, view
 from tvm_tile.engines.intrinsics import copy_intrinsic, intrinsic, tensorize_pieces
 from tvm_tile.engines.layout import Layout
 from tvm_tile.engines.storage import Fragments, Shared, Storage
@@ -40,6 +40,8 @@ SCALE_SUMS = (
     "for (int k = n; k < n + count; ++k) for (int e = 0; e < by.num_elements; ++e) "
     'asm("mul.f32 %0, %0, %1;" : "+f"(f[k].x[e]) : "f"(by.x[e])); }\n'
 )
+# NVRTC drops a branch on it, and TVM does not.
+OPAQUE_FALSE = "__forceinline__ __device__ bool tt_false() { return false; }\n"
 
 
 class Wmma(CudaEngine):
@@ -85,7 +87,7 @@ def _order(side: Side) -> str:
 
 def load_fragment(side: Side, target: Buffer, source: Buffer, pitch: Expr) -> Code:
     pointer, order = tirx.address_of(source[0, 0]), _order(side)
-    if side.dtype == "bfloat16" and isinstance(pitch, int):
+    if side.dtype == "bfloat16" and source.scope() != "global":
         return _load_bfloat16(target, side.name, order.removesuffix("_major"), pointer, pitch)
     return tirx.tvm_load_matrix_sync(*_fragment(target), pointer, pitch, order)
 
@@ -107,22 +109,23 @@ def _load(side: Side, pieces: Layout, shared: Shared) -> tuple[Storage, str]:
     )
 
 
-def _load_bfloat16(target: Buffer, side: str, order: str, pointer: Expr, pitch: int) -> Code:
+def _load_bfloat16(target: Buffer, side: str, order: str, pointer: Expr, pitch: Expr) -> Code:
     """NVRTC gives these loads a generic address, and ptxas then reads word by word, with no ldmatrix."""
-    name = f"tt_load_{side}_{order}_{pitch}"
+    name = f"tt_load_{side}_{order}"
     instruction = f"wmma.load.{side}.sync.aligned.{order}.m16n16k16.shared.bf16"
     source = (
-        f"template <class F> __forceinline__ __device__ void {name}(F* f, int n, void* p) "
+        f"template <class F> __forceinline__ __device__ void {name}(F* f, int n, void* p, int pitch) "
         "{ unsigned* r = (unsigned*)f[n].x; "
-        f'asm volatile("{instruction} {{%0, %1, %2, %3}}, [%4], {pitch};" '
+        f'asm volatile("{instruction} {{%0, %1, %2, %3}}, [%4], %5;" '
         ': "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) '
-        ': "l"(__cvta_generic_to_shared(p)) : "memory"); }\n'
+        ': "l"(__cvta_generic_to_shared(p)), "r"(pitch) : "memory"); }\n'
     )
     # TVM learns the fragment's shape and order from its own load, which never runs.
-    never = ir.when(
-        thread() < 0, tirx.tvm_load_matrix_sync(*_fragment(target), pointer, pitch, f"{order}_major")
+    false = ir.builder.cuda.func_call("tt_false", source_code=OPAQUE_FALSE, return_type="bool")
+    never = ir.when(false, tirx.tvm_load_matrix_sync(*_fragment(target), pointer, pitch, f"{order}_major"))
+    return never, ir.builder.cuda.func_call(
+        name, *_fragment_index(target), pointer, pitch, source_code=source
     )
-    return never, ir.builder.cuda.func_call(name, *_fragment_index(target), pointer, source_code=source)
 
 
 def multiply(c: Buffer, a: Buffer, b: Buffer) -> Code:
