@@ -44,6 +44,8 @@ class Arrangement:
     storage: dict[str, Storage] = field(default_factory=dict)
     cluster: int = 1
     """How many blocks, each with those warps, hold a tile between them."""
+    capability: int = 0
+    """Of a GPU, such as 90."""
 
     @property
     def threads(self) -> int:
@@ -199,7 +201,7 @@ class CudaEngine(Engine):
         return is_narrow or (self.transposes is not None and tile.dtype not in self.transposes)
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
-        arrangement = Arrangement(self.warps(kernel))
+        arrangement = Arrangement(self.warps(kernel), capability=capability(str(target.arch)))
         if arrangement.threads > 1024:
             raise Unsupported(f"a block has at most 32 warps, not {arrangement.warps}")
         put_depth_last(kernel, self.must_turn)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.tile.merging import Combine, merged
 from tvm_tile.tile.primitives import FILLED
 
 from .errors import Unsupported
@@ -48,7 +49,7 @@ class StoreStep(Step):
     element: Expr
     inside: Expr
     value: Expr
-    combine: Literal["add", "max", "min"] | None = None
+    combine: Combine | None = None
     """How the value merges with what the array holds. None overwrites it."""
 
     @property
@@ -57,7 +58,8 @@ class StoreStep(Step):
 
     @cached_property
     def stmt(self) -> Stmt:
-        return tirx.IfThenElse(self.inside, ir.assign(self.element, self.value), None)
+        value = merged(self.value, self.combine, ir.dtype_of(self.array)) if self.combine else self.value
+        return tirx.IfThenElse(self.inside, ir.assign(self.element, value), None)
 
     def rewritten(self, change: Change) -> "StoreStep":
         inside, value = change(self.inside), change(self.value)

@@ -12,6 +12,7 @@ from tvm import s_tir, tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.tile import merging
 from tvm_tile.tile.blocks import product_step
 from tvm_tile.tile.keys import STEP, TRUSTED, StepKind
 from tvm_tile.tile.primitives import INSIDE, OPERANDS, READ_ONLY
@@ -138,7 +139,8 @@ def _read_store(kernel: Kernel, element: _Element) -> Step | None:
         return None
     target = store.buffer[tuple(store.indices)]
     fields = _common_fields(kernel, element)
-    return StoreStep(element=target, inside=test.condition, value=store.value, **fields)
+    value, combine = merging.split(store.value)
+    return StoreStep(element=target, inside=test.condition, value=value, combine=combine, **fields)
 
 
 def _read_reduction(kernel: Kernel, element: _Element) -> Step | None:

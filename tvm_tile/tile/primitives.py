@@ -16,6 +16,7 @@ from tvm_tile.ops import Arguments, CallEffectKind, OpDef, call, op_attr
 from .blocks import block, load_block, product_block, shape_of
 from .effects import refuse_effects
 from .keys import EXPAND, STEP, TRUSTED, Expand, StepKind
+from .merging import MERGED
 from .numbers import check_functions
 
 OPERANDS = ("Query", "Key", "Value")
@@ -159,6 +160,8 @@ def _check_store(args: Arguments) -> None:
         raise TypeError("target must be a Strided window")
     refuse_effects(args.target)
     element = args.target.args[0]
+    if ir.is_call(args.value, MERGED) and ir.mentions(args.value, element.source):
+        raise ValueError("a store with combine= cannot read the array that it merges into")
     for load in ir.collect(args.value, ir.Load):
         pairs = zip(load.indices, element.indices, strict=False)
         if load.source.same_as(element.source) and not all(ir.proves(ir.i32(a) == b) for a, b in pairs):

@@ -14,6 +14,7 @@ from tvm_tile.ops import call
 from tvm_tile.ops.typecheck import matches
 
 from . import primitives
+from .merging import Combine, merged
 from .numbers import number
 from .sources import Filled, ScriptValue, Strided, check_shape
 from .tracing import trace, trace_several
@@ -119,16 +120,22 @@ class AnyTile(ScriptValue):
         """Give every element a new value, cast to the tile's dtype. A function may read this tile too."""
         emit(primitives.LOAD, self.tile, self._value(source, self.dtype))
 
-    def store(self, target: Strided, value: Callable[..., Expr] | None = None) -> None:
-        """Write the tile, or `value(i, j)` for each of its elements, cast to the window's dtype."""
+    def store(
+        self, target: Strided, value: Callable[..., Expr] | None = None, combine: Combine | None = None
+    ) -> None:
+        """Write the tile, or `value(i, j)` for each of its elements, cast to the window's dtype.
+
+        With `combine`, each value is merged atomically with what the array holds.
+        """
         if not isinstance(target, Strided):
             found = "a buffer" if tirx.is_buffer_var(target) else type(target).__name__
             raise TypeError(f"store: target must be a Strided window, not {found}")
         self._check_window(target)
         element = target.element(*primitives.coordinates(self.rank))
-        emit(
-            primitives.STORE, self.tile, element, self._value(self if value is None else value, target.dtype)
-        )
+        stored = self._value(self if value is None else value, target.dtype)
+        if combine is not None:
+            stored = merged(stored, combine, target.dtype)
+        emit(primitives.STORE, self.tile, element, stored)
 
     def add_product(self, a: "AnyTile", b: "AnyTile") -> None:
         """Add `a @ b` to the tile, for a Query and a Value, or `a @ b.T` for a Query and a Key."""

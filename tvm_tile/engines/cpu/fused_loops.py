@@ -16,12 +16,12 @@ from tvm_tile.kernel.steps import (
 )
 from tvm_tile.kernel.tree import Step
 
+from .atomics import store_or_merge
 from .horizontal import RowReduction
 from .interior import units_in
 from .live_extents import SHORT
 from .llvm import rolled
 from .memory import Memory
-from .vector import accesses
 from .vector.operators import convert
 from .vector.vectorizer import Vectorizer, can_fault
 from .vector.vectors import broadcast
@@ -46,7 +46,8 @@ def each_vector(count: Expr, lanes: int, body: Callable[[Expr], Code], unroll: b
 
 def write_out(lanes: Vectorizer, store: StoreStep, position: Sequence[Expr], stored: Expr) -> None:
     target = store.at(store.element, *position)
-    lanes.where(store.at(store.inside, *position), lambda inner: accesses.store(inner, target, stored))
+    inside = store.at(store.inside, *position)
+    lanes.where(inside, lambda inner: store_or_merge(inner, target, stored, store.combine))
 
 
 def value_to_store(lanes: Vectorizer, store: StoreStep, position: Sequence[Expr]) -> Expr:

@@ -44,6 +44,19 @@ _WRAPPING = """
       %result = {operation} {type} %a, %b
       ret {type} %result
     }}"""
+_ATOMICS = {
+    "tvm_tile_read": """
+        define {type} @{name}(ptr %cell) alwaysinline {{
+          %value = load atomic {type}, ptr %cell monotonic, align {size}
+          ret {type} %value
+        }}""",
+    "tvm_tile_swap": """
+        define {type} @{name}(ptr %cell, {type} %old, {type} %new) alwaysinline {{
+          %outcome = cmpxchg ptr %cell, {type} %old, {type} %new monotonic monotonic
+          %found = extractvalue {{ {type}, i1 }} %outcome, 0
+          ret {type} %found
+        }}""",
+}
 _DOT_INT16 = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
@@ -52,6 +65,9 @@ def with_definitions(code: Stmt) -> Stmt:
     names = {each.value for each in ir.collect(code, tvm.ir.StringImm)}
     source = "".join(text for name, text in _DEFINITIONS.items() if name in names)
     for name in sorted(names):
+        family, _, bits = name.rpartition("_uint")
+        if family in _ATOMICS:
+            source += _ATOMICS[family].format(name=name, type=f"i{bits}", size=int(bits) // 8)
         match = re.fullmatch(r"tvm_tile_(add|sub|mul)_(i\d+)x(\d+)", name)
         if match is None:
             continue
@@ -64,6 +80,16 @@ def with_definitions(code: Stmt) -> Stmt:
 def take(counter: Expr, count: Expr) -> Expr:
     """Add to an int64 that threads share, and give its old value."""
     return tirx.call_extern("int64", "tvm_tile_take", counter, ir.i64(count))
+
+
+def read_atomically(bits: str, cell: Expr) -> Expr:
+    """The unsigned integer at an address that other threads may be changing."""
+    return tirx.call_extern(bits, f"tvm_tile_read_{bits}", cell)
+
+
+def compare_and_swap(cell: Expr, old: Expr, new: Expr) -> Expr:
+    """Replace an unsigned integer that threads share, if it is still `old`, and give what was found."""
+    return tirx.call_extern(ir.dtype_of(old), f"tvm_tile_swap_{ir.dtype_of(old)}", cell, old, new)
 
 
 def wrapping(operation: str, a: Expr, b: Expr) -> Expr:

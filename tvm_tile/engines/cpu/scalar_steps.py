@@ -6,10 +6,11 @@ from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
 from tvm_tile.kernel.steps import TensorizedStep
 from tvm_tile.kernel.tree import Kernel, Node, Step, map_nodes
+from tvm_tile.tile import merging
 from tvm_tile.tile.primitives import READ_ONLY
 
+from .atomics import store_or_merge
 from .memory import Memory
-from .vector import accesses
 from .vector.vectorizer import Vectorizer
 
 
@@ -55,7 +56,8 @@ def _statement(memory: Memory, stmt: Stmt) -> Code:
         if name := memory.tile_name(stmt.buffer):
             stmt = ir.assign(memory.cells(name, indices, 1), out.value(stmt.value))
         elif stmt.buffer.scope() == "global":
-            stmt = accesses.store(out, stmt.buffer[tuple(stmt.indices)], out.stored(stmt.value))
+            value, combine = merging.split(stmt.value)
+            stmt = store_or_merge(out, stmt.buffer[tuple(stmt.indices)], out.stored(value), combine)
         else:
             stmt = ir.assign(memory.scalars.get(stmt.buffer, stmt.buffer)[indices], out.value(stmt.value))
     return out.code, stmt

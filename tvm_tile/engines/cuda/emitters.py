@@ -80,12 +80,15 @@ def _store(context: Context, step: StoreStep) -> Code:
 
 
 def _is_stored_again(nodes: list[Node], array: ir.Buffer) -> bool:
-    """Whether a block may store to an array more than once."""
+    """Whether a block may store to an array more than once, in an order that matters."""
 
-    def count(nodes: list[Node]) -> int:
-        return sum(isinstance(each, StoreStep) and each.array.same_as(array) for each in steps_in(nodes))
+    def stores(nodes: list[Node]) -> list[StoreStep]:
+        return [each for each in steps_in(nodes) if isinstance(each, StoreStep) and each.array.same_as(array)]
 
-    return count(nodes) > 1 or any(count(node.body) for node in walk(nodes) if isinstance(node, Loop))
+    first, *others = stores(nodes)
+    if first.combine and all(each.combine == first.combine for each in others):
+        return False
+    return bool(others) or any(stores(node.body) for node in walk(nodes) if isinstance(node, Loop))
 
 
 EMITTERS: dict[type[Step], Callable[[Context, Any], Code]] = {

@@ -15,10 +15,12 @@ from tvm_tile.kernel.steps import (
     StoreStep,
     steps_in,
 )
+from tvm_tile.tile.merging import Combine
 from tvm_tile.toolchain.archs import limits
 
 from . import tma
 from .allocation import SHARED_ALIGNMENT, Memory, Region, round_up
+from .atomics import has_instruction, merge_run
 from .copies import vector_length, write_run
 from .copy_out import copy_out
 
@@ -66,33 +68,40 @@ def store(
     axis = next((n for n in range(len(step.shape)) if window.axis_of(n) == last), 0)
     run = vector_length(layout, axis, ir.dtype_of(window.array))
     if via_shared and axis == 1 and run * size < 16 and size > 1 and memory.staging_bytes != 0:
-        return _store_via_shared(memory, step, layout, window, maps)
-    box = _transposed_box(memory, step, window, maps) if maps else None
+        staged = _store_via_shared(memory, step, layout, window, maps)
+        if staged is not None:
+            return staged
+    box = _transposed_box(memory, step, window, maps) if maps and not step.combine else None
     if box:
         return _store_transposed(memory, step, layout, window, box)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
 
     def write(*at: Expr) -> Code:
-        return ir.when(
-            step.at(window.inside, *at), _write_run(step, step.at(window.element, *at), at, axis, run)
-        )
+        def value(e: Expr) -> Expr:
+            return step.at(step.value, *moved(at, axis, e))
+
+        target = step.at(window.element, *at)
+        if step.combine:
+            code = merge_run(target, run, value, step.combine, memory.arrangement.capability)
+        else:
+            code = write_run(target, run, value)
+        return ir.when(step.at(window.inside, *at), code)
 
     return ir.when(len(step.shape) == 2 or layout.is_first_holder(), layout.each_run(axis, run, write))
 
 
-def _write_run(step: StoreStep, target: Expr, at: tuple[Expr, ...], axis: int, run: int) -> Code:
-    return write_run(target, run, lambda e: step.at(step.value, *moved(at, axis, e)))
-
-
 def _store_via_shared(
     memory: Memory, step: StoreStep, layout: Layout, window: Window, maps: tma.TensorMaps | None
-) -> Code:
+) -> Code | None:
+    """None for a merging store that TMA cannot make. Threads merge as well from their registers."""
     dtype = ir.dtype_of(window.array)
     size = ir.itemsize(dtype)
     on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
     width = gcd(step.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
     storage = Shared((BAND, width), size, swizzled=True)
-    box = _store_box(maps, window, step.shape, storage) if maps else None
+    box = _store_box(maps, window, step.shape, storage, step.combine) if maps else None
+    if step.combine and box is None:
+        return None
     pieces, within = layout.cut(storage.shape)
     slots = area // storage.nbytes if box else 1
     if on_hopper:
@@ -170,9 +179,17 @@ def _transposed_box(memory: Memory, step: StoreStep, window: Window, maps: tma.T
     return _store_box(maps, transposed, step.shape[::-1], TRANSPOSED)
 
 
-def _store_box(maps: tma.TensorMaps, window: Window, shape: tuple[int, ...], piece: Shared) -> tma.Box | None:
+def _store_box(
+    maps: tma.TensorMaps,
+    window: Window,
+    shape: tuple[int, ...],
+    piece: Shared,
+    combine: Combine | None = None,
+) -> tma.Box | None:
     """A map that stores a window piece by piece, if the array's own edges are all that clip it."""
-    box = None if window.is_guarded else maps.box(window, shape, piece, BAND)
+    if window.is_guarded or (combine and not has_instruction(combine, ir.dtype_of(window.array), 90)):
+        return None
+    box = maps.box(window, shape, piece, BAND, combine=combine)
     return box if box and box.always_clips else None
 
 

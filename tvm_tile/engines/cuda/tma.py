@@ -12,11 +12,13 @@ from tvm_tile.engines.addressing import ALIGNMENT, Arrays, RowAxes, Window
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Expr
+from tvm_tile.tile.merging import Combine
 from tvm_tile.tile.reduce_range import strides_of
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global.tile"
 STORE = "cp.async.bulk.tensor.{}d.global.shared::cta.tile.bulk_group"
+REDUCE = "cp.reduce.async.bulk.tensor.{}d.global.shared::cta.{}.tile.bulk_group"
 SWIZZLES = {32: 1, 64: 2, 128: 3}
 """The driver's CUtensorMapSwizzle for a panel's width in bytes."""
 NOT_INTERLEAVED = 0
@@ -43,6 +45,7 @@ class Box:
     tensor_map: Expr
     clips: Expr
     """Whether the array's own edges, which are all that TMA knows, clip the window as it should be."""
+    combine: Combine | None = None
 
     @property
     def always_clips(self) -> bool:
@@ -76,7 +79,8 @@ class Box:
         return ptx(instruction, tirx.address_of(self.tensor_map), *self._coordinates(i, j))
 
     def store(self, source: Expr, i: Expr, j: Expr) -> Expr:
-        instruction = STORE.format(len(self.window.array.shape))
+        rank = len(self.window.array.shape)
+        instruction = REDUCE.format(rank, self.combine) if self.combine else STORE.format(rank)
         return ptx(
             instruction, tirx.address_of(self.tensor_map), *self._coordinates(i, j), tirx.address_of(source)
         )
@@ -92,7 +96,13 @@ class TensorMaps:
         self._encoders: dict[Expr, Callable[..., Code]] = {}
 
     def box(
-        self, window: Window, shape: tuple[int, ...], storage: Shared, rows: int, tf32: bool = False
+        self,
+        window: Window,
+        shape: tuple[int, ...],
+        storage: Shared,
+        rows: int,
+        tf32: bool = False,
+        combine: Combine | None = None,
     ) -> Box | None:
         """A map for `rows` rows at a time of a window of `shape`, unless TMA cannot address it."""
         array, along = window.array, window.row_axes()
@@ -109,11 +119,14 @@ class TensorMaps:
         ]
         if not (window.has_vectors(self.arrays, 1, storage.chunk) and self.arrays.is_aligned(array, *needs)):
             return None
-        key = array, along, rows, storage.panel, storage.swizzled, tf32
+        # Only to round or to merge must TMA know what the bits mean.
+        dtype = ir.dtype_of(array) if combine else f"uint{8 * storage.itemsize}"
+        dtype = "tfloat32" if tf32 else dtype
+        key = array, along, rows, storage.panel, storage.swizzled, dtype
         if key not in self.maps:
             self.maps[key] = ir.builder.handle("tensormap")
             ir.IRBuilder.name(ir.identifier(array.name) + "_map", self.maps[key])
-            encode = partial(self._encode, array=array, along=along, storage=storage, tf32=tf32)
+            encode = partial(self._encode, array=array, along=along, storage=storage, dtype=dtype)
             self._encoders[self.maps[key]] = encode
             self.host.append([tirx.Bind(self.maps[key], _new_map()), encode(self.maps[key], rows=rows)])
         clips = [
@@ -121,7 +134,7 @@ class TensorMaps:
             for axis in (0, 1)
             if not window.proves(window.valid(axis) == window.left(axis))
         ]
-        return Box(window, along, self.maps[key], ir.all_of(clips))
+        return Box(window, along, self.maps[key], ir.all_of(clips), combine)
 
     def shortened(self, box: Box, rows: Expr) -> Expr:
         """A box's map for fewer rows. If they are 0 it is not used, and costs the host nothing."""
@@ -139,7 +152,7 @@ class TensorMaps:
         return self.maps[key]
 
     def _encode(
-        self, tensor_map: Expr, array: ir.Buffer, along: RowAxes, rows: Expr, storage: Shared, tf32: bool
+        self, tensor_map: Expr, array: ir.Buffer, along: RowAxes, rows: Expr, storage: Shared, dtype: str
     ) -> Code:
         extents, steps = [ir.i64(array.shape[-1])], []
         reach = extents[0] * storage.itemsize
@@ -158,9 +171,9 @@ class TensorMaps:
         sizes = *extents, *steps, *box, *element_strides
         swizzle = SWIZZLES[storage.panel * storage.itemsize] if storage.swizzled else 0
         options = [NOT_INTERLEAVED, swizzle, L2_PROMOTION_128B, FILL_WITH_ZEROS]
-        if tf32:
+        if dtype == "tfloat32":
             options.append(TFLOAT32)
-        dtype = "float32" if tf32 else f"uint{8 * storage.itemsize}"
+            dtype = "float32"
         head = tensor_map, dtype, len(box), self.arrays.pointer(array)
         return tirx.call_packed("runtime.cuTensorMapEncodeTiled", *head, *sizes, *options)
 

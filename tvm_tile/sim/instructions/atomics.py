@@ -55,6 +55,11 @@ def _flushing_add(old: Array, value: Array) -> Array:
     return flush(flush(old) + flush(value))
 
 
+def in_global_memory(name: str, type_: str) -> Callable[..., Array]:
+    """An operation as the L2 cache does it, for a thread or for TMA."""
+    return _flushing_add if (name, type_) == ("add", "f32") else OPERATIONS[name]
+
+
 @handles("atom", "red")
 def atomic(d: Decoder) -> Run:
     d.ignore("L2::", "noftz")
@@ -68,7 +73,7 @@ def atomic(d: Decoder) -> Run:
     sources = [[d.picker(x, type_) for x in d.items(value)] for value in values[: 2 if name == "cas" else 1]]
     size = DTYPES[type_].itemsize * len(sources[0])
     dtype = FLOATS[PAIRS[type_]] if type_ in PAIRS else DTYPES[type_]
-    in_global = _flushing_add if (name, type_) == ("add", "f32") else OPERATIONS[name]
+    in_global = in_global_memory(name, type_)
     if results and space.name in ("global", "generic"):
         let_others_run(d)
 

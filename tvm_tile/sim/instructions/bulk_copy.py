@@ -16,7 +16,7 @@ from tvm_tile.sim.memory.global_races import Actor
 from tvm_tile.sim.scalar_types import DTYPES, UNITS, Array
 from tvm_tile.sim.syntax import Address, Operand
 
-from .atomics import OPERATIONS, Update
+from .atomics import OPERATIONS, Update, in_global_memory
 
 _CHUNK = 16
 _SPACES = ("global", "shared::cta", "shared::cluster")
@@ -202,7 +202,7 @@ def _fetch(m: Machine, chunks: Chunks, threads: Array, actor: Actor) -> Array:
 
 def _store(d: Decoder, plan: Plan, is_box: bool) -> Run:
     d.choice("bulk_group")
-    operation = OPERATIONS[d.choice(*OPERATIONS)] if "reduce" in d.name else None
+    operation = d.choice(*OPERATIONS) if "reduce" in d.name else None
     range_type = d.type() if operation and not is_box else ""
 
     def run(m: Machine) -> None:
@@ -213,14 +213,14 @@ def _store(d: Decoder, plan: Plan, is_box: bool) -> Run:
             if operation is None:
                 m.global_memory.store(chunks.outer, values, threads, actor, chunks.lengths)
                 continue
-            dtype = DTYPES[chunks.descriptor.type if chunks.descriptor else range_type]
+            type_ = chunks.descriptor.type if chunks.descriptor else range_type
+            dtype = DTYPES[type_]
             chunk, element = np.nonzero(np.arange(0, _CHUNK, dtype.itemsize) < chunks.lengths[:, None])
             if len(chunk):
                 elements = values.view(UNITS[dtype.itemsize]).reshape(len(values), -1)[chunk, element]
                 addresses = chunks.outer[chunk] + element * dtype.itemsize
-                m.global_memory.update(
-                    addresses, dtype.itemsize, threads[chunk], actor, Update(operation, dtype, [elements])
-                )
+                update = Update(in_global_memory(operation, type_), dtype, [elements])
+                m.global_memory.update(addresses, dtype.itemsize, threads[chunk], actor, update)
         m.events += 1
 
     return run

@@ -140,13 +140,28 @@ def store(lanes: "Vectorizer", element: Expr, stored: Expr) -> Code:
     def scatter(offsets: Expr) -> Code:
         if mask is None:
             return tirx.BufferStore(flat, stored, [offsets])
-        inner = lanes.branch()
-        addresses, values, kept = (_spilled(inner, each) for each in (offsets, stored, convert("int8", mask)))
-        return inner.code, ir.loop(
-            count, lambda n: ir.when(kept[n] != 0, ir.assign(flat[addresses[n]], values[n]))
-        )
+        return _lane_by_lane(lanes, offsets, stored, lambda at, value: ir.assign(flat[at], value))
 
     return _access(lanes, element, contiguous, scatter)
+
+
+def each_lane(lanes: "Vectorizer", element: Expr, stored: Expr, write: Callable[[Expr, Expr], Code]) -> Code:
+    """`write(offset, value)` for the element of each lane in the mask, in turn."""
+    if lanes.count == 1:
+        return write(lanes.let(offset(lanes, element)), stored)
+    offsets = _sum([lanes.value(index) for index in element.indices], strides_of(element.source))
+    return _lane_by_lane(lanes, broadcast(offsets, lanes.count), stored, write)
+
+
+def _lane_by_lane(
+    lanes: "Vectorizer", offsets: Expr, stored: Expr, write: Callable[[Expr, Expr], Code]
+) -> Code:
+    inner = lanes.branch()
+    addresses, values = _spilled(inner, offsets), _spilled(inner, stored)
+    kept = None if lanes.mask is None else _spilled(inner, convert("int8", lanes.mask))
+    return inner.code, ir.loop(
+        lanes.count, lambda n: ir.when(kept is None or kept[n] != 0, write(addresses[n], values[n]))
+    )
 
 
 def _spilled(lanes: "Vectorizer", vector: Expr) -> Buffer:
