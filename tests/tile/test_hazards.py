@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.tile.test_kernels import signs
 from tests.tile.test_misuse import build, window
-from tvm_tile.engines.cuda.emitters import STORE_BARRIER
+from tvm_tile.engines.cuda.allocation import TEAM_BARRIER
 
 pytestmark = pytest.mark.slow
 SKELETONS = pytest.mark.parametrize("engine", ["wgmma", "mma", "cpu"])
@@ -211,7 +211,7 @@ def barriers(body, **options):
 
     source = tt.toolchain.cuda_source(build(kernel, "sm_90a", **options))
     # A transposed store has barriers of its own, for each warpgroup.
-    return bool(re.search(rf"bar_sync\w*\(\(uint\){STORE_BARRIER},", source)), "bulk.commit_group" in source
+    return bool(re.search(rf"bar_sync\w*\(\(uint\){TEAM_BARRIER},", source)), "bulk.commit_group" in source
 
 
 def test_stores_that_may_overlap_are_ordered():

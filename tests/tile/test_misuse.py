@@ -32,6 +32,11 @@ def reads_another_element(x, y):
     tile.load(lambda i, j: tile[j, i])
 
 
+def reads_a_view_elsewhere(x, y):
+    tile = tt.Tile((32, 32))
+    tile.load(lambda i, j: tile.T[i, 0])
+
+
 def reads_an_operand(x, y):
     key = tt.Key(window(x))
     tt.Tile((32, 32), lambda i, j: key[i, j])
@@ -60,8 +65,8 @@ CASES = {
     "accumulator must be a Tile": lambda x, y: tt.Query(window(x)).add_product(
         tt.Query(window(x)), tt.Key(window(x))
     ),
-    "right operand must be a tile, not Strided": lambda x, y: tt.Tile((32, 32)).add_product(
-        tt.Query(window(x)), window(x)
+    "right operand must be a matrix.*not RowWise": lambda x, y: tt.Tile((32, 32)).add_product(
+        tt.Query(window(x)), tt.RowWise(32)
     ),
     r"shapes do not match: \(32, 16\)": lambda x, y: tt.Tile((32, 16)).add_product(
         tt.Query(window(x)), tt.Key(window(x))
@@ -88,7 +93,12 @@ CASES = {
     "origin has 1 indices": lambda x, y: tt.Strided(x, (0,), (32, 32)),
     "origin must not be negative": lambda x, y: tt.Strided(x, (-1, 0), (32, 32)),
     "axes must be 2 of": lambda x, y: tt.Strided(x, (0, 0), (32, 32), axes=(1, 1)),
-    "Key cannot be computed from other tiles": lambda x, y: tt.Key(tt.Tile(window(x))),
+    r"view of shape \(16, 32\) does not match": lambda x, y: tt.Tile((32, 32), tt.Tile((32, 32))[:16]),
+    "view can be read only at": reads_a_view_elsewhere,
+    "view is read-only": lambda x, y: tt.Tile((32, 32)).T.load(tt.Filled(0)),
+    "bounds 16:48 must be in order, within an axis of 32": lambda x, y: tt.Tile((32, 32))[:, 16:48],
+    "has no step": lambda x, y: tt.Tile((32, 32))[:, ::2],
+    "bounds must be known at build time": lambda x, y: tt.Tile((32, 32))[: x[0, 0].astype("int32")],
     "tile of a row reduction must be a BounceTile": lambda x, y: tt.reduce_rows(
         [tt.RowWise(32)], [tt.Tile((32, 32))], lambda a, b: a
     ),
@@ -106,7 +116,7 @@ CASES = {
 
 @pytest.mark.parametrize("message", CASES)
 def test_misuse(message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
         build(CASES[message])
 
 

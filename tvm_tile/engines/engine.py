@@ -1,6 +1,7 @@
 """What an engine is: where it keeps each tile, and how it schedules each primitive."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import gcd, prod
 from typing import Any, ClassVar, Protocol
 
@@ -10,12 +11,14 @@ from tvm_tile.kernel.errors import Unsupported
 from tvm_tile.kernel.tree import Kernel, TileInfo
 from tvm_tile.ops import Arguments, AttrKey
 from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.parts import Part
 from tvm_tile.toolchain.archs import OLDEST, capability
 
+from . import operand_rewrites as rewrites
 from .addressing import Arrays
 from .intrinsics import Product
 from .layout import Layout
-from .operand_rewrites import put_depth_last
 from .storage import Dense, Registers, Shared, Storage
 
 __all__ = [
@@ -33,6 +36,8 @@ __all__ = [
 
 HALVES = ("float16", "bfloat16")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+MOST_SUMS = 128
+"""A tile that would give each thread more elements than this is shared across warps, if any are spare."""
 
 
 @dataclass
@@ -109,6 +114,10 @@ class Engine:
         """Choose each tile's storage, adding any steps that this takes, or raise Unsupported."""
         raise NotImplementedError
 
+    def holds(self, kernel: Kernel, part: Part, shape: tuple[int, ...]) -> bool:
+        """Whether a step of `shape` finds each element of part of a Tile in the thread that needs it."""
+        return False
+
     def prepare(self, kernel: Kernel) -> Kernel:
         """Rewrite or refuse the typed steps of a scheduled kernel, once for all its variants."""
         return kernel
@@ -128,6 +137,10 @@ class CudaEngine(Engine):
     """Whether a Query that is computed from tiles can stay in registers."""
     transposes: ClassVar[tuple[str, ...] | None] = None
     """The dtypes that it can read across the depth, if not all."""
+    slices: ClassVar[bool] = False
+    """Whether its rule for the product takes `a_origin`, `b_origin` and `depth`."""
+    reads_shared: ClassVar[bool] = False
+    """Whether its instructions read shared memory themselves, in the background and without rounding."""
 
     def atom(self, kernel: Kernel) -> Layout:
         raise NotImplementedError
@@ -165,15 +178,37 @@ class CudaEngine(Engine):
         most_for_four = 64 * 128 if whole_rows else 128 * 128
         wanted = 4 if self.tensor_cores and largest <= most_for_four else 8
         across = 2 if not whole_rows and columns % 2 == 0 else 1
-        return next(n for n in (8, 4, 2, 1) if rows % n == 0 and n * across <= wanted), across
+        down = next(n for n in (8, 4, 2, 1) if rows % n == 0 and n * across <= wanted)
+        if largest > MOST_SUMS * 32 * down and 2 * down <= wanted and columns % 2 == 0:
+            across = 2
+        return down, across
+
+    def warps_for(self, kernel: Kernel, warps: tuple[int, int], rows: int) -> tuple[int, int]:
+        """The warps down and across a tile. Those that only taller tiles have rows for go across."""
+        atom, (down, across) = self.atom(kernel), warps
+        height, per_atom = atom.shape[0], prod(atom.shape) // atom.registers // 32
+        heights = [tile.shape[0] for tile in kernel.tiles.values() if tile.role in primitives.MATRICES]
+        if rows % height or max(heights, default=rows) * per_atom % (height * down):
+            return warps
+        fitting = gcd(rows // height * per_atom, down)
+        return fitting, across * down // fitting
 
     def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:
         """The layout of a matrix in registers."""
-        atom = self.atom(kernel)
-        rows, columns = self.repeats(shape, (atom.shape[0] * warps[0], atom.shape[1] * warps[1]), warps)
-        return (
-            atom.repeat(1, columns).repeat(0, rows).spread(1, warps[1], 32).spread(0, warps[0], 32 * warps[1])
-        )
+        atom, (down, across) = self.atom(kernel), self.warps_for(kernel, warps, shape[0])
+        rows, columns = self.repeats(shape, (atom.shape[0] * down, atom.shape[1] * across), warps)
+        return atom.repeat(1, columns).repeat(0, rows).spread(1, across, 32).spread(0, down, 32 * across)
+
+    def layout_if_any(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout | None:
+        try:
+            return self.layout(kernel, warps, shape)
+        except Unsupported:
+            return None
+
+    def holds(self, kernel: Kernel, part: Part, shape: tuple[int, ...]) -> bool:
+        warps = self.warps(kernel)
+        whole, own = self.layout(kernel, warps, shape_of(part.tile)), self.layout_if_any(kernel, warps, shape)
+        return own is not None and not part.transposed and whole.contains(own, part.origin)
 
     def repeats(
         self, shape: tuple[int, ...], unit: tuple[int, ...], warps: tuple[int, int]
@@ -200,34 +235,58 @@ class CudaEngine(Engine):
         is_narrow = tile.shape[1] * ir.itemsize(tile.dtype) % 32 != 0
         return is_narrow or (self.transposes is not None and tile.dtype not in self.transposes)
 
+    def can_multiply(self, part: Part, shape: tuple[int, ...], is_depth_last: bool) -> bool:
+        """Whether a product can read part of a tile in shared memory where it lies."""
+        tile = TileInfo(part.tile, "Staged")
+        if not _suits_panels(tile) or (not is_depth_last and self.must_turn(tile)):
+            return False
+        if part.is_whole(shape):
+            return True
+        (row, column), size = part.origin, ir.itemsize(tile.dtype)
+        return self.slices and row % 16 == 0 and column * size % 32 == 0
+
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
         arrangement = Arrangement(self.warps(kernel), capability=capability(str(target.arch)))
         if arrangement.threads > 1024:
             raise Unsupported(f"a block has at most 32 warps, not {arrangement.warps}")
-        put_depth_last(kernel, self.must_turn)
-        # Only a 16-bit operand has the layout of an accumulator.
+        rewrites.put_depth_last(kernel, self.must_turn)
+        rewrites.copy_views(kernel, partial(self.holds, kernel), is_shared=True)
+        rewrites.share_operands(kernel, self.can_multiply)
         computed = {
-            args.tile.name
-            for args in kernel.calls(primitives.DECLARE["Query"])
-            if kernel.tiles_in(args.value) and ir.dtype_of(args.tile) in HALVES
+            tile for tile, value in rewrites.read_only_values(kernel).items() if kernel.tiles_in(value)
         }
-        stays = computed if self.register_operands and arrangement.warps[1] == 1 else set()
+        multiplied = rewrites.multiplied(kernel)
         for name, tile in kernel.tiles.items():
-            if tile.role in primitives.READ_ONLY and name not in stays:
-                size = ir.itemsize(tile.dtype)
-                if tile.role == "Staged" and Dense.suits(tile.shape, size):
-                    arrangement.storage[name] = Dense(tile.shape, size, swizzled=False)
-                    continue
-                if tile.shape[0] % 8 or tile.shape[1] * size % 32:
-                    raise Unsupported(
-                        f"a {tile.role} needs a multiple of 8 rows of 32 bytes, not {tile.shape}"
-                    )
-                arrangement.storage[name] = Shared(tile.shape, size, self.swizzled)
+            is_computed = tile.buffer in computed
+            if tile.role not in primitives.READ_ONLY or (
+                is_computed and self._stays(kernel, arrangement, tile)
+            ):
+                arrangement.storage[name] = self._in_registers(kernel, arrangement.warps, tile)
                 continue
-            layout = self.layout(kernel, arrangement.warps, tile.shape)
-            if layout.registers * ir.itemsize(tile.dtype) > 1024:
-                raise Unsupported(
-                    f"a {tile.shape} {tile.role} does not fit the registers of {arrangement.warps} warps"
-                )
-            arrangement.storage[name] = Registers(layout.rows() if tile.role == "RowWise" else layout)
+            size = ir.itemsize(tile.dtype)
+            may_be_dense = tile.role == "Staged" and tile.buffer not in multiplied
+            if may_be_dense and (Dense.suits(tile.shape, size) or (is_computed and not _suits_panels(tile))):
+                arrangement.storage[name] = Dense(tile.shape, size, swizzled=False)
+            elif _suits_panels(tile):
+                arrangement.storage[name] = Shared(tile.shape, size, self.swizzled)
+            else:
+                raise Unsupported(f"a {tile.role} needs a multiple of 8 rows of 32 bytes, not {tile.shape}")
         return arrangement
+
+    def _stays(self, kernel: Kernel, arrangement: Arrangement, tile: TileInfo) -> bool:
+        """Whether a computed operand can stay in registers. Only 16 bits have an accumulator's layout."""
+        if not (self.register_operands and tile.role == "Query" and tile.dtype in HALVES):
+            return False
+        uses = [args for args in kernel.calls(primitives.PRODUCT) if args.a.same_as(tile.buffer)]
+        _, across = self.warps_for(kernel, arrangement.warps, tile.shape[0])
+        return across == 1 and not any(args.transpose_a for args in uses)
+
+    def _in_registers(self, kernel: Kernel, warps: tuple[int, int], tile: TileInfo) -> Registers:
+        layout = self.layout(kernel, warps, tile.shape)
+        if layout.registers * ir.itemsize(tile.dtype) > 1024:
+            raise Unsupported(f"a {tile.shape} {tile.role} does not fit the registers of {warps} warps")
+        return Registers(layout.rows() if tile.role == "RowWise" else layout)
+
+
+def _suits_panels(tile: TileInfo) -> bool:
+    return tile.shape[0] % 8 == 0 and tile.shape[1] * ir.itemsize(tile.dtype) % 32 == 0

@@ -47,6 +47,21 @@ class Layout:
         return prod(digit.extent for _, _, digit in self._digits() if not digit.in_threads)
 
     @property
+    def warps_across(self) -> int:
+        """How many warps share each row of a matrix."""
+        return prod(digit.extent for digit in self.axes[1] if digit.in_threads and digit.stride >= 32)
+
+    def contains(self, part: "Layout", origin: Sequence[int]) -> bool:
+        """Whether the same threads hold a part that starts at `origin` as `part` would give it to."""
+
+        def in_threads(layout: Layout) -> list[tuple[int, int, Digit]]:
+            return [(axis, weight, digit) for axis, weight, digit in layout._digits() if digit.in_threads]
+
+        own = in_threads(self)
+        is_in_step = all(origin[axis] % (weight * digit.extent) == 0 for axis, weight, digit in own)
+        return is_in_step and own == in_threads(part)
+
+    @property
     def T(self) -> "Layout":
         return Layout(self.axes[::-1])
 

@@ -1,92 +1,211 @@
-"""Changes to operands that keep a kernel's meaning, for engines that cannot take them as written."""
+"""Rewrites of a kernel's primitives that keep its meaning, for engines that cannot take it as written.
 
-from collections.abc import Callable
+As written, any tile may be made from a view of any other. An engine composes these rewrites to reach the
+forms that it has code for.
+"""
+
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Any
 
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.kernel.tree import (
-    Kernel,
-    Node,
-    Primitive,
-    TileInfo,
-    map_nodes,
-    primitives_in,
-    resolve,
-)
-from tvm_tile.ops import arguments
+from tvm_tile.kernel.tree import Kernel, Node, Primitive, TileInfo, map_nodes, primitives_in
+from tvm_tile.ops import Arguments, arguments
+from tvm_tile.ops.values import to_expr
 from tvm_tile.tile import primitives
+from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.parts import Part
+from tvm_tile.tile.primitives import DECLARE, PRODUCT, READ_ONLY, coordinates
+
+Shape = tuple[int, ...]
 
 
-def _rewrite_calls(nodes: list[Node], change: Callable[[Expr], Expr | None]) -> list[Node]:
-    """`nodes` with each step's call changed. None drops the step."""
+def rewrite_calls(kernel: Kernel, change: Callable[[Expr], list[Expr]]) -> None:
+    """Replace each primitive's call by the calls that `change` gives."""
 
     def changed(node: Node) -> Node | list[Node]:
         if not isinstance(node, Primitive):
             return node
-        call = change(node.stmt.value)
-        return [] if call is None else Primitive(tirx.Evaluate(call))
+        return [Primitive(tirx.Evaluate(call)) for call in change(node.stmt.value)]
 
-    return map_nodes(nodes, changed)
+    kernel.body = map_nodes(kernel.body, changed)
 
 
-def _at(value: Expr, row: Expr, column: Expr) -> Expr:
+def _call(op: Any, *args: Expr) -> Expr:
+    return Primitive.of(op, *args).stmt.value
+
+
+def value_at(value: Expr, row: Expr, column: Expr) -> Expr:
     """A value at coordinates that may themselves use `tt.row` and `tt.column`."""
     i, j = ir.Var("i", "int32"), ir.Var("j", "int32")
     return ir.substitute(primitives.at(value, i, j), {i: row, j: column})
 
 
+def declared_by(call: Expr) -> Buffer | None:
+    """The read-only tile that a call makes, if it makes one."""
+    return call.args[0] if any(ir.is_call(call, DECLARE[role]) for role in READ_ONLY) else None
+
+
+def read_only_values(kernel: Kernel) -> dict[Buffer, Expr]:
+    """The value of each read-only tile, in the order of their making."""
+    return {args.tile: args.value for args in kernel.calls(*(DECLARE[role] for role in READ_ONLY))}
+
+
+def multiplied(kernel: Kernel) -> set[Buffer]:
+    return {operand for args in kernel.calls(PRODUCT) for operand in (args.a, args.b)}
+
+
+def read_by_element(kernel: Kernel) -> set[Buffer]:
+    """The buffers whose elements some primitive's value reads."""
+    return {load.source for load in ir.collect([each.stmt for each in primitives_in(kernel.body)], ir.Load)}
+
+
+def passed_whole(kernel: Kernel) -> set[Buffer]:
+    """The buffers that other primitives than products take, such as a user's own. They stay as they are."""
+    calls = (each.stmt.value for each in primitives_in(kernel.body))
+    others = (call for call in calls if declared_by(call) is None and not ir.is_call(call, PRODUCT))
+    return {arg for call in others for arg in call.args if tirx.is_buffer_var(arg)}
+
+
+def _with_parts(call: Expr, parts: dict[Buffer, Part]) -> Expr:
+    """A call that reads `parts` in place of the tiles that they stand for."""
+
+    def element(load: Expr) -> Expr:
+        return parts[load.source].element(*load.indices) if load.source in parts else load
+
+    if not ir.is_call(call, PRODUCT):
+        return ir.rewrite(call, ir.Load, element)
+    args = arguments(call)
+    a, b = (parts.get(operand, Part(operand)) for operand in (args.a, args.b))
+    options: list[Any] = [args.transpose_a != a.transposed, args.transpose_b != b.transposed]
+    if not (a.is_whole(shape_of(args.a)) and b.is_whole(shape_of(args.b))):
+        options += [a.origin, b.origin, primitives.depth_of(args)]
+    return _call(PRODUCT, args.c, a.tile, b.tile, *map(to_expr, options))
+
+
+def _operands(args: Arguments) -> list[tuple[Buffer, bool]]:
+    """A product's two operands, each with whether the depth is its last axis."""
+    return [(args.a, not args.transpose_a), (args.b, args.transpose_b)]
+
+
 def put_depth_last(kernel: Kernel, must_turn: Callable[[TileInfo], bool]) -> None:
     """Transpose, on their way into shared memory, the chosen operands whose rows run across the depth."""
-    turned: dict[Buffer, Buffer] = {}
-    for args in kernel.calls(primitives.PRODUCT):
-        for operand, is_across in ((args.a, args.transpose_a), (args.b, not args.transpose_b)):
+    turned: dict[Buffer, Part] = {}
+    for args in kernel.calls(PRODUCT):
+        for operand, is_depth_last in _operands(args):
             tile = kernel.tiles[operand.name]
-            if is_across and operand not in turned and must_turn(tile):
-                turned[operand] = ir.buffer(operand.name, tile.shape[::-1], tile.dtype)
-                kernel.tiles[operand.name] = replace(tile, buffer=turned[operand])
+            if not is_depth_last and operand not in turned and must_turn(tile):
+                buffer = ir.buffer(operand.name, tile.shape[::-1], tile.dtype)
+                kernel.tiles[operand.name] = replace(tile, buffer=buffer)
+                turned[operand] = Part(buffer, transposed=True)
 
-    def turn(call: Expr) -> Expr:
-        args = list(call.args)
-        if ir.is_call(call, primitives.PRODUCT):
-            named = arguments(call)
-            flags = named.transpose_a and named.a not in turned, named.transpose_b or named.b in turned
-            args[3:] = [tirx.const(flag) for flag in flags]
-        elif ir.mentions(call, *turned):
-            args[1] = _at(args[1], *primitives.coordinates(2)[::-1])
-        return ir.Call(call.op, [ir.substitute(each, turned) for each in args], ret_ty=call.ty)
+    def turn(call: Expr) -> list[Expr]:
+        call = _with_parts(call, turned)
+        if declared_by(call) in turned:
+            call = _call(call.op, call.args[0], value_at(call.args[1], *coordinates(2)[::-1]))
+        return [ir.substitute(call, {old: new.tile for old, new in turned.items()})]
 
     if turned:
-        kernel.body = _rewrite_calls(kernel.body, turn)
+        rewrite_calls(kernel, turn)
 
 
-def inline_staged(kernel: Kernel) -> None:
-    """Read the source of each Staged tile where it is used. This suits a machine with no shared memory."""
-    declare = primitives.DECLARE["Staged"]
-    calls = [step.stmt.value for step in primitives_in(kernel.body)]
-    # A user's own primitive that takes one as a buffer needs it in memory.
-    passed = {
-        each
-        for call in calls
-        if not ir.is_call(call, declare)
-        for each in call.args
-        if tirx.is_buffer_var(each)
-    }
-    values = {args.tile: args.value for args in kernel.calls(declare) if args.tile not in passed}
+def share_operands(kernel: Kernel, can_multiply: Callable[[Part, Shape, bool], bool]) -> None:
+    """Drop each read-only tile that only repeats part of another, and read that part in its place.
+
+    `can_multiply(part, shape, is_depth_last)` says whether a product can take a part where it lies.
+    """
+    parts: dict[Buffer, Part] = {}
+    products, fixed = kernel.calls(PRODUCT), passed_whole(kernel)
+
+    def root(tile: Buffer) -> Buffer:
+        return parts[tile].tile if tile in parts else tile
+
+    def suits_products(tile: Buffer, part: Part) -> bool:
+        for args in products:
+            for (operand, is_depth_last), partner in zip(_operands(args), (args.b, args.a), strict=True):
+                if not operand.same_as(tile):
+                    continue
+                # A TensorIR block has one region for each buffer that it reads.
+                if root(partner).same_as(part.tile):
+                    return False
+                if not can_multiply(part, shape_of(tile), is_depth_last != part.transposed):
+                    return False
+        return True
+
+    values = read_only_values(kernel)
     for tile, value in values.items():
-        if ir.mentions(resolve(value, kernel.definitions()), *kernel.scalars):
-            raise ValueError(f"the source of {tile.name!r} cannot use a scalar that is assigned twice")
+        part = Part.read_by(_with_parts(value, parts), coordinates(2))
+        if part is None or part.tile not in values or tile in fixed:
+            continue
+        is_same = ir.dtype_of(part.tile) == ir.dtype_of(tile) and part.fits(shape_of(tile))
+        if is_same and suits_products(tile, part):
+            parts[tile] = part
+    if parts:
+        rewrite_calls(kernel, lambda call: [] if declared_by(call) in parts else [_with_parts(call, parts)])
+    for tile in parts:
+        del kernel.tiles[tile.name]
+    # Whatever it was made as, any warp may now read any of it.
+    for tile in {part.tile for part in parts.values()} | (values.keys() & read_by_element(kernel)):
+        kernel.tiles[tile.name] = replace(kernel.tiles[tile.name], role="Staged")
+
+
+def split_from_readers(kernel: Kernel, tiles: Collection[Buffer], role: str) -> None:
+    """Give these read-only tiles' values to new tiles of `role`, which all but products then read."""
+    kept = multiplied(kernel) | passed_whole(kernel)
+    copies = {
+        tile: Part(kernel.add_tile(tile.name, shape_of(tile), ir.dtype_of(tile), role)) for tile in tiles
+    }
+
+    def split(call: Expr) -> list[Expr]:
+        if ir.is_call(call, PRODUCT):
+            return [call]
+        call, tile = _with_parts(call, copies), declared_by(call)
+        if tile not in copies:
+            return [call]
+        made = _call(DECLARE[role], copies[tile].tile, call.args[1])
+        return [made, _call(call.op, tile, copies[tile].element(*coordinates(2)))] if tile in kept else [made]
+
+    if copies:
+        rewrite_calls(kernel, split)
+    for tile in copies.keys() - kept:
         del kernel.tiles[tile.name]
 
-    def source(element: Expr) -> Expr:
-        value = values.get(element.source)
-        return element if value is None else ir.cast(ir.dtype_of(element), _at(value, *element.indices))
 
-    def inline(call: Expr) -> Expr | None:
-        is_dropped = ir.is_call(call, declare) and call.args[0] in values
-        return None if is_dropped else ir.rewrite(call, ir.Load, source)
+def copy_views(kernel: Kernel, is_held: Callable[[Part, Shape], bool], is_shared: bool) -> None:
+    """Have each step read a copy of any view of a Tile whose elements are not where it computes them.
 
-    if values:
-        kernel.body = _rewrite_calls(kernel.body, inline)
+    `is_held(part, shape)` says that they are. With `is_shared` the copy is the whole tile, in a Staged one.
+    Otherwise it is a Tile that holds just the view.
+    """
+
+    def split(call: Expr) -> list[Expr]:
+        if not any(ir.is_call(call, op) for op in (primitives.LOAD, primitives.STORE, *DECLARE.values())):
+            return [call]
+        target, shape, position = call.args[0], shape_of(call.args[0]), coordinates(2)
+        # A read-only tile that is only a view needs no more bits than its own.
+        is_cast = declared_by(call) is not None and isinstance(call.args[1], ir.Load)
+        copies: dict[Any, tuple[Buffer, Expr]] = {}
+
+        def from_copy(load: Expr) -> Expr:
+            part = Part.read_by(load, position) if kernel.tiles_in(load.source) else None
+            if part is None or kernel.tiles[part.tile.name].role not in primitives.MATRICES:
+                return load
+            if not part.fits(shape) or part.is_same(shape) or is_held(part, shape):
+                return load
+            name, dtype = f"{part.tile.name}_copy", ir.dtype_of(target if is_cast else load)
+            key = part.tile if is_shared else (part.tile, part.origin, part.transposed)
+            if key not in copies and is_shared:
+                copies[key] = kernel.add_tile(name, shape_of(part.tile), dtype, "Staged"), part.tile[position]
+            elif key not in copies:
+                copies[key] = kernel.add_tile(name, shape, dtype, "Tile"), load
+            copy, _ = copies[key]
+            return copy[tuple(load.indices) if is_shared else position]
+
+        call = ir.rewrite(call, ir.Load, from_copy)
+        declare = DECLARE["Staged" if is_shared else "Tile"]
+        return [*(_call(declare, copy, value) for copy, value in copies.values()), call]
+
+    rewrite_calls(kernel, split)

@@ -35,6 +35,8 @@ class Shared:
     itemsize: int
     swizzled: bool
     scope: str = "shared.dyn"
+    widest_panel: int = 128
+    """In bytes."""
 
     @property
     def chunk(self) -> int:
@@ -44,7 +46,7 @@ class Shared:
     @property
     def panel(self) -> int:
         """Columns in a panel."""
-        return gcd(self.shape[1], 8 * self.chunk)
+        return gcd(self.shape[1], self.widest_panel // self.itemsize)
 
     @property
     def pitch(self) -> int:
@@ -76,7 +78,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class Dense(Shared):
-    """A matrix of too few rows to swizzle. It is one panel, with no padding."""
+    """A matrix too small to swizzle. It is one panel, with no padding."""
 
     @staticmethod
     def suits(shape: tuple[int, ...], itemsize: int) -> bool:

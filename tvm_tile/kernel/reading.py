@@ -27,6 +27,7 @@ def read_kernel(launch: Stmt, nest: Stmt) -> Kernel:
         kernel.extents.append(nest.extent)
         nest = nest.body
 
+    nest = ir.replace_calls(nest, primitives.VIEW, lambda view: arguments(view).element)
     nest = ir.rewrite(drop_needless(nest), tirx.For, _with_fixed_bounds)
     renamed: dict[Any, Expr] = {}
     for bind in ir.collect(nest, tirx.Bind):

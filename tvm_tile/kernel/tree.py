@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, TypeAlias
 
 import tvm
@@ -187,7 +188,9 @@ class Kernel:
     def add_tile(self, name: str, shape: Sequence[int], dtype: str, role: str) -> Buffer:
         """Make a tile with a name like `name`."""
         # The number sets it apart from scalars and from the buffers that a schedule derives from it.
-        name = f"{ir.identifier(name).removesuffix('_tile')}_{len(self.tiles)}"
+        stem = ir.identifier(name).removesuffix("_tile")
+        names = (f"{stem}_{number}" for number in count(len(self.tiles)))
+        name = next(each for each in names if each not in self.tiles)
         self.tiles[name] = TileInfo(ir.buffer(name, shape, dtype), role)
         return self.tiles[name].buffer
 

@@ -15,11 +15,15 @@ from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.tile import merging
 from tvm_tile.tile.blocks import product_step
 from tvm_tile.tile.keys import STEP, TRUSTED, StepKind
+from tvm_tile.tile.parts import Part, split_offset
 from tvm_tile.tile.primitives import INSIDE, OPERANDS, READ_ONLY
 
 from .errors import Unsupported
 from .steps import CopyStep, MapStep, Reduced, ReduceStep, StoreStep
 from .tree import Kernel, Step
+
+Holds = Callable[[Part, tuple[int, ...]], bool]
+"""Whether each thread of a step of some shape holds its own elements of part of a tile."""
 
 
 class _Mismatch(Exception):
@@ -35,7 +39,7 @@ class _Element:
     shape: tuple[int, ...]
 
 
-def read_step(op: Any, nest: Stmt, kernel: Kernel, engine: str, reads_anywhere: bool) -> Step:
+def read_step(op: Any, nest: Stmt, kernel: Kernel, engine: str, reads_anywhere: bool, holds: Holds) -> Step:
     """The step of a block that `engine` has left to run element by element."""
     kind = STEP.get(op) or "map"
     try:
@@ -48,7 +52,7 @@ def read_step(op: Any, nest: Stmt, kernel: Kernel, engine: str, reads_anywhere: 
         step = read(kernel, element) if element else None
         if step is None:
             raise _Mismatch(f"its block is not {form}")
-        _check_reads(kernel, step, reads_anywhere)
+        _check_reads(kernel, step, reads_anywhere, holds)
     except _Mismatch as reason:
         raise Unsupported(f"{op.name} has no schedule on the engine {engine!r}, and {reason}") from None
     return step
@@ -59,8 +63,10 @@ def read_product(op: Any, nest: Stmt) -> tuple[bool, bool]:
     element = _element_of(nest)
     operands = [load.source for load in ir.collect(nest, ir.Load)]
     if element and len(element.shape) == len(operands) == 3 and all(len(x.shape) == 2 for x in operands):
+        # Where an operand starts in its tile makes no difference.
+        stmt = ir.rewrite(element.stmt, tirx.Add, lambda index: split_offset(index)[0])
         for transposes in product((False, True), repeat=2):
-            if ir.same(element.stmt, product_step(*operands, *transposes, *element.position)):
+            if ir.same(stmt, product_step(*operands, *transposes, *element.position)):
                 return transposes[0], transposes[1]
     raise Unsupported(f"{op.name} declares a product, and its block is not `c[i, j] += a[i, k] * b[k, j]`")
 
@@ -176,7 +182,7 @@ _READERS: dict[StepKind, tuple[str, Callable[[Kernel, _Element], Step | None]]] 
 """For each kind, the form of its block in words, and what reads that form."""
 
 
-def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool) -> None:
+def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool, holds: Holds) -> None:
     """A GPU's thread holds only its own elements of a tile, and no engine orders a step's own elements."""
     for load in ir.collect(step.stmt, ir.Load):
         if load.source.name not in step.reads or load.source.scope() == "global":
@@ -190,7 +196,8 @@ def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool) -> None:
             continue
         if tile.role in OPERANDS:
             raise _Mismatch(f"it reads a {tile.role}, which only a product can")
-        if not is_own:
+        part = Part.read_by(load, step.position)
+        if not (is_own or (part and part.fits(step.shape) and holds(part, step.shape))):
             raise _Mismatch(
                 f"it reads elements of a {tile.role} that other threads hold; read a tile of the same shape "
                 "at [i, j], a RowWise at [i], or a Staged tile anywhere"

@@ -1,9 +1,10 @@
 """Choose a kernel's engine, and apply that engine's rules to the kernel's blocks."""
 
+from dataclasses import replace
 from typing import Any
 
 from tvm_tile import ir
-from tvm_tile.engines import SCHEDULE, Arranged, Arrangement, Engine, choose
+from tvm_tile.engines import SCHEDULE, Arranged, Engine, choose
 from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import PRODUCT
@@ -15,13 +16,13 @@ TENSORIZED = "tt.tensorized"
 def arrange_kernel(kernel: Kernel, target: Any) -> Arranged:
     """Give a kernel to the engine that it names, or else to the fastest that can run it."""
 
-    def attempt(engine: Engine) -> tuple[Engine, Arrangement]:
+    def attempt(engine: Engine) -> Arranged:
         for dtype in {ir.dtype_of(args.a) for args in kernel.calls(PRODUCT)} or [None]:
             engine.check(target, dtype, kernel.options.precision)
-        return engine, engine.arrange(kernel, target)
+        own = replace(kernel, tiles=dict(kernel.tiles))  # An engine may rewrite a kernel, and then refuse it.
+        return Arranged(own, engine, engine.arrange(own, target), calls={})
 
-    engine, arrangement = choose(kernel.options.engine, attempt)
-    return Arranged(kernel, engine, arrangement, calls={})
+    return choose(kernel.options.engine, attempt)
 
 
 def schedule_kernel(sch: Any, arranged: Arranged) -> None:

@@ -1,6 +1,7 @@
 """Read a scheduled kernel's blocks back as a tree of typed steps."""
 
 from dataclasses import replace
+from functools import partial
 
 import tvm
 from tvm import s_tir, tirx
@@ -46,7 +47,8 @@ def _step(kernel: Kernel, engine: Engine, realize: Stmt) -> Step:
     block = realize.block
     if TENSORIZED not in block.annotations:
         op = tvm.ir.Op.get(str(block.annotations[OP]))
-        step = read_step(op, _open_block(realize), kernel, engine.name, engine.reads_anywhere)
+        holds = partial(engine.holds, kernel)
+        step = read_step(op, _open_block(realize), kernel, engine.name, engine.reads_anywhere, holds)
         return step if TRUSTED.get(op) else step.rewritten(define_integers)
     reads = tuple(kernel.tiles_in([region.source for region in block.reads]))
     writes = tuple(kernel.tiles_in([region.source for region in block.writes]))

@@ -10,6 +10,8 @@ from tvm import s_tir, tirx
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
 
+from .parts import Part, split_offset
+
 
 def shape_of(tile: Buffer) -> tuple[int, ...]:
     return tuple(int(extent) for extent in tile.shape)
@@ -31,7 +33,11 @@ def block(name: str, shape: Sequence[int], body: Callable[..., Code], reduce_las
     def regions(elements: list[Expr]) -> list[Any]:
         found: dict[Buffer, Any] = {}
         for element in elements:
-            is_point = all(isinstance(index, ir.Var) and index in set(own) for index in element.indices)
+            terms = [split_offset(index)[0] for index in element.indices]
+            is_point = all(isinstance(term, ir.Var) and term in set(own) for term in terms)
+            is_point = is_point and all(
+                ir.same(x, element) for x in elements if x.source.same_as(element.source)
+            )
             point = [
                 tvm.ir.Range.from_min_extent(index, ir.cast(str(index.ty), 1)) for index in element.indices
             ]
@@ -52,16 +58,27 @@ def load_block(tile: Buffer, value: Callable[..., Expr]) -> Stmt:
     return block("load", shape_of(tile), lambda *at: ir.assign(tile[at], value(*at)))
 
 
+def _term(c: Buffer, a: Part, b: Part, i: Expr, j: Expr, k: Expr) -> Stmt:
+    dtype = ir.dtype_of(c)
+    return ir.assign(c[i, j], c[i, j] + ir.cast(dtype, a.element(i, k)) * ir.cast(dtype, b.element(k, j)))
+
+
 def product_step(c: Buffer, a: Buffer, b: Buffer, transpose_a: bool, transpose_b: bool, *ijk: Expr) -> Stmt:
     """One term of `c += a @ b`, multiplied and summed in the type of `c`."""
-    (i, j, k), dtype = ijk, ir.dtype_of(c)
-    left = ir.cast(dtype, a[k, i] if transpose_a else a[i, k])
-    right = ir.cast(dtype, b[j, k] if transpose_b else b[k, j])
-    return ir.assign(c[i, j], c[i, j] + left * right)
+    return _term(c, Part(a, transposed=transpose_a), Part(b, transposed=transpose_b), *ijk)
 
 
-def product_block(c: Buffer, a: Buffer, b: Buffer, transpose_a: bool, transpose_b: bool) -> Stmt:
-    """`c += a @ b`."""
-    step = partial(product_step, c, a, b, transpose_a, transpose_b)
-    depth = shape_of(a)[0 if transpose_a else 1]
-    return block("product", (*shape_of(c), depth), step, reduce_last=True)
+def product_block(
+    c: Buffer,
+    a: Buffer,
+    b: Buffer,
+    transpose_a: bool,
+    transpose_b: bool,
+    a_origin: tuple[int, int] | None = None,
+    b_origin: tuple[int, int] | None = None,
+    depth: int | None = None,
+) -> Stmt:
+    """`c += a @ b`. With origins and a depth, the operands are parts of `a` and `b`."""
+    left, right = Part(a, a_origin or (0, 0), transpose_a), Part(b, b_origin or (0, 0), transpose_b)
+    shape = *shape_of(c), depth or left.along_tile(shape_of(a))[1]
+    return block("product", shape, partial(_term, c, left, right), reduce_last=True)

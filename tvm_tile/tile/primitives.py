@@ -11,13 +11,14 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
-from tvm_tile.ops import Arguments, CallEffectKind, OpDef, call, op_attr
+from tvm_tile.ops import Arguments, CallEffectKind, OpDef, arguments, call, op_attr
 
 from .blocks import block, load_block, product_block, shape_of
 from .effects import refuse_effects
 from .keys import EXPAND, STEP, TRUSTED, Expand, StepKind
 from .merging import MERGED
 from .numbers import check_functions
+from .parts import Part
 
 OPERANDS = ("Query", "Key", "Value")
 MATRICES = ("Tile", "BounceTile")
@@ -94,6 +95,15 @@ STRIDED = (
     .op()
 )
 
+VIEW = (
+    pure("tt.view", "An element of a view of `rows` by `columns`. Other threads may hold it.")
+    .arg("element")
+    .option("rows", int)
+    .option("columns", int)
+    .set_attr(op_attr.FLowerIntrinsic("default"), lambda call: call.args[0])
+    .op()
+)
+
 
 def _require(name: str, buffer: Buffer, *roles: str) -> None:
     if role_of(buffer) not in roles:
@@ -102,21 +112,28 @@ def _require(name: str, buffer: Buffer, *roles: str) -> None:
 
 
 def _check_value(tile: Buffer, value: Expr) -> None:
-    """A thread holds only its own elements, so a value may read other tiles only where it is written."""
+    """A thread holds only its own elements, so a value reads tiles and views only where it is written."""
     check_functions(value)
     refuse_effects(value)
     shape = shape_of(tile)
-    for element in ir.collect(value, ir.Load):
+
+    def checked_view(view: Expr) -> Expr:
+        args = arguments(view)
+        if (args.rows, args.columns) != shape:
+            own = f"the {role_of(tile)}'s shape {shape}"
+            raise ValueError(f"a view of shape {args.rows, args.columns} does not match {own}")
+        part = Part.read_by(args.element, coordinates(2))
+        if part is None or not part.fits(shape):
+            raise ValueError("a view can be read only at [i, j], the element being computed")
+        return call(FILLED, ir.cast(ir.dtype_of(view), 0))
+
+    for element in ir.collect(ir.replace_calls(value, VIEW, checked_view), ir.Load):
         role = role_of(element.source)
-        if role is None:
+        if role in (None, "Staged"):
             continue
         other = shape_of(element.source)
         if role in OPERANDS:
             raise TypeError(f"a {role} is only an operand of a product; load a Tile to read elements")
-        if role_of(tile) in ("Key", "Value", "Staged"):
-            raise TypeError(f"a {role_of(tile)} cannot be computed from other tiles; only a Query can")
-        if role == "Staged":
-            continue
         if other != shape[: len(other)]:
             raise ValueError(f"a {role} of shape {other} does not match the {role_of(tile)}'s shape {shape}")
         if not all(map(ir.is_call, element.indices, (ROW, COLUMN))):
@@ -194,7 +211,14 @@ def accumulator_dtype(dtype: str) -> str:
     return dtype if dtype in ("float64", "int64") else "float32" if "float" in dtype else "int32"
 
 
+def depth_of(product: Arguments) -> int:
+    """How many terms each element of a product sums."""
+    return int(product.depth or shape_of(product.a)[0 if product.transpose_a else 1])
+
+
 def _check_product(args: Arguments) -> None:
+    if (args.a_origin, args.b_origin, args.depth) != (None, None, None):
+        raise ValueError("a_origin, b_origin and depth are an engine's to set; make an operand of a view")
     _require("the accumulator", args.c, *MATRICES)
     _require("the left operand", args.a, "Query")
     _require("the right operand", args.b, "Key", "Value")
@@ -204,7 +228,9 @@ def _check_product(args: Arguments) -> None:
         raise ValueError(f"the shapes do not match: {shape_of(args.c)} += {left} @ {right}")
     a, b, c = map(ir.dtype_of, (args.a, args.b, args.c))
     if a != b and not (a.startswith("float8") and b.startswith("float8")):
-        raise TypeError(f"the operands must have one dtype, not {a} and {b}")
+        raise TypeError(
+            f"the operands must have one dtype, not {a} and {b}; cast one, as in Query(x, dtype={b!r})"
+        )
     if c != accumulator_dtype(a):
         raise TypeError(f"the accumulator of a {a} product must be {accumulator_dtype(a)}, not {c}")
 
@@ -216,6 +242,9 @@ PRODUCT = (
     .arg("b", "buffer")
     .option("transpose_a", bool)
     .option("transpose_b", bool)
+    .option("a_origin", tuple[int, int] | None, default=None)
+    .option("b_origin", tuple[int, int] | None, default=None)
+    .option("depth", int | None, default=None)
     .validate(_check_product)
     .op()
 )

@@ -16,10 +16,11 @@ from tvm_tile.ops.typecheck import matches
 from . import primitives
 from .merging import Combine, merged
 from .numbers import number
+from .parts import Part
 from .sources import Filled, ScriptValue, Strided, check_shape
 from .tracing import trace, trace_several
 
-Source: TypeAlias = "Filled | Strided | AnyTile | Callable[..., Expr]"
+Source: TypeAlias = "Filled | Strided | AnyTile | View | Callable[..., Expr]"
 Shape: TypeAlias = int | Sequence[int]
 
 
@@ -47,14 +48,14 @@ class AnyTile(ScriptValue):
 
     def __init__(
         self,
-        shape: "Shape | Strided | AnyTile",
+        shape: "Shape | Strided | AnyTile | View",
         source: "Source | None" = None,
         *,
         dtype: str | None = None,
         name: str | None = None,
     ) -> None:
         require_builder()
-        if isinstance(shape, Strided | AnyTile):
+        if isinstance(shape, Strided | AnyTile | View):
             if source is not None:
                 raise TypeError(f"{self.role}: give one source, and the dtype as dtype=...")
             source, shape = shape, shape.shape
@@ -88,6 +89,14 @@ class AnyTile(ScriptValue):
         if isinstance(source, Strided):
             self._check_window(source)
             return (source.T if self.transposed else source).element(*position)
+        if isinstance(source, _Operand):
+            source = source[:, :]
+        if isinstance(source, View):
+            if source.shape != self.shape:
+                raise ValueError(
+                    f"a view of shape {source.shape} does not match a {self.role} of {self.shape}"
+                )
+            return (source.T if self.transposed else source)[position]
         if isinstance(source, AnyTile):
             return source[position[: source.rank]]
         if not callable(source) or isinstance(source, tvm.ir.Expr):
@@ -104,9 +113,22 @@ class AnyTile(ScriptValue):
         if window.shape != self.shape:
             raise ValueError(f"a window of shape {window.shape} does not match a {self.role} of {self.shape}")
 
-    def __getitem__(self, position: Any) -> Expr:
+    @property
+    def T(self) -> "View":
+        """A view with rows and columns exchanged."""
+        return self._whole().T
+
+    def _whole(self) -> "View":
+        if self.rank != 2:
+            raise TypeError(f"a {self.role} has no views; only a matrix has")
+        return View(Part(self.tile, transposed=self.transposed), self.shape)
+
+    def __getitem__(self, position: Any) -> Any:
+        """An element, as `tile[i, j]`, or a view, as `tile[a:b, c:d]`."""
         position = position if isinstance(position, tuple) else (position,)
-        if len(position) != self.rank or any(isinstance(index, slice) for index in position):
+        if any(isinstance(index, slice) for index in position):
+            return self._whole()[position]
+        if len(position) != self.rank:
             raise IndexError(f"a {self.role} is read at {'[i, j]' if self.rank == 2 else '[i]'}")
         return self.tile[position]
 
@@ -137,14 +159,75 @@ class AnyTile(ScriptValue):
             stored = merged(stored, combine, target.dtype)
         emit(primitives.STORE, self.tile, element, stored)
 
-    def add_product(self, a: "AnyTile", b: "AnyTile") -> None:
-        """Add `a @ b` to the tile, for a Query and a Value, or `a @ b.T` for a Query and a Key."""
-        for side, operand in (("left", a), ("right", b)):
-            if not isinstance(operand, AnyTile):
-                raise TypeError(
-                    f"add_product: the {side} operand must be a tile, not {type(operand).__name__}"
-                )
+    def add_product(self, a: "AnyTile | View | Strided", b: "AnyTile | View | Strided") -> None:
+        """Add `a @ b` to the tile, for tiles, views and windows. A Key acts as its transpose."""
+        a, b = _as_operand("left", a, Query), _as_operand("right", b, Value)
         emit(primitives.PRODUCT, self.tile, a.tile, b.tile, a.transposed, b.transposed != (b.role == "Key"))
+
+
+def _as_operand(side: str, source: Any, role: type[AnyTile]) -> AnyTile:
+    if not isinstance(source, AnyTile | View | Strided) or len(source.shape) != 2:
+        raise TypeError(
+            f"add_product: the {side} operand must be a matrix: a tile, a view or a window, "
+            f"not {type(source).__name__}"
+        )
+    return source if isinstance(source, _Operand) else role(source)
+
+
+class View(ScriptValue):
+    """`tile.T` or `tile[a:b, c:d]`. It is read-only, and shows the tile as it is when the view is used."""
+
+    rank = 2
+
+    def __init__(self, part: Part, shape: tuple[int, ...]) -> None:
+        self.part, self.shape, self.dtype = part, shape, ir.dtype_of(part.tile)
+
+    @property
+    def T(self) -> "View":
+        return View(self.part.T, self.shape[::-1])
+
+    def __getitem__(self, position: Any) -> Any:
+        """An element, as `view[i, j]`, or a smaller view."""
+        position = position if isinstance(position, tuple) else (position,)
+        if len(position) <= 2 and all(isinstance(index, slice) for index in position):
+            spans = (*position, slice(None))[:2]
+            rows, columns = map(_bounds, spans, self.shape)
+            return View(self.part.moved(rows.start, columns.start), (len(rows), len(columns)))
+        if len(position) != 2 or any(isinstance(index, slice) for index in position):
+            raise IndexError("a matrix is read at [i, j], and a view of it is [a:b, c:d]")
+        element = self.part.element(*position)
+        if primitives.role_of(self.part.tile) == "Staged":
+            return element
+        return call(primitives.VIEW, element, *self.shape)
+
+    def store(self, target: Strided, value: Callable[..., Expr] | None = None, **options: Any) -> None:
+        """Write the view, as `Tile.store` does."""
+        fits = isinstance(target, Strided) and target.shape == self.shape
+        if self.part.transposed and fits and value is None:
+            Tile(self.T).store(target.T, **options)  # The window turns, and no element changes threads.
+        else:
+            Tile(self).store(target, value, **options)
+
+    def load(self, *_: Any) -> NoReturn:
+        raise TypeError("a view is read-only; change its tile, or copy the view with Tile(view)")
+
+    add_product = load
+
+
+def _bounds(span: slice, extent: int) -> range:
+    """The rows or columns that a slice takes. As in Python, a negative bound counts from the end."""
+    bounds = []
+    for bound, default in (span.start, 0), (span.stop, extent):
+        value = default if bound is None else ir.constant(bound)
+        if value is None:
+            raise IndexError("a view's bounds must be known at build time; read a Staged tile to move them")
+        bounds.append(value + extent if value < 0 else value)
+    start, stop = bounds
+    if span.step is not None and ir.constant(span.step) != 1:
+        raise IndexError("a view takes every row and column between its bounds, so it has no step")
+    if not 0 <= start < stop <= extent:
+        raise IndexError(f"a view's bounds {start}:{stop} must be in order, within an axis of {extent}")
+    return range(start, stop)
 
 
 class Tile(AnyTile):
@@ -211,7 +294,11 @@ def reduce_rows(
 class _Operand(AnyTile):
     def _stores_transposed(self, source: Source) -> bool:
         # Copies keep the order of memory, and the product reads across it.
-        return isinstance(source, Strided) and source.order == "column"
+        if isinstance(source, Strided):
+            return source.order == "column"
+        if isinstance(source, View):
+            return source.part.transposed
+        return isinstance(source, _Operand) and source.transposed
 
 
 class Query(_Operand):

@@ -16,7 +16,6 @@ from tvm_tile.engines.engine import (
     Variant,
     product_of,
 )
-from tvm_tile.engines.operand_rewrites import inline_staged
 from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
@@ -26,6 +25,7 @@ from .host_pipeline import lower
 from .isa import isa_of
 from .microkernel import Microkernel
 from .operand_layouts import contiguous_axis, lay_out_operands, operands_of
+from .read_only_tiles import simplify_reads
 from .tile_layout import CpuArrangement, TileLayout
 from .vector.narrow_floats import held_dtype
 
@@ -48,7 +48,7 @@ class Cpu(Engine):
         return lower(arranged, arrays)
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
-        inline_staged(kernel)
+        simplify_reads(kernel)
         isa = isa_of(target)
         is_double = any(tile.dtype == "float64" for tile in kernel.tiles.values())
         lanes = isa.vector_bytes // (8 if is_double else 4)

@@ -30,11 +30,13 @@ LINES_AHEAD = 8
 
 
 def is_transposed(memory: Memory, step: Step) -> bool:
-    """Whether a step's array is contiguous across the lines of its tile."""
+    """Whether a step's array, or the tile that it reads, is contiguous across the lines of its own."""
     if isinstance(step, StoreStep):
         elements, across = [step.element], 1 - memory.arrangement.axis
     elif isinstance(step, LoadStep) and not step.reads:
         elements, across = ir.array_reads(step.stmt), 1 - memory.arrangement.tiles[step.writes[0]].axis
+    elif isinstance(step, LoadStep) and len(step.shape) == 2:
+        return memory.arrangement.tiles[step.writes[0]].axis != memory.arrangement.axis
     else:
         return False
     return memory_axis(elements, step.position) == across and step.shape[across] > 1

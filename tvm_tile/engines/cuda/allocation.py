@@ -17,11 +17,13 @@ from tvm_tile.kernel.steps import (
     LoadStep,
     StoreStep,
 )
-from tvm_tile.kernel.tree import Kernel
+from tvm_tile.kernel.tree import Kernel, Step
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import STRIDED
 
 SHARED_ALIGNMENT = 1024
+TEAM_BARRIER = 15
+"""A named barrier of the threads that compute a tile. A second team has the one before."""
 SWIZZLE_MODES = {8: 1, 4: 2, 2: 3}
 """A descriptor's swizzle mode, for the 16-byte chunks in a panel's row."""
 
@@ -62,6 +64,7 @@ class Memory:
         self.slots: dict[str, Expr] = {}
         """For each operand in a ring, the slot that products read."""
         self.warp: Expr = ops.thread() // 32
+        self.has_producers = False
         self.teams = 1
         """How many sets of `arrangement.threads` threads compute, each on tiles of its own."""
         self.staging_bytes: int | None = None
@@ -79,6 +82,21 @@ class Memory:
     def warps(self) -> int:
         """How many warps compute."""
         return self.teams * self.arrangement.threads // 32
+
+    def sync_team(self) -> Expr:
+        return ops.ptx("bar.sync", ir.u32(TEAM_BARRIER - self.team), ir.u32(self.arrangement.threads))
+
+    def sync(self) -> Expr:
+        """A barrier of the threads that compute a tile."""
+        return self.sync_team() if self.has_producers else ops.sync_block()
+
+    def is_in_shared(self, name: str) -> bool:
+        return isinstance(self.arrangement.storage[name], Shared)
+
+    def runs_once(self, step: Step) -> bool:
+        """Whether a block runs a step just once."""
+        is_persistent = self.has_producers and self.kernel.options.blocks
+        return not is_persistent and any(node is step for node in self.kernel.body)
 
     def uniform(self, position: Expr) -> Expr:
         """A value that is the same across a warp, in a form that ptxas can keep in uniform registers."""
@@ -209,7 +227,8 @@ class Memory:
                 return self._descriptor(call.args[0], arguments(call).k_major)
             if call.op.same_as(ops.ACCUMULATE):
                 depth = call.args[0].indices[arguments(call).depth_axis]
-                return ir.cast("bool", depth > 0 if overwrite else True)
+                first = ir.rewrite(depth, ir.Var, lambda _: ir.i32(0))
+                return ir.cast("bool", depth > ir.simplify(first) if overwrite else True)
             if call.op.same_as(ops.FRAGMENT):
                 piece = [index // 16 for index in call.args[0].indices]
                 return storage_of(call.args[0].source).layout.register(*piece)

@@ -58,10 +58,11 @@ class _Pipeline:
         # Each block of a cluster loads a copy of its own.
         return Copy(self.memory, step, thread() % threads if self.cluster else thread(), threads)
 
-    def code(self, nodes: list[Node], repeated: bool) -> Code:
+    def code(self, nodes: list[Node], repeated: bool, follows_barrier: bool = False) -> Code:
         """With `repeated` the nodes are in a loop, so warps may still read what a copy overwrites."""
         code: list[Code] = []
         pending: set[str] = set()
+        context = Context(self.memory, self.engine, cluster=self.cluster, follows_barrier=follows_barrier)
         for node in nodes:
             if isinstance(node, CopyStep):
                 copy = self.copy(node)
@@ -77,7 +78,7 @@ class _Pipeline:
                     code += [self.wait(0), sync_block()]
                     pending.clear()
                 if isinstance(node, Step):
-                    code.append(emit(Context(self.memory, self.engine, cluster=self.cluster), node))
+                    code.append(emit(context, node))
                 else:
                     inside = partial(self.code, repeated=repeated or isinstance(node, Loop))
                     code.append(control(node, inside))
@@ -105,7 +106,7 @@ class _Pipeline:
                 [wait(stages - 2), sync_block(), fetch(index + stages - 1, current)],
                 # Whichever form ptxas makes the fewest instructions of.
                 ir.assign(current, index % stages if stages in (4, 8) else following),
-                self.code(nodes, repeated=True),
+                self.code(nodes, repeated=True, follows_barrier=True),
             )
 
         return (
@@ -128,7 +129,7 @@ class _Pipeline:
             return ir.when(index < ahead.count, ahead.at(index, stores))
 
         def iteration(index: Expr, nodes: list[Node]) -> Code:
-            work = self.code(nodes, repeated=True)
+            work = self.code(nodes, repeated=True, follows_barrier=True)
             return sync_block(), load(index + 1), work, sync_block(), store(index + 1)
 
         return ahead.set_up, load(ir.i32(0)), store(ir.i32(0)), iterate(loop, ahead.rest, 0, iteration)

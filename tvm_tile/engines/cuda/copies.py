@@ -200,7 +200,7 @@ class Copy:
         self, memory: Memory, step: CopyStep, thread: Expr, threads: int, tf32: bool = False
     ) -> None:
         self.memory, self.step, self.region = memory, step, memory.region(step.writes[0])
-        self.value = _to_tf32(step.value) if tf32 else step.value
+        self.value = to_tf32(step.value) if tf32 else step.value
         self.chunks, window = Chunks.of(self.region.storage, thread, threads), memory.source_of(step)
         self.vectors = None
         is_plain = is_plain_copy(step) and not tf32
@@ -254,7 +254,7 @@ class Copy:
         return self.vectors.each(load), chunks.each(store)
 
 
-def _to_tf32(value: Expr) -> Expr:
+def to_tf32(value: Expr) -> Expr:
     """A float32 whose first 19 bits are the nearest tf32, with ties to even as in TMA."""
     bits = tirx.reinterpret("uint32", value)
     nudged = bits + ir.u32(0xFFF) + (bits >> ir.u32(13) & ir.u32(1))

@@ -1,14 +1,13 @@
 """What each thread does for one step. The pipelines decide when."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.engines.engine import CudaEngine
-from tvm_tile.engines.instructions import ptx, sync_block, sync_warp
+from tvm_tile.engines.instructions import sync_warp
 from tvm_tile.engines.layout import Layout
-from tvm_tile.engines.storage import Shared
 from tvm_tile.ir import Code, Stmt
 from tvm_tile.kernel.steps import (
     MapStep,
@@ -20,18 +19,17 @@ from tvm_tile.kernel.steps import (
     steps_in,
 )
 from tvm_tile.kernel.tree import Loop, Node, Step, scalar_code, walk
+from tvm_tile.tile.primitives import OPERANDS
 
 from .allocation import Memory
 from .cluster import Cluster
-from .maps import map_in_registers, map_to_shared
+from .copies import to_tf32
+from .maps import map_between_shared, map_in_registers, map_to_shared
 from .row_reductions import reduce_rows
 from .running import OwnSums, TotalSums, own_sums, total_sums, unless_by_one
 from .staged import map_with_matrices
 from .stores import store
-from .tma import TensorMaps
-
-STORE_BARRIER = 15
-"""A named barrier of the threads that compute a tile. A second team has the one before."""
+from .tma import TensorMaps, fence
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,8 @@ class Context:
     engine: CudaEngine
     maps: TensorMaps | None = None
     cluster: Cluster | None = None
+    follows_barrier: bool = False
+    """Whether all threads have met since the step's last run, and since its tile was last read."""
 
     def layout_of(self, step: Step) -> Layout:
         """Which thread handles which of a step's elements."""
@@ -54,12 +54,44 @@ def emit(context: Context, step: Step) -> Stmt:
     return context.memory.lower(emitter_for(EMITTERS, step)(context, step))
 
 
+def synchronises(memory: Memory, step: Step) -> bool:
+    """Whether a step may wait for other warps."""
+    if isinstance(step, MapStep):
+        return memory.is_in_shared(step.writes[0])
+    if isinstance(step, ReduceStep):
+        return memory.arrangement.layout(step.parts[0].tile.name).warps_across > 1
+    return isinstance(step, StoreStep)
+
+
+def _map_to_shared(context: Context, step: MapStep) -> Code:
+    memory, engine, (name,) = context.memory, context.engine, step.writes
+    products = [each for each in steps_in(memory.kernel.body) if isinstance(each, ProductStep)]
+    tile, may_be_read = memory.kernel.tiles[name], not (context.follows_barrier or memory.runs_once(step))
+    if engine.reads_shared and tile.dtype == "float32" and tile.role in OPERANDS:
+        step = replace(step, value=to_tf32(step.value))
+    layout: Layout | None = None
+    if not all(map(memory.is_in_shared, step.reads)):
+        layout = context.layout_of(step)
+    elif tile.role == "Query":
+        layout = engine.layout_if_any(memory.kernel, memory.arrangement.warps, step.shape)
+    code = map_to_shared(step, layout) if layout else map_between_shared(step, memory.arrangement.threads)
+    is_transposed = any(each.left == name and each.transpose_a for each in products)
+    has_whole_rows = layout is not None and layout.warps_across == 1
+    if tile.role == "Query" and has_whole_rows and not is_transposed and not engine.reads_shared:
+        return sync_warp(), code, sync_warp()  # Its rows are read only by the warps that wrote them.
+    return (
+        memory.sync() if may_be_read else None,
+        code,
+        fence() if engine.reads_shared else None,
+        memory.sync(),
+    )
+
+
 def _map(context: Context, step: MapStep) -> Code:
-    memory, layout = context.memory, context.layout_of(step)
-    if isinstance(memory.arrangement.storage[step.writes[0]], Shared):
-        # A Query's rows are read only by the warps that wrote them.
-        sync = sync_warp() if memory.arrangement.warps[1] == 1 else sync_block()
-        return sync, map_to_shared(step, layout), sync
+    memory = context.memory
+    if memory.is_in_shared(step.writes[0]):
+        return _map_to_shared(context, step)
+    layout = context.layout_of(step)
     code = map_with_matrices(memory, step, layout) if context.engine.register_operands else None
     return code or unless_by_one(step, layout, map_in_registers(memory, step, layout))
 
@@ -70,10 +102,7 @@ def _store(context: Context, step: StoreStep) -> Code:
     is_read = any(load.source.same_as(step.array) for load in ir.array_reads(uses))
     # Another thread may read what this one writes, before or after, or may have written it.
     is_ordered = is_read or (not memory.kernel.options.trusted and _is_stored_again(body, step.array))
-    if context.cluster:
-        sync = context.cluster.sync()
-    else:
-        sync = ptx("bar.sync", ir.u32(STORE_BARRIER - memory.team), ir.u32(memory.arrangement.threads))
+    sync = context.cluster.sync() if context.cluster else memory.sync_team()
     maps = None if is_ordered else context.maps
     code = store(memory, step, context.layout_of(step), context.engine.tensor_cores, maps)
     return sync if is_ordered else None, code, sync if is_read else None

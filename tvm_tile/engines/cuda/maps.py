@@ -1,9 +1,13 @@
 """Compute a tile element by element, into registers or into shared memory."""
 
+from functools import partial
+from math import ceil, gcd
+
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.instructions import move
+from tvm_tile.engines.addressing import ALIGNMENT
+from tvm_tile.engines.instructions import move, thread
 from tvm_tile.engines.layout import Layout, moved
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
@@ -15,13 +19,26 @@ from .copies import vector_length, write_run
 
 
 def map_to_shared(step: MapStep, layout: Layout) -> Code:
-    target = step.tile
-    run = vector_length(layout, 1, ir.dtype_of(target))
+    """Each thread writes the elements that it would hold."""
+    run = vector_length(layout, 1, ir.dtype_of(step.tile))
+    return layout.each_run(1, run, partial(_write_run, step, run))
 
-    def write(i: Expr, j: Expr) -> Code:
-        return write_run(target[i, j], run, lambda e: step.at(step.value, i, j + e))
 
-    return layout.each_run(1, run, write)
+def map_between_shared(step: MapStep, threads: int) -> Code:
+    """A tile of any shape, from others in shared memory. Neighbouring threads write neighbouring vectors."""
+    rows, columns = step.shape
+    run = gcd(columns, ALIGNMENT // ir.itemsize(ir.dtype_of(step.tile)))
+    in_row = columns // run
+
+    def turn(n: Expr) -> Code:
+        index = n * threads + thread()
+        return ir.when(index < rows * in_row, _write_run(step, run, index // in_row, index % in_row * run))
+
+    return ir.loop(ceil(rows * in_row / threads), turn, annotations={"pragma_unroll": 2})
+
+
+def _write_run(step: MapStep, run: int, i: Expr, j: Expr) -> Code:
+    return write_run(step.tile[i, j], run, lambda e: step.at(step.value, i, j + e))
 
 
 def map_in_registers(memory: Memory, step: MapStep, layout: Layout) -> Code:

@@ -32,6 +32,7 @@ SUM_TYPES = {"float32": "f32", "int32": "s32"}
 
 class Mma(CudaEngine):
     name = "mma"
+    slices = True
     tensor_cores = True
     dtypes = tuple(OPERAND_TYPES)
     oldest_arch = "sm_80"

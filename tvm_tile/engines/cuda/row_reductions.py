@@ -6,7 +6,7 @@ from math import ceil, gcd
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.instructions import lane, sync_block, thread
+from tvm_tile.engines.instructions import lane, thread
 from tvm_tile.engines.layout import Layout
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
@@ -57,7 +57,7 @@ class Reduction:
                 self.part += digit.of_thread() // lanes * self.parts
                 self.parts *= digit.extent // lanes
         self.partials = self.parts * step.shape[0]
-        self.runs_once = any(node is step for node in memory.kernel.body)
+        self.runs_once = memory.runs_once(step)
 
     def own(self, i: Expr) -> State:
         return [each[self.rows.register(i)] for each in self.partial]
@@ -149,7 +149,8 @@ class Reduction:
 
         post = self.rows.each(lambda i: _assign(shared(self.part, i), self.own(i)))
         is_first = thread() & sum(self.lane_bits) == 0
-        return None if is_alone else sync_block(), ir.when(is_first, post), sync_block(), self.gather(shared)
+        sync = self.memory.sync()
+        return None if is_alone else sync, ir.when(is_first, post), sync, self.gather(shared)
 
     def across_blocks(self, cluster: Cluster) -> Code:
         exchange, words = Exchange(cluster), [word_dtype(dtype) for dtype in self.dtypes]

@@ -10,6 +10,7 @@ from tvm_tile.engines.engine import FLOAT8, HALVES, SCHEDULE, Arrangement, CudaE
 from tvm_tile.engines.instructions import move
 from tvm_tile.engines.intrinsics import split_product
 from tvm_tile.engines.layout import SIMT, Layout
+from tvm_tile.engines.operand_rewrites import read_only_values
 from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments
@@ -34,6 +35,7 @@ def walk_layout(outputs: int, threads: int, vector: int, perpendicular: bool, cl
 
 class Simt(CudaEngine):
     name = "simt"
+    slices = True
     dtypes = ("float32", "float64", *HALVES, *FLOAT8, "int8")
 
     def atom(self, kernel: Kernel) -> Layout:
@@ -57,6 +59,11 @@ class Simt(CudaEngine):
         arrangement.cluster = kernel.walk.cluster if kernel.walk else 1
         if arrangement.cluster > 1 and not has_clusters(str(target.arch)):
             raise Unsupported(f"a cluster needs sm_90 or later, and the target's arch is {target.arch}")
+        computed = [tile for tile, value in read_only_values(kernel).items() if kernel.tiles_in(value)]
+        if arrangement.cluster > 1 and computed:
+            raise Unsupported(
+                f"{computed[0].name!r} needs a whole tile in one block, and a cluster spreads it out"
+            )
         return arrangement
 
     def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:

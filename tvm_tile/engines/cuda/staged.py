@@ -16,6 +16,8 @@ from .allocation import Memory
 
 def map_with_matrices(memory: Memory, step: MapStep, layout: Layout) -> Code | None:
     """The code for a map in an accumulator's layout, if it reads any Staged tile in that way."""
+    if len(step.shape) != 2 or layout.warps_across > 1:
+        return None
     loads: dict[Buffer, list[Expr]] = {}
     for load in ir.collect(step.value, ir.Load):
         loads.setdefault(load.source, []).append(load)
@@ -36,7 +38,7 @@ def _dealt_columns(memory: Memory, step: MapStep, tile: Buffer, reads: list[Expr
     storage = None if tile.scope() == "global" else memory.arrangement.storage.get(tile.name)
     if not isinstance(storage, Shared) or isinstance(storage, Dense) or storage.itemsize not in (2, 4):
         return None
-    if len(step.shape) != 2 or storage.shape[0] != step.shape[0] or memory.arrangement.warps[1] > 1:
+    if storage.shape[0] != step.shape[0]:
         return None
     (i, j), per_word, seen = step.position, 4 // storage.itemsize, set[int]()
     for read in reads:

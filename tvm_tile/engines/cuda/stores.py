@@ -51,7 +51,7 @@ def staging_bytes(memory: Memory) -> int:
         for step in steps_in(kernel.body):
             if isinstance(step, StoreStep):
                 size = ir.itemsize(ir.dtype_of(step.array))
-                wanted = max(wanted, prod(step.shape) * size // memory.arrangement.warps[0])
+                wanted = max(wanted, prod(step.shape) * size // prod(memory.arrangement.warps))
     fitting = min(wanted, room)
     if fitting >= PIECE_BYTES:
         return fitting // PIECE_BYTES * PIECE_BYTES
@@ -71,7 +71,10 @@ def store(
         staged = _store_via_shared(memory, step, layout, window, maps)
         if staged is not None:
             return staged
-    box = _transposed_box(memory, step, window, maps) if maps and not step.combine else None
+    has_whole_rows = len(step.shape) == 2 and layout.warps_across == 1
+    box = (
+        _transposed_box(memory, step, window, maps) if maps and has_whole_rows and not step.combine else None
+    )
     if box:
         return _store_transposed(memory, step, layout, window, box)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
@@ -97,7 +100,7 @@ def _store_via_shared(
     dtype = ir.dtype_of(window.array)
     size = ir.itemsize(dtype)
     on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
-    width = gcd(step.shape[1] // memory.arrangement.warps[1], min(area, PIECE_BYTES) // BAND // size)
+    width = gcd(step.shape[1] // layout.warps_across, min(area, PIECE_BYTES) // BAND // size)
     storage = Shared((BAND, width), size, swizzled=True)
     box = _store_box(maps, window, step.shape, storage, step.combine) if maps else None
     if step.combine and box is None:
@@ -135,7 +138,10 @@ def _store_via_shared(
             copied = copy_out(memory, step, window, region, row, column, vectors)
             return written, sync_warp(), copied, sync_warp()
         source = region.memory[region.corner(slot, 0, 0)]
-        send = box.store(source, memory.uniform(row), column), ptx("cp.async.bulk.commit_group")
+        send = (
+            box.store(source, memory.uniform(row), memory.uniform(column)),
+            ptx("cp.async.bulk.commit_group"),
+        )
         return (
             ir.when(number >= slots, [_wait_for_reads(slots - 1), sync_warp()]),
             [written, tma.fence(), sync_warp(), ir.when(elect(), send)],
@@ -170,7 +176,7 @@ def _stmatrix(
 
 def _transposed_box(memory: Memory, step: StoreStep, window: Window, maps: tma.TensorMaps) -> tma.Box | None:
     """A map for a wide 16-bit tile whose columns are contiguous in its array, if TMA can store it."""
-    is_wide = len(step.shape) == 2 and step.shape[1] >= 4 * BAND
+    is_wide = step.shape[1] >= 4 * BAND
     has_room = (memory.staging_bytes or 0) >= TRANSPOSED.nbytes
     if not (is_wide and has_room and ir.itemsize(ir.dtype_of(window.array)) == 2):
         return None

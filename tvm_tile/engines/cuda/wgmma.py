@@ -1,12 +1,16 @@
 """Hopper's engine: four warps multiply 64 rows at once, straight from shared memory."""
 
+from dataclasses import replace
+from math import gcd, prod
 from typing import Any
 
 from tvm_tile import ir
+from tvm_tile.engines import operand_rewrites as rewrites
 from tvm_tile.engines.addressing import Arrays
 from tvm_tile.engines.engine import (
     FLOAT8,
     HALVES,
+    MOST_SUMS,
     SCHEDULE,
     Arranged,
     Arrangement,
@@ -25,6 +29,7 @@ from tvm_tile.kernel.tree import Kernel, Node, Primitive, map_nodes, scalar_code
 from tvm_tile.ops import Arguments, arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.parts import Part
 
 from .fragments import check_depth
 from .hopper import warp_roles
@@ -35,11 +40,13 @@ WARPGROUP = MMA.spread(0, 4, 32)
 
 class Wgmma(CudaEngine):
     name = "wgmma"
+    slices = True
     tensor_cores = True
     dtypes = tuple(OPERAND_TYPES)
     swizzled = True
     register_operands = True
     transposes = HALVES
+    reads_shared = True
 
     def check(self, target: Any, dtype: str | None, precision: str) -> None:
         super().check(target, dtype, precision)
@@ -60,13 +67,17 @@ class Wgmma(CudaEngine):
         return warp_roles.lower(arranged, arrays)
 
     def arrange(self, kernel: Kernel, target: Any) -> Arrangement:
-        for args in kernel.calls(primitives.DECLARE["Query"]):
-            if kernel.tiles_in(args.value) and ir.dtype_of(args.tile) not in HALVES:
-                raise Unsupported(
-                    f"a Query computed from tiles must have 16 bits, not {ir.dtype_of(args.tile)}"
-                )
+        # A float32 operand is rounded as it enters shared memory, so what else reads it needs a copy.
+        read, multiplied = rewrites.read_by_element(kernel), rewrites.multiplied(kernel)
+        both = [tile for tile in rewrites.read_only_values(kernel) if tile in read and tile in multiplied]
+        rewrites.split_from_readers(kernel, [x for x in both if ir.dtype_of(x) == "float32"], "Staged")
         kernel.body = _with_short_sums(kernel)
-        return super().arrange(kernel, target)
+        arrangement = super().arrange(kernel, target)
+        _narrow_panels(kernel, arrangement)
+        return arrangement
+
+    def can_multiply(self, part: Part, shape: tuple[int, ...], is_depth_last: bool) -> bool:
+        return ir.dtype_of(part.tile) != "float32" and super().can_multiply(part, shape, is_depth_last)
 
     def atom(self, kernel: Kernel) -> Layout:
         return WARPGROUP
@@ -74,17 +85,42 @@ class Wgmma(CudaEngine):
     def default_warps(self, kernel: Kernel, rows: int, columns: int) -> tuple[int, int]:
         if kernel.options.pingpong:
             return 4, 1
-        return 4 * next(groups for groups in (2, 3, 1) if rows % groups == 0), 1
+        groups = next(groups for groups in (2, 3, 1) if rows % groups == 0)
+        largest = max(prod(tile.shape) for tile in kernel.tiles.values() if tile.role in primitives.MATRICES)
+        is_wide = groups == 1 and largest > MOST_SUMS * 128 and columns % 2 == 0
+        return 4 * groups, 2 if is_wide else 1
 
     def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:
-        if warps not in ((4, 1), (8, 1), (12, 1)):
-            raise Unsupported(f"warps must be (4, 1), (8, 1) or (12, 1), not {warps}")
+        if warps not in ((4, 1), (8, 1), (12, 1), (4, 2)):
+            raise Unsupported(f"warps must be (4, 1), (8, 1), (12, 1) or (4, 2), not {warps}")
         if kernel.options.pingpong and warps != (4, 1):
             raise Unsupported(
                 f"with pingpong one warpgroup holds a tile, so warps must be (4, 1), not {warps}"
             )
-        rows, columns = self.repeats(shape, (16 * warps[0], 16), warps)
-        return WARPGROUP.repeat(1, columns).repeat(0, rows).spread(0, warps[0] // 4, 128)
+        down, across = self.warps_for(kernel, warps, shape[0])
+        rows, columns = self.repeats(shape, (16 * down, 16 * across), warps)
+        own = WARPGROUP.repeat(1, columns).repeat(0, rows)
+        return own.spread(1, across, 128).spread(0, down // 4, 128 * across)
+
+
+def _columns_of_a_warpgroup(arrangement: Arrangement, c: Buffer) -> int:
+    return shape_of(c)[1] // arrangement.layout(c.name).warps_across
+
+
+def _narrow_panels(kernel: Kernel, arrangement: Arrangement) -> None:
+    """An instruction that reads across the depth takes whole panels, so they must divide what it reads."""
+
+    def narrow(operand: Buffer, origin: tuple[int, int] | None, length: int) -> None:
+        storage = arrangement.storage[operand.name]
+        assert isinstance(storage, Shared)
+        columns = gcd(storage.panel, origin[1] if origin else 0, length)
+        arrangement.storage[operand.name] = replace(storage, widest_panel=columns * storage.itemsize)
+
+    for args in kernel.calls(primitives.PRODUCT):
+        if args.transpose_a:
+            narrow(args.a, args.a_origin, WARPGROUP.shape[0])
+        if not args.transpose_b:
+            narrow(args.b, args.b_origin, _columns_of_a_warpgroup(arrangement, args.c))
 
 
 def _with_short_sums(kernel: Kernel) -> list[Node]:
@@ -111,7 +147,7 @@ def _with_short_sums(kernel: Kernel) -> list[Node]:
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     depth, dtype = instruction_depth(ir.dtype_of(args.a)), ir.dtype_of(args.a)
     check_depth(args, depth)
-    right, columns = arrangement.storage[args.b.name], shape_of(args.c)[1]
+    right, columns = arrangement.storage[args.b.name], _columns_of_a_warpgroup(arrangement, args.c)
     assert isinstance(right, Shared)
     # An instruction takes up to 256 columns, and starts on a panel when they are contiguous.
     step = 16 if args.transpose_b else right.panel

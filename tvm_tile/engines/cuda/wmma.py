@@ -46,6 +46,7 @@ OPAQUE_FALSE = "__forceinline__ __device__ bool tt_false() { return false; }\n"
 
 class Wmma(CudaEngine):
     name = "wmma"
+    slices = True
     tensor_cores = True
     dtypes = (*HALVES, "int8")
 
@@ -181,7 +182,7 @@ def _style(lanes: Layout) -> str:
 
 def _schedule_scale(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     """The factors, repeated along each row, become a fragment that serves all the pieces of those rows."""
-    count = shape_of(args.c)[1] // 16 // arrangement.warps[1]
+    count = shape_of(args.c)[1] // 16 // _pieces(arrangement, args.c).warps_across
     bands, _ = _pieces(arrangement, args.c).cut((1, count))
     _, rows = arrangement.layout(args.factors.name).cut(PIECE[:1])
     # Of the layouts that deal out rows alike, the last has the fewest bank conflicts.

@@ -16,6 +16,7 @@ from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
     CopyStep,
+    MapStep,
     ProductStep,
     is_zero_fill,
     steps_in,
@@ -32,7 +33,7 @@ from .rotation import Rotation
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
 LAG_BARRIER = 8
-"""The named barriers from 1 pass turns, those from 4 join a warpgroup, and the last two order stores."""
+"""The named barriers from 1 pass turns, those from 4 join a warpgroup, and the last two join a team."""
 
 
 @dataclass
@@ -167,7 +168,9 @@ class Consumer:
     def must_wait(self, node: Node, group: Group) -> bool:
         if isinstance(node, ProductStep):
             return False  # Products are ordered among themselves, and write nothing but accumulators.
-        return _has_products(node) or not touched(node).isdisjoint(self.in_registers(group.step))
+        written = {step.writes[0] for step in steps_in([node]) if isinstance(step, MapStep)}
+        shares_registers = not touched(node).isdisjoint(self.in_registers(group.step))
+        return _has_products(node) or shares_registers or not written.isdisjoint(group.step.reads)
 
     def in_registers(self, step: Step) -> list[str]:
         return [name for name in step.reads if isinstance(self.memory.arrangement.storage[name], Registers)]

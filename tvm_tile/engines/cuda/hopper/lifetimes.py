@@ -50,7 +50,7 @@ def _outer_stages(memory: Memory) -> int:
                 total += round_up(storage.nbytes * stages, SHARED_ALIGNMENT)
         return total
 
-    has_room = staging_room(memory, ring_bytes(memory.kernel.body, 2)) >= PIECE_BYTES
+    has_room = staging_room(memory, memory.shared_bytes + ring_bytes(memory.kernel.body, 2)) >= PIECE_BYTES
     return 2 if memory.kernel.options.blocks and has_room else 1
 
 

@@ -11,6 +11,7 @@ from numpy import ndindex
 from tvm import tirx
 
 from tvm_tile import ir
+from tvm_tile.engines.cuda.emitters import synchronises
 from tvm_tile.engines.cuda.loops import iterate
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
@@ -49,7 +50,7 @@ class Rotation:
         # A warpgroup that has the turn must not wait for another, at a barrier or for a slot.
         inner = steps_in([node for node in head if not isinstance(node, Step)])
         may_wait = any(isinstance(step, CopyStep | ProductStep) for step in inner)
-        may_wait = may_wait or any(isinstance(step, StoreStep) for step in steps_in(head))
+        may_wait = may_wait or any(synchronises(consumer.memory, step) for step in steps_in(head))
         if may_wait or set(tail.reads) & touched(*head):
             return None
         return Rotation(consumer, loop, head, middle, tail)

@@ -16,6 +16,7 @@ from tvm_tile.engines.instructions import ptx, sync_block, thread
 from tvm_tile.engines.storage import Registers
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
+    MapStep,
     ProductStep,
     steps_in,
 )
@@ -49,11 +50,16 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     assert isinstance(arranged.engine, CudaEngine)
     kernel = arranged.kernel
     memory, maps = Memory(kernel, arranged.arrangement, arrays), tma.TensorMaps(arrays)
+    memory.has_producers = True
     memory.teams = TEAMS if kernel.options.pingpong else 1
     # The shuffle tells the compiler that the value is the same across a warp.
     memory.warp = memory.variable(
         "warp", tirx.op.tvm_warp_shuffle(ir.u32(0xFFFFFFFF), thread() // 32, 0, 32, 32)
     )
+    for step in steps_in(kernel.body):
+        if isinstance(step, MapStep) and memory.is_in_shared(step.writes[0]):
+            memory.region(step.writes[0], memory.teams)  # Each team computes its own.
+            memory.slots[step.writes[0]] = memory.team
     lifetimes = find_lifetimes(memory, maps)
     rings = [each.ring for each in lifetimes]
     memory.clustered = any(ring.multicast for ring in rings)
