@@ -1,5 +1,6 @@
 """What an engine is: where it keeps each tile, and how it schedules each primitive."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import gcd, prod
@@ -81,6 +82,8 @@ class Variant:
     host: Code = None
     """What runs before each launch."""
     shared_bytes: int = 0
+    slots: Mapping[str, int] = field(default_factory=dict)
+    """How many copies of each tile are in shared memory."""
 
 
 class ScheduleStep(Protocol):

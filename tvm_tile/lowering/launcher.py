@@ -8,15 +8,15 @@ import tvm
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines import Unsupported
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.engine import Arranged, Variant
+from tvm_tile.engines.engine import Arranged
 from tvm_tile.ir import Buffer, Code, Expr, Stmt
 from tvm_tile.kernel.steps import CopyStep, steps_in
 from tvm_tile.ops import op_attr
 from tvm_tile.tile.primitives import EDGE, FILLED, INSIDE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
-from tvm_tile.toolchain.archs import limits
+
+from .shared_memory import check_shared_memory
 
 UNALIGNED = "tt.unaligned"
 """A function attribute: the names of the arrays that may be unaligned. The caller vouches for the rest,
@@ -63,7 +63,7 @@ def pipeline_kernel(arranged: Arranged, nest: Stmt, func: Any, target: Any) -> P
         """The code, and what it assumes."""
         view = Arrays(pointers, fresh, lambda array: aligned and roots[array].name not in (unaligned or ()))
         variant = arranged.engine.pipeline(arranged, view, target)
-        _check_shared(arranged, variant, target)
+        check_shared_memory(arranged, variant, func, target)
         assumptions = [each for group in view.assumed.values() for each in group]
         return [variant.host, variant.code], ir.all_of(assumptions)
 
@@ -117,14 +117,6 @@ def _check_overlap(arranged: Arranged, block: Any, roots: dict[Buffer, Buffer]) 
                 raise ValueError(
                     f"a kernel cannot store to {roots[load.source].name!r} and load an operand from it"
                 )
-
-
-def _check_shared(arranged: Arranged, variant: Variant, target: Any) -> None:
-    if variant.shared_bytes and variant.shared_bytes > (most := limits(str(target.arch)).shared_per_block):
-        raise Unsupported(
-            f"kernel {arranged.kernel.options.name!r} needs {variant.shared_bytes} bytes of shared memory, "
-            f"and {target.arch} has {most}; use smaller tiles or fewer stages"
-        )
 
 
 def close(body: Stmt, pointers: dict[Buffer, Expr], host_scalars: set[Buffer]) -> Launcher:

@@ -61,6 +61,7 @@ class Memory:
         self.shared_bytes = 0
         self.clustered = False
         self.regions: dict[str, Region] = {}
+        self.slot_counts: dict[str, int] = {}
         self.slots: dict[str, Expr] = {}
         """For each operand in a ring, the slot that products read."""
         self.warp: Expr = ops.thread() // 32
@@ -183,6 +184,7 @@ class Memory:
             storage = self.arrangement.storage[name]
             assert isinstance(storage, Shared)
             start = self.reserve(name, storage.nbytes * slots, storage.alignment) // storage.itemsize
+            self.slot_counts[name] = slots
             self.regions[name] = Region(storage, self.shared(self.kernel.tiles[name].dtype), start)
         return self.regions[name]
 

@@ -42,7 +42,7 @@ def lower(arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
     if pipeline.cluster:
         body = pipeline.cluster.start(), body, pipeline.cluster.join()
     code = cuda_kernel(memory, block, block_count(kernel) * blocks, arranged.arrangement.threads, body)
-    return Variant(code, shared_bytes=memory.shared_bytes)
+    return Variant(code, shared_bytes=memory.shared_bytes, slots=memory.slot_counts)
 
 
 class _Pipeline:

@@ -118,7 +118,7 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     # One warp can drive TMA, which leaves registers for more blocks. setmaxnreg takes whole warpgroups.
     producers = PRODUCERS if producer.is_copying or shares else 32
     code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
-    return Variant(code, maps.host, memory.shared_bytes)
+    return Variant(code, maps.host, memory.shared_bytes, memory.slot_counts)
 
 
 def _register_shares(memory: Memory, copying: bool) -> Shares | None:
