@@ -9,8 +9,9 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.ops import call
 from tvm_tile.tile.merging import Combine, merged
-from tvm_tile.tile.primitives import FILLED
+from tvm_tile.tile.primitives import FILLED, PRINT_ELEMENT
 
 from .errors import Unsupported
 from .tree import Node, Step, walk
@@ -104,6 +105,22 @@ class ReduceStep(Step):
         valid = None if self.valid is None else change(self.valid)
         parts = tuple(replace(part, merged=change(part.merged)) for part in self.parts)
         return replace(self, parts=parts, valid=valid)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PrintStep(Step):
+    """Print `value` under `label`, at each position where `where` holds."""
+
+    value: Expr
+    where: Expr
+    label: str
+
+    @cached_property
+    def stmt(self) -> Stmt:
+        return ir.when(self.where, call(PRINT_ELEMENT, self.value, self.label))
+
+    def rewritten(self, change: Change) -> "PrintStep":
+        return replace(self, value=change(self.value), where=change(self.where))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -12,14 +12,15 @@ from tvm import s_tir, tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
+from tvm_tile.ops import arguments
 from tvm_tile.tile import merging
 from tvm_tile.tile.blocks import product_step
 from tvm_tile.tile.keys import STEP, TRUSTED, StepKind
 from tvm_tile.tile.parts import Part, split_offset
-from tvm_tile.tile.primitives import INSIDE, OPERANDS, READ_ONLY
+from tvm_tile.tile.primitives import INSIDE, OPERANDS, PRINT_ELEMENT, READ_ONLY
 
 from .errors import Unsupported
-from .steps import CopyStep, MapStep, Reduced, ReduceStep, StoreStep
+from .steps import CopyStep, MapStep, PrintStep, Reduced, ReduceStep, StoreStep
 from .tree import Kernel, Step
 
 Holds = Callable[[Part, tuple[int, ...]], bool]
@@ -173,11 +174,22 @@ def _read_reduction(kernel: Kernel, element: _Element) -> Step | None:
     return step if ir.same(loads, [part.tile[element.position] for part in parts]) else None
 
 
+def _read_print(kernel: Kernel, element: _Element) -> Step | None:
+    line, where = element.stmt, ir.cast("bool", True)
+    if isinstance(line, tirx.IfThenElse) and line.else_case is None:
+        line, where = line.then_case, line.condition
+    if not ir.is_call_of(line, PRINT_ELEMENT):
+        return None
+    args = arguments(line.value)
+    return PrintStep(value=args.value, where=where, label=args.label, **_common_fields(kernel, element))
+
+
 _READERS: dict[StepKind, tuple[str, Callable[[Kernel, _Element], Step | None]]] = {
     "map": ("`tile[i, j] = value` for every element of a tile", _read_map),
     "copy": ("`tile[i, j] = value` for every element of a read-only tile", _read_copy),
     "store": ("`if tt.inside(...): array[...] = value`", _read_store),
     "reduction": ("of the form that `tt.reduce_rows` has", _read_reduction),
+    "print": ("`if condition: tt.print_element(value, label)`", _read_print),
 }
 """For each kind, the form of its block in words, and what reads that form."""
 

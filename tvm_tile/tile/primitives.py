@@ -298,6 +298,33 @@ REDUCE_ROWS = (
 )
 
 
+PRINT_ELEMENT = (
+    OpDef("tt.print_element", "Print one element of a tile.")
+    .arg("value")
+    .option("label", str)
+    .returns("void")
+    .op()
+)
+
+
+def _print_block(args: Arguments) -> Stmt:
+    def step(*position: Expr) -> Stmt:
+        line = call(PRINT_ELEMENT, args.tile[position], args.label)
+        return tirx.IfThenElse(at(args.where, *position), tirx.Evaluate(line), None)
+
+    return block("print", shape_of(args.tile), step)
+
+
+PRINT = (
+    primitive("tt.print", "Print a tile's elements, where a condition holds.", "print", _print_block)
+    .arg("tile", "buffer")
+    .arg("where", dtype="bool")
+    .option("label", str)
+    .validate(lambda args: _check_value(args.tile, args.where))
+    .op()
+)
+
+
 def _check_counts(args: Arguments) -> None:
     for name, value in vars(args).items():
         counts = value if isinstance(value, tuple) else (value,)

@@ -159,6 +159,12 @@ class AnyTile(ScriptValue):
             stored = merged(stored, combine, target.dtype)
         emit(primitives.STORE, self.tile, element, stored)
 
+    def print(self, label: str | None = None, where: Callable[..., Expr] | None = None) -> None:
+        """Print a line for each element, or for those at which `where(i, j)` is true."""
+        held = Tile(self) if self.role in primitives.READ_ONLY else self
+        condition = ir.cast("bool", True if where is None else self._value(where, "bool"))
+        emit(primitives.PRINT, held.tile, condition, label or self.tile.name.removesuffix("_tile"))
+
     def add_product(self, a: "AnyTile | View | Strided", b: "AnyTile | View | Strided") -> None:
         """Add `a @ b` to the tile, for tiles, views and windows. A Key acts as its transpose."""
         a, b = _as_operand("left", a, Query), _as_operand("right", b, Value)
@@ -212,6 +218,9 @@ class View(ScriptValue):
         raise TypeError("a view is read-only; change its tile, or copy the view with Tile(view)")
 
     add_product = load
+
+    def print(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a view cannot print; print part of its tile, as in print(where=lambda i, j: i < 2)")
 
 
 def _bounds(span: slice, extent: int) -> range:

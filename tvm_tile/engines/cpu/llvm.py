@@ -1,7 +1,7 @@
 """The few LLVM instructions that TIR has no word for. Each is a function that LLVM inlines."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import tirx
@@ -57,6 +57,9 @@ _ATOMICS = {
           ret {type} %found
         }}""",
 }
+_PRINTF = "tvm_tile_printf_"
+"""The start of a function's name. The types of the values that it prints follow."""
+_TYPES = {"int32": "i32", "int64": "i64", "uint64": "i64", "float64": "double"}
 _DOT_INT16 = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
@@ -74,7 +77,32 @@ def with_definitions(code: Stmt) -> Stmt:
         operation, element, lanes = match.groups()
         kind = element if lanes == "1" else f"<{lanes} x {element}>"
         source += _WRAPPING.format(name=name, operation=operation, type=kind)
+    source += _define_printf(sorted(name for name in names if name.startswith(_PRINTF)))
     return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(source), code)
+
+
+def _define_printf(names: Sequence[str]) -> str:
+    """TVM cannot call a variadic function. `dprintf` has no buffer, so a line is out before any crash."""
+    source = "\ndeclare i32 @dprintf(i32, ptr, ...)" if names else ""
+    for name in names:
+        values = ", ".join(f"{kind} %v{n}" for n, kind in enumerate(name.removeprefix(_PRINTF).split("_")))
+        source += f"""
+            define void @{name}(ptr %template, {values}) {{
+              call i32 (i32, ptr, ...) @dprintf(i32 1, ptr %template, {values})
+              ret void
+            }}"""
+    return source
+
+
+def printf(template: str, values: Sequence[Expr]) -> Stmt:
+    """Write to the standard output."""
+    name = _PRINTF + "_".join(_TYPES[ir.dtype_of(each)] for each in values)
+    return tirx.Evaluate(tirx.call_extern("void", name, template, *values))
+
+
+def is_printf(stmt: Stmt) -> bool:
+    is_extern = ir.is_call_of(stmt, tvm.ir.Op.get("tirx.call_extern"))
+    return is_extern and stmt.value.args[0].value.startswith(_PRINTF)
 
 
 def take(counter: Expr, count: Expr) -> Expr:

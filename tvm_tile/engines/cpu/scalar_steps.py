@@ -1,21 +1,23 @@
-"""Users' own primitives that vectors cannot serve. They run element by element, as they are written."""
+"""Steps that vectors cannot serve. They run element by element, as they are written."""
 
 from tvm import tirx
 
 from tvm_tile import ir
+from tvm_tile.engines.printing import printf_arguments
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.kernel.steps import TensorizedStep
+from tvm_tile.kernel.steps import PrintStep, TensorizedStep
 from tvm_tile.kernel.tree import Kernel, Node, Step, map_nodes
 from tvm_tile.tile import merging
 from tvm_tile.tile.primitives import READ_ONLY
 
+from . import llvm
 from .atomics import store_or_merge
 from .memory import Memory
 from .vector.vectorizer import Vectorizer
 
 
 def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]:
-    """`nodes`, with each step that reads a tile away from its own position as a plain nest of loops."""
+    """`nodes`, with plain loops for each step that prints, or reads a tile away from its own position."""
 
     def is_at_hand(step: Step, load: Expr) -> bool:
         tile, rank = kernel.tiles[load.source.name], len(load.indices)
@@ -25,15 +27,19 @@ def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]
     def changed(node: Node) -> Node:
         if not isinstance(node, Step) or not node.shape:
             return node
+        if isinstance(node, PrintStep):
+            template, values = printf_arguments(kernel, node)
+            return _as_loops(node, ir.when(node.where, llvm.printf(template, values)))
         reads = [each for each in ir.collect(node.stmt, ir.Load) if memory.tile_name(each.source)]
-        if all(is_at_hand(node, each) for each in reads):
-            return node
-        nest = node.stmt
-        for var, extent in reversed(list(zip(node.position, node.shape, strict=True))):
-            nest = tirx.For(var, ir.i32(0), ir.i32(extent), tirx.ForKind.SERIAL, nest)
-        return TensorizedStep(code=nest, reads=node.reads, writes=node.writes)
+        return node if all(is_at_hand(node, each) for each in reads) else _as_loops(node, node.stmt)
 
     return map_nodes(nodes, changed)
+
+
+def _as_loops(step: Step, nest: Stmt) -> TensorizedStep:
+    for var, extent in reversed(list(zip(step.position, step.shape, strict=True))):
+        nest = tirx.For(var, ir.i32(0), ir.i32(extent), tirx.ForKind.SERIAL, nest)
+    return TensorizedStep(code=nest, reads=step.reads, writes=step.writes)
 
 
 def element_by_element(memory: Memory, code: Code) -> Code:
@@ -49,6 +55,9 @@ def _statement(memory: Memory, stmt: Stmt) -> Code:
     elif isinstance(stmt, tirx.IfThenElse):
         branches = (element_by_element(memory, each) for each in (stmt.then_case, stmt.else_case))
         stmt = ir.when(out.value(stmt.condition), *branches)
+    elif llvm.is_printf(stmt):
+        _, template, *values = stmt.value.args
+        stmt = llvm.printf(template.value, [out.value(each) for each in values])
     elif isinstance(stmt, tirx.Bind):
         stmt = tirx.Bind(stmt.var, ir.cast(ir.dtype_of(stmt.var), out.value(stmt.value)))
     elif isinstance(stmt, tirx.BufferStore):

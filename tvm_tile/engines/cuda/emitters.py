@@ -4,13 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tvm import tirx
+
 from tvm_tile import ir
 from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import sync_warp
 from tvm_tile.engines.layout import Layout
+from tvm_tile.engines.printing import printf_arguments
 from tvm_tile.ir import Code, Stmt
 from tvm_tile.kernel.steps import (
     MapStep,
+    PrintStep,
     ProductStep,
     ReduceStep,
     StoreStep,
@@ -24,6 +28,7 @@ from tvm_tile.tile.primitives import OPERANDS
 from .allocation import Memory
 from .cluster import Cluster
 from .copies import to_tf32
+from .kernel_body import escaped
 from .maps import map_between_shared, map_in_registers, map_to_shared
 from .row_reductions import reduce_rows
 from .running import OwnSums, TotalSums, own_sums, total_sums, unless_by_one
@@ -120,9 +125,17 @@ def _is_stored_again(nodes: list[Node], array: ir.Buffer) -> bool:
     return bool(others) or any(stores(node.body) for node in walk(nodes) if isinstance(node, Loop))
 
 
+def _print(context: Context, step: PrintStep) -> Code:
+    template, values = printf_arguments(context.memory.kernel, step)
+    line = ir.when(step.where, tirx.call_extern("int32", "printf", escaped(template), *values))
+    layout = context.layout_of(step)
+    return ir.when(layout.is_first_holder(), layout.each(lambda *at: step.at(line, *at)))
+
+
 EMITTERS: dict[type[Step], Callable[[Context, Any], Code]] = {
     MapStep: _map,
     StoreStep: _store,
+    PrintStep: _print,
     ReduceStep: lambda context, step: reduce_rows(context.memory, step, context.cluster),
     OwnSums: lambda context, step: own_sums(context.memory, step),
     TotalSums: lambda context, step: total_sums(context.memory, step),

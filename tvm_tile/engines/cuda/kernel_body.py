@@ -1,6 +1,7 @@
 """Turn a pipeline's code into a CUDA kernel: its checks, its shared values and its launch sizes."""
 
 import hashlib
+import re
 
 from tvm import tirx
 
@@ -66,12 +67,18 @@ def _without_lets(code: Stmt) -> Stmt:
     return ir.rewrite(code, kinds, hoist)
 
 
+def escaped(text: str) -> str:
+    """`text` as it is written between quotes in C. TVM copies a string into the source as it is."""
+    is_plain = re.compile(r"[\w %,:=.()\[\]]", re.ASCII).match
+    return "".join(chr(x) if is_plain(chr(x)) else f"\\{x:03o}" for x in text.encode())
+
+
 def _with_assertions(code: Stmt) -> Stmt:
     """CUDA code in which a failed check is a failed assertion, as PyTorch's checks of indices are."""
 
     def lower(check: Expr) -> Expr:
         args = arguments(check)
-        text = "".join(chr(x) if chr(x).isalnum() or x == 32 else f"\\{x:03o}" for x in args.message.encode())
+        text = escaped(args.message)
         name = "tt_fail_" + hashlib.sha256(text.encode()).hexdigest()[:8]
         fail = ir.builder.cuda.func_call(name, source_code=_ASSERTION.format(name, text), return_type="bool")
         value, holds, _ = check.args
