@@ -125,7 +125,7 @@ def test_misuse(message):
     [
         ({"engine": "wmma"}, {"dtype": "float64"}, "accumulator of a float64"),
         ({"engine": "wmma"}, {"dtype": "float32"}, "'wmma' cannot run this: .*float32"),
-        ({"engine": "mma"}, {"shape": (24, 32)}, r"multiple of \(16, 16\), not \(24, 24\)"),
+        ({"engine": "mma"}, {"shape": (24, 32)}, r"this: a tile's .* of \(16, 16\), not \(24, 24\)"),
         ({"engine": "mma"}, {"shape": (32, 8)}, "multiple of"),
         ({"engine": "mma", "warps": (4, 1)}, {}, r"with warps=\(4, 1\)"),
         ({"engine": "mma", "warps": (1, 1)}, {"shape": (256, 16)}, "does not fit the registers"),

@@ -199,7 +199,7 @@ class CudaEngine(Engine):
     def layout(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout:
         """The layout of a matrix in registers."""
         atom, (down, across) = self.atom(kernel), self.warps_for(kernel, warps, shape[0])
-        rows, columns = self.repeats(shape, (atom.shape[0] * down, atom.shape[1] * across), warps)
+        rows, columns = self.repeats(kernel, shape, (atom.shape[0] * down, atom.shape[1] * across))
         return atom.repeat(1, columns).repeat(0, rows).spread(1, across, 32).spread(0, down, 32 * across)
 
     def layout_if_any(self, kernel: Kernel, warps: tuple[int, int], shape: tuple[int, ...]) -> Layout | None:
@@ -213,12 +213,14 @@ class CudaEngine(Engine):
         whole, own = self.layout(kernel, warps, shape_of(part.tile)), self.layout_if_any(kernel, warps, shape)
         return own is not None and not part.transposed and whole.contains(own, part.origin)
 
-    def repeats(
-        self, shape: tuple[int, ...], unit: tuple[int, ...], warps: tuple[int, int]
-    ) -> tuple[int, int]:
+    def repeats(self, kernel: Kernel, shape: tuple[int, ...], unit: tuple[int, ...]) -> tuple[int, int]:
         """How often `unit` fits a tile's rows and columns."""
         if any(extent % size for extent, size in zip(shape, unit, strict=False)):
-            raise Unsupported(f"with warps={warps}, a tile's shape must be a multiple of {unit}, not {shape}")
+            given = f"with warps={tuple(kernel.options.warps)}, " if kernel.options.warps else ""
+            raise Unsupported(
+                f"{given}a tile's shape must be a multiple of {unit}, not {shape}; "
+                "round it up, since a window may reach past its array"
+            )
         return shape[0] // unit[0], shape[1] // unit[1] if len(shape) == 2 else 1
 
     def warps(self, kernel: Kernel) -> tuple[int, int]:
@@ -228,7 +230,7 @@ class CudaEngine(Engine):
         shapes = [tile.shape for tile in kernel.tiles.values() if tile.role in primitives.MATRICES]
         if not shapes:
             return (1, 1)
-        counts = [self.repeats(shape, unit, (1, 1)) for shape in shapes]
+        counts = [self.repeats(kernel, shape, unit) for shape in shapes]
         return self.default_warps(
             kernel, gcd(*(each[0] for each in counts)), gcd(*(each[1] for each in counts))
         )
@@ -287,7 +289,11 @@ class CudaEngine(Engine):
     def _in_registers(self, kernel: Kernel, warps: tuple[int, int], tile: TileInfo) -> Registers:
         layout = self.layout(kernel, warps, tile.shape)
         if layout.registers * ir.itemsize(tile.dtype) > 1024:
-            raise Unsupported(f"a {tile.shape} {tile.role} does not fit the registers of {warps} warps")
+            if kernel.options.warps:
+                advice = f"with warps={warps}; use a smaller tile or more warps"
+            else:
+                advice = f"of {32 * prod(warps)} threads; use a smaller tile"
+            raise Unsupported(f"a {tile.shape} {tile.role} does not fit the registers {advice}")
         return Registers(layout.rows() if tile.role == "RowWise" else layout)
 
 

@@ -70,7 +70,7 @@ class Simt(CudaEngine):
         if kernel.walk is None:
             return super().layout(kernel, warps, shape)
         step = walk_layout(**vars(kernel.walk))
-        rows, columns = self.repeats(shape, step.shape, warps)
+        rows, columns = self.repeats(kernel, shape, step.shape)
         return step.repeat(1, columns).repeat(0, rows)
 
 

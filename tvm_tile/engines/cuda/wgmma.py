@@ -98,7 +98,7 @@ class Wgmma(CudaEngine):
                 f"with pingpong one warpgroup holds a tile, so warps must be (4, 1), not {warps}"
             )
         down, across = self.warps_for(kernel, warps, shape[0])
-        rows, columns = self.repeats(shape, (16 * down, 16 * across), warps)
+        rows, columns = self.repeats(kernel, shape, (16 * down, 16 * across))
         own = WARPGROUP.repeat(1, columns).repeat(0, rows)
         return own.spread(1, across, 128).spread(0, down // 4, 128 * across)
 
