@@ -30,7 +30,7 @@ from .cluster import Cluster
 from .copies import to_tf32
 from .kernel_body import escaped
 from .maps import map_between_shared, map_in_registers, map_to_shared
-from .row_reductions import reduce_rows
+from .reductions import reduce_rows
 from .running import OwnSums, TotalSums, own_sums, total_sums, unless_by_one
 from .staged import map_with_matrices
 from .stores import store

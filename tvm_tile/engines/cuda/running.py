@@ -18,7 +18,7 @@ from tvm_tile.kernel.steps import (
 from tvm_tile.kernel.tree import Kernel, Loop, Node, Step
 
 from .allocation import Memory
-from .row_reductions import Reduction
+from .reductions import Reduction
 
 WORTH_A_BRANCH = 32
 """A thread that holds this many elements of a tile tests the factors before it scales them."""
