@@ -55,10 +55,16 @@ class Writer:
             return at["ij".index(args[0])] if args[0] in ("i", "j") else self.names[args[0]]
         if op == "tile":
             return self.names[args[0]][at[: len(self.names[args[0]].shape)]]
+        if op == "view":
+            return self.view(*args)[at]
         if op in ("array", "staged"):
             return self.names[args[0]][tuple(self.value(each, *at) for each in args[1:])]
         values = [self.value(each, *at) for each in args]
         return T.Cast(dtype, *values) if op == "cast" else operation(op, *values)
+
+    def view(self, name, bounds, is_transposed):
+        view = self.names[name][bounds]
+        return view.T if is_transposed else view
 
     def source(self, source):
         if isinstance(source, Window):
@@ -74,6 +80,8 @@ class Writer:
                 valid=[each and self.value(each) for each in source.valid],
                 fill=source.fill,
             )
+        if isinstance(source, Node) and source.op == "view":
+            return self.view(*source.args)
         if isinstance(source, Node):
             return lambda *at: self.value(source, *at)
         return self.names[source] if isinstance(source, str) else tt.Filled(source)
@@ -92,7 +100,7 @@ class Writer:
         self.names[name].store(self.source(window), value and self.source(value))
 
     def write_product(self, c, a, b):
-        self.names[c].add_product(self.names[a], self.names[b])
+        self.names[c].add_product(self.source(a), self.source(b))
 
     def write_reduce(self, merge, rows, tile, is_new):
         tile = self.names[tile]

@@ -47,6 +47,9 @@ class Block:
         if op == "tile":
             tile = self.tiles[args[0]]
             return tile.each(lambda x: x[:, None]) if tile.low.ndim < len(shape) else tile
+        if op == "view":
+            name, spans, is_transposed = args
+            return self.tiles[name].each(lambda x: x[spans].T if is_transposed else x[spans])
         if op in ("array", "staged"):
             indices = tuple(self.value(each, shape).low for each in args[1:])
             return (self.arrays | self.tiles)[args[0]].each(lambda x: np.asarray(x[indices]))
@@ -104,9 +107,11 @@ class Block:
             part[tuple(each[inside] for each in indices)] = new[inside]
 
     def run_product(self, c, a, b):
-        right = self.tiles[b] if self.roles[b] == "Key" else self.tiles[b].each(np.transpose)
+        left, right = (self.value(x) if isinstance(x, Node) else self.tiles[x] for x in (a, b))
+        if isinstance(b, Node) or self.roles[b] != "Key":
+            right = right.each(np.transpose)
         is_tf32 = self.program.options.get("precision") == "tf32"
-        self.tiles[c] = bounds.add_product(self.tiles[c], self.tiles[a], right, is_tf32)
+        self.tiles[c] = bounds.add_product(self.tiles[c], left, right, is_tf32)
 
     def run_reduce(self, merge, rows, tile, is_new):
         terms = self.tiles[tile]

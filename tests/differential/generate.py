@@ -1,6 +1,7 @@
 """Make a random kernel that the manual allows. Its blocks never race, so it has one meaning."""
 
 import math
+import operator
 import random
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -50,11 +51,12 @@ def affine(term, factor, offset):
 
 
 def generate(seed):
-    return Generator(seed).program
+    return Generator(seed, has_views=seed % 6 == 0).program
 
 
 class Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, has_views):
+        self.has_views = has_views
         self.random, self.numpy = random.Random(seed), np.random.default_rng(seed)
         self.operand = self.pick(*OPERANDS) if self.chance(0.9) else None
         self.rows = self.pick(*[64] * 24, 128, 32) if self.operand else self.pick(8, 24, 32, 64)
@@ -64,6 +66,8 @@ class Generator:
             options["precision"] = "tf32"
         if self.rows >= 64 and self.chance(0.2):
             options["warps"] = self.pick((4, 1), (4, 1), (2, 1), (2, 2))
+        if self.wants_view(0.25):
+            options["warps"], self.widths = (4, 2), [self.pick(32, 64), 32]
         if self.chance(0.15):
             options["blocks"] = self.pick(1, 2)
         self.program = Program(self.pick((1,), (2,), (3,), (2, 2), (1, 2)), options, self.rows, self.operand)
@@ -198,7 +202,10 @@ class Generator:
         """An element of a tile or of an array."""
         tiles = [x for x in self.held() if reads_tiles and x.shape == place[: len(x.shape)]]
         staged = [x for x in self.tiles if reads_tiles and place and x.role == "Staged"]
-        if staged and self.chance(0.4):
+        view = self.view(place, dtype) if reads_tiles and len(place) == 2 and self.wants_view(0.3) else None
+        if view:
+            found = view
+        elif staged and self.chance(0.4):
             tile = self.pick(*staged)
             found = Node("staged", tile.dtype, (tile.name, *(self.index(n, place) for n in tile.shape)))
         elif tiles and self.chance(0.85):
@@ -209,6 +216,28 @@ class Generator:
             array = self.add_array(self.contents(shape, dtype, is_tame=False))
             found = Node("array", dtype, (array, *(self.index(n, place) for n in shape)))
         return found if found.dtype == dtype else Node("cast", dtype, (found,))
+
+    def wants_view(self, probability):
+        return self.has_views and self.chance(probability)
+
+    def view(self, shape, dtype):
+        """A view of `shape` on any matrix, by preference one of `dtype`. None if all are too small."""
+        choices = [
+            (tile, order)
+            for tile in self.tiles
+            for order in (1, -1)
+            if len(tile.shape) == 2 and all(map(operator.ge, tile.shape, shape[::order]))
+        ]
+        if not choices:
+            return None
+        tile, order = self.pick(
+            *([x for x in choices if x[0].dtype == dtype and self.chance(0.8)] or choices)
+        )
+        bounds = []
+        for length, extent in zip(shape[::order], tile.shape, strict=True):
+            start = self.random.randrange(0, extent - length + 1, self.pick(16, 16, 16, 8, 1))
+            bounds.append(slice(start, start + length))
+        return Node("view", tile.dtype, (tile.name, tuple(bounds), order == -1))
 
     def index(self, extent, place):
         if not place:
@@ -272,6 +301,9 @@ class Generator:
         return Node(op, dtype, (inner(dtype), other(dtype, may_be_zero=op in ("min", "max"))))
 
     def source(self, shape, dtype):
+        view = self.view(shape, dtype) if len(shape) == 2 and self.wants_view(0.3) else None
+        if view:
+            return view
         kind, alike = self.random.random(), [x for x in self.held() if x.shape == shape[: len(x.shape)]]
         if kind < 0.1:
             return self.constant(dtype).args[0]
@@ -383,7 +415,23 @@ class Generator:
         source = 0 if self.chance(0.6) else self.source(shape, dtype)
         return self.add_tile(self.pick("Tile", "BounceTile"), shape, dtype, source)
 
+    def operand_from_tiles(self, role, shape):
+        """An operand that is a view, or is made from one or from a function of tiles."""
+        if self.chance(0.4) or self.view(shape, self.operand) is None:
+            larger = tuple(extent + self.pick(0, 0, 32) for extent in shape[:: self.pick(1, -1)])
+            if min(larger) * np.dtype(self.operand).itemsize < 32:
+                larger = tuple(max(extent, 32) for extent in larger)
+            window = self.window(larger, self.operand, is_fixed=True)
+            self.add_tile(self.pick("Staged", "Query", "Key"), larger, self.operand, window)
+        view = self.view(shape, self.pick(self.operand, self.operand, "float32"))
+        if view.dtype == self.operand and role != "Key" and self.chance(0.5):
+            return Tile(view, role, shape, self.operand)
+        source = view if self.chance(0.8) else self.expression(self.operand, shape, 1)
+        return self.add_tile(role, shape, self.operand, source)
+
     def make_operand(self, role, shape):
+        if self.wants_view(0.7):
+            return self.operand_from_tiles(role, shape)
         old = [x for x in self.tiles if (x.role, x.shape) == (role, shape)]
         if old and self.chance(0.5):
             return self.pick(*old)
