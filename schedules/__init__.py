@@ -1,25 +1,25 @@
 """The built-in ops, written from the public tile primitives."""
 
-from .attention import ATTENTION, AttentionPlan
-from .matmul.op import MATMUL
-from .matmul.quantized_op import QUANTIZED_MATMUL
+from .attention import Attention, AttentionPlan, MergeAttention
+from .matmul.op import Matmul
+from .matmul.quantized_op import QuantizedMatmul
 from .matmul_plan import MatmulPlan
-from .reduce.op import REDUCE
+from .reduce.op import Reduce
 from .reduce.plan import ReducePlan, RowPlan
-from .rowwise.normalise import LAYER_NORM, RMS_NORM, SOFTMAX
-from .rowwise.topk import TOPK
+from .rowwise.op import LayerNorm, RmsNorm, Softmax, TopK
 
 __all__ = [
-    "ATTENTION",
-    "LAYER_NORM",
-    "MATMUL",
-    "QUANTIZED_MATMUL",
-    "REDUCE",
-    "RMS_NORM",
-    "SOFTMAX",
-    "TOPK",
+    "Attention",
     "AttentionPlan",
+    "LayerNorm",
+    "Matmul",
     "MatmulPlan",
+    "MergeAttention",
+    "QuantizedMatmul",
+    "Reduce",
     "ReducePlan",
+    "RmsNorm",
     "RowPlan",
+    "Softmax",
+    "TopK",
 ]

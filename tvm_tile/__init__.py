@@ -9,10 +9,14 @@ from .engines.cuda.public_intrinsics import mma_intrinsics, wmma_intrinsics
 from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
 from .runtime.attention import attention, merge_attention
+from .runtime.call.array_call import array_call
 from .runtime.matmul import matmul
 from .runtime.quantize import QuantizedWeights, pack_weights, quantize
 from .runtime.reduce import reduce
 from .runtime.rows import layer_norm, rms_norm, softmax, topk
+from .schedules.common.fields import option, reads, user_function, writes
+from .schedules.common.views import View
+from .schedules.common.whole_op import WholeOp
 from .schedules.reduce.reductions import Reduction
 from .sim import simulate
 from .tile import (
@@ -59,6 +63,9 @@ __all__ = [
     "Strided",
     "Tile",
     "Value",
+    "View",
+    "WholeOp",
+    "array_call",
     "attention",
     "edge",
     "grid",
@@ -68,9 +75,11 @@ __all__ = [
     "merge_attention",
     "mma_intrinsics",
     "op_attr",
+    "option",
     "pack_weights",
     "pipeline",
     "quantize",
+    "reads",
     "reduce",
     "reduce_rows",
     "report",
@@ -85,7 +94,9 @@ __all__ = [
     "toolchain",
     "topk",
     "tune",
+    "user_function",
     "wmma_intrinsics",
+    "writes",
 ]
 
 patches.install()

@@ -1,4 +1,4 @@
-"""`T.tt.merge_attention`: merge attention over parts of the keys, by each part's log-sum-exp."""
+"""Merge attention over parts of the keys, by each part's log-sum-exp."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,11 +10,8 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.ops import Arguments, OpDef
-from tvm_tile.ops.parameters import Operand
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
-from tvm_tile.schedules.common.plans import ENGINE
 from tvm_tile.schedules.common.scalars import Divisor
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
@@ -32,7 +29,7 @@ TOGETHER = 4
 FEW_PARTS = 2 * TOGETHER
 _ROLLED = {"pragma_unroll": 1}
 Parts: TypeAlias = Any
-"""One array with a leading axis of parts, or a list with an array for each part."""
+"""One array with a leading axis of parts, or a tuple with an array for each part."""
 
 
 class _Mean:
@@ -108,7 +105,7 @@ def merge_parts(
             )
             return values, lambda i: mean.lse_if(part <= last, own.element(i))
 
-        if isinstance(outputs, list):
+        if isinstance(outputs, tuple):
             listed = [
                 (rows.window(values, width), rows.window(own, None).element)
                 for values, own in zip(outputs, lses, strict=True)
@@ -154,62 +151,3 @@ def merge_many_parts(outputs: Buffer, lses: Buffer, out: Buffer, lse: Buffer | N
         if lse is not None:
             window = tt.Strided(lse, row, OUTPUTS, valid=[ir.i32(piece == 0)])
             total.store(window, lambda i: top[i] + tirx.log(total[i]))
-
-
-def _regions(args: Arguments, name: str) -> list[Any]:
-    operand = Operand(name, "region", FLOATS)
-    parts = args[name] if isinstance(args[name], tuple) else [args[name]]
-    return [operand.read(operand.write(each)) for each in parts]
-
-
-def _rules(args: Arguments) -> list[op.Rule]:
-    outputs, lses = ([op.shape_of(each) for each in _regions(args, name)] for name in ("outputs", "lses"))
-    is_stacked, out = not isinstance(args.outputs, tuple), op.shape_of(args.O)
-    if is_stacked == isinstance(args.lses, tuple) or len(outputs) != len(lses) or not outputs:
-        raise ValueError("outputs and lses must be two stacked arrays, or two lists of one length above 0")
-    if len(out) != 4:
-        raise ValueError(f"a part must be [batch, heads, length, dim], not of shape {op.show(out)}")
-    parts = outputs[0][:is_stacked]
-    shapes = [("outputs", each, [*parts, *out]) for each in outputs]
-    shapes += [("lses", each, [*parts, *out[:3]]) for each in lses]
-    shapes += [("lse", op.shape_of(args.lse), out[:3])] if args.lse is not None else []
-    rules = [
-        (op.equal(shape, wanted), f"{name} must have the shape {op.show(wanted)}, not {op.show(shape)}")
-        for name, shape, wanted in shapes
-    ]
-    rules.append((ir.i32(out[3]) <= MAX_DIM, f"a head's dim is at most {MAX_DIM}"))
-    return [(condition, f"tt.merge_attention: {message}") for condition, message in rules]
-
-
-def _validate(args: Arguments) -> None:
-    op.refuse_broken(_rules(args))
-    outputs, lses = _regions(args, "outputs"), _regions(args, "lses")
-    if len(dtypes := sorted({op.dtype_of(each) for each in outputs})) > 1:
-        raise TypeError(f"outputs must have one dtype, not {', '.join(dtypes)}")
-    for name in ("O", "lse"):
-        if args[name] is not None and args[name].source in {each.source for each in (*outputs, *lses)}:
-            raise ValueError(f"{name} must not be the same buffer as an input")
-
-
-def _describe(args: Arguments, _: Any) -> None:
-    for rule in _rules(args):
-        op.require(*rule)
-    outputs, lses = ([op.as_buffer(each) for each in _regions(args, name)] for name in ("outputs", "lses"))
-    if not isinstance(args.outputs, tuple):
-        (outputs,), (lses,) = outputs, lses
-    lse = None if args.lse is None else op.as_buffer(args.lse)
-    merge_parts(outputs, lses, op.as_buffer(args.O), lse, args.engine)
-
-
-MERGE_ATTENTION = (
-    OpDef("tt.merge_attention", "O = attention over all keys, from its outputs and LSEs over parts of them.")
-    .arg("outputs", "any")
-    .arg("lses", "any")
-    .arg("O", "region", dtype=FLOATS)
-    .arg("lse", "region", dtype=("float32", "float64"), default=None)
-    .option("engine", ENGINE, default=None)
-    .validate(_validate)
-    .set_attr(tt.DESCRIBE, _describe)
-    .set_attr(tt.TRUSTED, True)
-    .op()
-)

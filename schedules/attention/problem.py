@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tvm import tirx
 
@@ -11,14 +12,18 @@ from tvm_tile.schedules.common.user_functions import Function
 
 from .sizes import Sizes
 
+if TYPE_CHECKING:
+    from .op import Attention
+
 
 @dataclass(frozen=True)
 class Problem:
-    """The fields are named as `T.tt.attention` names its arguments."""
+    """A call as its kernels see it, with buffers for views and with functions that can be called."""
 
+    call: "Attention"
+    """The options are read from here."""
     sizes: Sizes
     scale: Expr
-    softcap: float | None
     score_mod: Function | None
     mask_mod: Function | None
     Q: Buffer

@@ -37,7 +37,7 @@ class Scores:
         """Make it outside `tt.grid`. With `is_mapped`, a block map knows where the mask drops nothing."""
         self.problem, self.dtype = problem, accumulator_dtype(ir.dtype_of(problem.Q))
         is_short = self.dtype != ir.dtype_of(problem.Q)
-        self._is_quick = is_short and problem.softcap is not None and problem.softcap <= QUICK_CAP
+        self._is_quick = is_short and problem.call.softcap is not None and problem.call.softcap <= QUICK_CAP
         self._masks_edges = is_mapped and not problem.is_additive
         self._staged = None
         if problem.mask is not None and plan.staged and not (plan.packed or self._masks_edges):
@@ -47,14 +47,14 @@ class Scores:
         if is_short and not problem.is_additive and problem.score_mod is None:
             if self._is_quick:
                 self.folded = 1.0
-            elif problem.softcap is None and can_fold(problem.scale):
+            elif problem.call.softcap is None and can_fold(problem.scale):
                 self.folded = problem.scale
 
     def _number(self, value: Expr) -> Expr:
         return ir.cast(self.dtype, value)
 
     def _scaled(self, product: Expr) -> Expr:
-        scale, cap = self.problem.scale, self.problem.softcap
+        scale, cap = self.problem.scale, self.problem.call.softcap
         if cap is None:
             return product * self._number(scale)
         if not self._is_quick:
@@ -84,7 +84,7 @@ class Scores:
                 score += self._number(entry)
             return tirx.Select(ir.cast("bool", problem.mask_keeps(entry)), score, dropped)
 
-        if self.folded is None or problem.softcap is not None:
+        if self.folded is None or problem.call.softcap is not None:
             scores.load(lambda i, j: self._scaled(scores[i, j]))
         if problem.score_mod is not None:
             scores.load(lambda i, j: keys.modified(scores[i, j], i, first, j))

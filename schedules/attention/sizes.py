@@ -121,36 +121,30 @@ class Sizes:
         """A sequence's share of `length`, if the sequences are packed by `offsets`."""
         return op.ceildiv(length, _at_least_one(self.batch)) if offsets in self else length
 
-    def problem(
-        self, score_mod: Expr, mask_mod: Expr, mask_dtype: str | None, queries: int | None = None
-    ) -> tuple[Any, ...]:
-        """The arguments of `plan_attention` that follow the engine, for these traced functions."""
-        queries = size_or(self.mean(self.queries, "q_offsets"), MANY) if queries is None else queries
-        ragged = mask_mod is not None or any(
-            name in self for name in ("kv_lengths", "q_offsets", "kv_offsets")
-        )
-        indexed = (
-            "mask" in self or user_functions.looks_up(score_mod, 4) or user_functions.looks_up(mask_mod, 3)
-        )
+    def problem(self, score_mod: Expr, mask_mod: Expr, mask_dtype: str | None) -> dict[str, Any]:
+        """The arguments of `plan_attention` that follow from the sizes and these traced functions."""
+        has_lengths = any(name in self for name in ("kv_lengths", "q_offsets", "kv_offsets"))
+        ragged = has_lengths or mask_mod is not None
+        looks_up = user_functions.looks_up(score_mod, 4) or user_functions.looks_up(mask_mod, 3)
+        indexed = looks_up or "mask" in self
         page = size_or(self.shapes["K"][2], 1) if "page_table" in self else 0
-        plain = not (ragged or indexed or page) and score_mod is None and self.reach[0] is None
         mask_bytes = 0 if mask_dtype is None else ir.itemsize(mask_dtype)
         if mask_bytes and size_or([1, *self.shapes["mask"]][-1], 1) * mask_bytes % 16:
             mask_bytes = 0
-        counts = size_or(self.batch * self.kv_heads, 1024), size_or(self.group, 1)
-        lengths = queries, size_or(self.mean(self.keys, "kv_offsets"), MANY)
-        return (
-            self.dims,
-            *counts,
-            *lengths,
-            bool(self.causal),
-            self.span,
-            ragged,
-            indexed,
-            page,
-            plain,
-            mask_bytes,
-        )
+        return {
+            "dims": self.dims,
+            "kv_heads": size_or(self.batch * self.kv_heads, 1024),
+            "group": size_or(self.group, 1),
+            "queries": size_or(self.mean(self.queries, "q_offsets"), MANY),
+            "keys": size_or(self.mean(self.keys, "kv_offsets"), MANY),
+            "causal": bool(self.causal),
+            "span": self.span,
+            "ragged": ragged,
+            "indexed": indexed,
+            "page": page,
+            "plain": not (ragged or indexed or page) and score_mod is None and self.reach[0] is None,
+            "mask_bytes": mask_bytes,
+        }
 
     def grid(self, plan: AttentionPlan) -> tuple[Expr, Expr, Expr]:
         """Q's entries, the heads or groups of heads of each, and the tiles of each of those."""

@@ -7,17 +7,11 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.tile.reduce_range import strides_of
 
 
-def shape_of(region: Any) -> list[Expr]:
-    """A region's extents: int32 expressions, or ints where they are known."""
-    extents = [ir.simplify(span.extent) for span in region.region]
-    return [int(each) if isinstance(each, tirx.IntImm) else ir.simplify(ir.i32(each)) for each in extents]
-
-
-def dtype_of(region: Any) -> str:
-    return ir.dtype_of(region.source)
+def shape_of(array: Any) -> list[Expr]:
+    """A view's extents: int32 expressions, or ints where they are known."""
+    return [size if isinstance(size, int) else ir.simplify(ir.i32(size)) for size in array.shape]
 
 
 def view(buffer: Buffer, shape: Sequence[Expr], strides: Sequence[Expr], offset: Expr = 0) -> Buffer:
@@ -35,20 +29,12 @@ def view(buffer: Buffer, shape: Sequence[Expr], strides: Sequence[Expr], offset:
     return made
 
 
-def as_buffer(region: Any) -> Buffer:
-    """A buffer for a region. It is a view unless the region is whole."""
-    buffer, spans = region.source, list(region.region)
-    if all(
-        ir.proves(span.min == 0) and ir.proves(span.extent == size)
-        for span, size in zip(spans, buffer.shape, strict=True)
-    ):
-        return buffer
-    for span, size in zip(spans, buffer.shape, strict=True):
-        inside = ir.all_of([span.min >= 0, span.extent >= 0, span.min + span.extent <= size])
-        require(inside, f"a region of {buffer.name} reaches outside it")
-    strides = strides_of(buffer)
-    offset = sum(ir.i64(span.min) * stride for span, stride in zip(spans, strides, strict=True))
-    return view(buffer, [span.extent for span in spans], strides, offset)
+def require_inside(region: Any) -> None:
+    buffer = region.source
+    for span, size in zip(region.region, buffer.shape, strict=True):
+        if not (ir.is_zero(span.min) and ir.same(span.extent, size)):
+            inside = ir.all_of([span.min >= 0, span.extent >= 0, span.min + span.extent <= size])
+            require(inside, f"a region of {buffer.name} reaches outside it")
 
 
 def workspace(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.ops import Arguments
 
 from .devices import size_or
 
@@ -22,7 +21,8 @@ def check_plan(plan: Any) -> None:
     """Refuse counts that no engine could take. Only a field that is 0 by default may be 0."""
     for name, value in plan._asdict().items():
         default = plan._field_defaults.get(name, 1)
-        if name == "engine" or isinstance(default, bool) or (value is None and default is None):
+        is_count = plan.__annotations__.get(name) not in (str, bool, float)
+        if not is_count or (value is None and default is None):
             continue
         least, is_pair = (0 if default == 0 else 1), isinstance(default, tuple)
         counts = value if is_pair and isinstance(value, tuple | list) else [value]
@@ -32,7 +32,7 @@ def check_plan(plan: Any) -> None:
             raise ValueError(f"the plan's {name} must be {wanted} from {least} to {MOST}, not {value!r}")
 
 
-def given_plan(kind: type[P], args: Arguments) -> P | None:
+def given_plan(kind: type[P], args: Any) -> P | None:
     """The plan that a call names, if any. It travels in the call as a plain tuple."""
     if args.plan is None:
         return None
@@ -41,7 +41,7 @@ def given_plan(kind: type[P], args: Arguments) -> P | None:
     except TypeError:
         raise TypeError(f"plan must be a {kind.__name__}, not {args.plan}") from None
     check_plan(plan)
-    if args.engine not in (None, plan.engine):
+    if args.engine not in (None, getattr(plan, "engine", args.engine)):
         raise ValueError(f"engine is {args.engine!r}, but the plan is for {plan.engine!r}")
     return plan  # type: ignore[no-any-return]
 

@@ -53,6 +53,8 @@ class Template:
 
 def filled_in(argument: Any) -> Any:
     """The traced value for `(template, *buffers)`. Any other argument stays as it is."""
+    if isinstance(argument, Template):
+        return argument.value
     if not (isinstance(argument, tuple) and argument and isinstance(argument[0], Template)):
         return argument
     template, *buffers = argument

@@ -17,6 +17,8 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.tile.ranges import MAX_EXTENT
 from tvm_tile.tile.reduce_range import strides_of
 
+from . import operands
+
 _itemsize = cache(ir.itemsize)
 
 
@@ -68,6 +70,16 @@ class View(NamedTuple):
         shape, strides = tuple(map(simplified, buffer.shape)), tuple(map(simplified, strides_of(buffer)))
         dtype = ir.dtype_of(buffer)
         return View(buffer, dtype, shape, strides, not _is_ragged(buffer.elem_offset, dtype))
+
+    @property
+    def buffer(self) -> Buffer:
+        """In a description, the view as a buffer. Unless it is all of its source, this declares one."""
+        whole = View.of(self.source)
+        if self.ndim == whole.ndim and equal(self.offset, 0):
+            axes = zip(self.shape, whole.shape, self.strides, whole.strides, strict=True)
+            if all(equal(m, n) and (equal(s, t) or equal(n, 1)) for m, n, s, t in axes):
+                return self.source
+        return operands.view(self.source, self.shape, self.tidied().strides, self.offset)
 
     @property
     def ndim(self) -> int:
@@ -129,7 +141,8 @@ class View(NamedTuple):
     def without_repeats(self, axes: slice = slice(None)) -> "View":
         """With a length of 1 on each of these axes along which it repeats."""
         every = range(self.ndim)
-        return self.take([None if n in every[axes] and equal(self.strides[n], 0) else n for n in every])
+        repeating = [n for n in every[axes] if equal(self.strides[n], 0) and not equal(self.shape[n], 0)]
+        return self.take([None if n in repeating else n for n in every])
 
     def merge(self, groups: Iterable[Sequence[int]]) -> "View":
         """One axis for each group of axes that `runs` found. An empty group is an axis of length 1."""
@@ -150,6 +163,10 @@ class View(NamedTuple):
             if left and equal(taken, left[-1][0]):
                 left, taken = left[:-1], 1
         return None if left else self._replace(shape=tuple(map(simplified, shape)), strides=tuple(strides))
+
+    def tidied(self) -> "View":
+        """With a last stride of 1, if the one that it has makes no difference."""
+        return self._replace(strides=(*self.strides[:-1], 1)) if self.has_unit_stride else self
 
     def fixed(self, *axes: int) -> "View":
         """With the lengths of these axes compiled in. Call it last, once the axes are in place."""

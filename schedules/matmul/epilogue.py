@@ -10,12 +10,14 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.ops import Arguments
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common import user_functions
+from tvm_tile.schedules.common.views import View
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 from tvm_tile.tile.reduce_range import strides_of
+
+from .canonical import broadcast_shape
 
 SCALES = ("scale_a", "scale_b")
 
@@ -106,10 +108,10 @@ class Epilogue:
         return value if self.activation is None else self.activation(value)
 
 
-def epilogue_of(args: Arguments) -> Epilogue:
+def epilogue_of(args: Any) -> Epilogue:
     """The epilogue that a call asks for. Call it in a description, outside `tt.grid`."""
-    result = op.dtype_of(args.C)
-    dtype = working_dtype(op.dtype_of(args.A), result)
+    result = args.C.dtype
+    dtype = working_dtype(args.A.dtype, result)
     epilogue = args.epilogue
     if isinstance(epilogue, str):
         epilogue = _short_gelu if epilogue == "gelu" and ir.itemsize(result) < 4 else EPILOGUES[epilogue]
@@ -118,7 +120,7 @@ def epilogue_of(args: Arguments) -> Epilogue:
         epilogue = user_functions.read(
             "epilogue", epilogue, result if "float" not in result else dtype, is_empty
         )
-    arrays = {name: _array(vars(args).get(name)) for name in (*SCALES, "bias")}
+    arrays = {name: _array(getattr(args, name, None)) for name in (*SCALES, "bias")}
     scales = tuple(arrays[name] for name in SCALES if arrays[name] is not None)
     bias = arrays["bias"]
     if bias is not None and _is_matrix(bias):
@@ -140,18 +142,15 @@ def _stretched(array: Buffer, shape: Sequence[Expr]) -> Buffer:
     return op.view(array, extents, strides)
 
 
-def _array(region: Any) -> Buffer | None:
-    if region is None:
-        return None
-    array = op.as_buffer(region)
-    return array if len(array.shape) else op.view(array, [1], [1])
+def _array(view: View | None) -> Buffer | None:
+    return None if view is None else view.with_rank(1).buffer
 
 
-def epilogue_rules(args: Arguments) -> list[op.Rule]:
+def epilogue_rules(args: Any) -> list[op.Rule]:
     """What the shapes of the bias and the scales must keep."""
     c = op.shape_of(args.C)
-    wanted = {"bias": c, "scale_a": [*c[:-1], 1], "scale_b": [*c[:-2], 1, c[-1]]}
-    shapes = {name: op.shape_of(args[name]) for name in wanted if vars(args).get(name) is not None}
+    shapes = {name: op.shape_of(view) for name, view in args.arrays("bias", *SCALES).items()}
+    wanted = {name: broadcast_shape(name, c) for name in shapes}
     return [
         (
             op.broadcasts(shape, wanted[name]),
@@ -161,16 +160,16 @@ def epilogue_rules(args: Arguments) -> list[op.Rule]:
     ]
 
 
-def check_epilogue(args: Arguments) -> None:
+def check_epilogue(args: Any) -> None:
     """Refuse a bias, a scale or an epilogue that does not suit the dtypes."""
-    a, c, epilogue = op.dtype_of(args.A), op.dtype_of(args.C), args.epilogue
-    given = {name: each for name in ("bias", *SCALES) if (each := vars(args).get(name)) is not None}
+    a, c, epilogue = args.A.dtype, args.C.dtype, args.epilogue
+    given = args.arrays("bias", *SCALES)
     is_scaled = any(name in given for name in SCALES)
     if ("float" in a or is_scaled) != ("float" in c) or c == "bool":
         also = " and there is a scale" if is_scaled else ""
         raise TypeError(f"C cannot be {c} when A and B are {a}{also}")
-    for name, region in given.items():
-        dtype = op.dtype_of(region)
+    for name, view in given.items():
+        dtype = view.dtype
         if "float8" in dtype or ("float" if "float" in c else "int") not in dtype:
             kind = "a float of 16 bits or more" if "float" in c else "an integer"
             raise TypeError(f"{name} must be {kind} when the result is {c}, not {dtype}")
@@ -180,16 +179,6 @@ def check_epilogue(args: Arguments) -> None:
             raise ValueError(f"epilogue must be a function or one of {names}, not {epilogue!r}")
         if epilogue != "relu" and "float" not in c:
             raise TypeError(f"the epilogue {epilogue!r} needs a float result, not {c}; give a scale")
-    read = [region.source for region in given.values()] + user_functions.arrays_in(epilogue)
+    read = [view.source for view in given.values()] + user_functions.arrays_in(epilogue)
     if any(args.C.source.same_as(each) for each in read):
         raise ValueError("C must not be the same buffer as the bias, a scale or an array of the epilogue")
-
-
-def traced_epilogue(epilogue: Any, a: Any, c: Any) -> Any:
-    """An `epilogue` as a call holds it: a name, or a function's value. `a` and `c` are the op's A and C."""
-    if epilogue is None or isinstance(epilogue, str):
-        return epilogue
-    buffers = [getattr(each, "source", each) for each in (a, c)]
-    if not all(map(tirx.is_buffer_var, buffers)):
-        return None  # The op refuses these, in its own words.
-    return user_functions.trace("epilogue", epilogue, working_dtype(*map(ir.dtype_of, buffers)))

@@ -1,139 +1,148 @@
-"""`T.tt.matmul`: its arguments, what it refuses, and the kernels that it becomes."""
+"""The declaration of `tt.matmul`."""
 
-from math import prod
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
 
-from tvm_tile import ir, ops
-from tvm_tile import tile as tt
-from tvm_tile.engines.addressing import may_be_aligned
+from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.ops import Arguments, OpDef
-from tvm_tile.schedules import tuned
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
-from tvm_tile.schedules.common.plans import ENGINE, MANY, by_rows, given_plan
+from tvm_tile.schedules.common.fields import option, reads, user_function, writes
+from tvm_tile.schedules.common.plans import MANY, by_rows
+from tvm_tile.schedules.common.views import View, equal, product
+from tvm_tile.schedules.common.whole_op import Results, WholeOp
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
-from .epilogue import Epilogue, check_epilogue, epilogue_of, epilogue_rules, traced_epilogue
-from .kernel import Left, Matrices, Product, whole_tiles
-from .repack import choose_repack, needs_depth_last, repacked
-from .split_k import split_k, stream_k
+from .canonical import as_matrices, fold_batch, result_shape, with_ones_fixed
+from .epilogue import SCALES, check_epilogue, epilogue_of, epilogue_rules, working_dtype
+from .kernel import Matrices
+from .multiply import multiply_matrices
+from .repack import Pair, choose_repack
 
 
-def multiply(
-    a: Left,
-    b: Matrices,
-    c: Matrices,
-    k: Expr,
-    plan: MatmulPlan,
-    epilogue: Epilogue,
-    target: Any,
-    precision: Literal["full", "tf32"] = "full",
-) -> None:
-    """`c = epilogue(a @ b)`, in one kernel, or in two if the plan splits K."""
-    product = Product(a, b, c, k, plan, precision)
-    if not plan.fill:
-        whole_tiles(product, epilogue)
-    elif plan.stream:
-        stream_k(product, epilogue)
-    else:
-        split_k(product, epilogue, target)
+class ProductOp(WholeOp):
+    """What the products of plain and of quantised weights share: A, C, the epilogue and the planner."""
+
+    planner = plan_matmul
+
+    def argument_dtypes(self, name: str) -> Sequence[str]:
+        return [working_dtype(self["A"].dtype, self["C"].dtype)]
+
+    @property
+    def addends(self) -> dict[str, View]:
+        """The bias and the scales."""
+        return self.arrays("bias", *SCALES)
+
+    def problem_of(self, a: View) -> dict[str, Any]:
+        *batch, m, n = self["C"].shape
+        return {
+            "dtype": a.dtype,
+            "batch": size_or(product(batch), 1),
+            "m": m,
+            "n": n,
+            "k": a.shape[-1],
+            "fused": bool(self.addends) or self["epilogue"] is not None,
+        }
+
+    def specialised(self, plan: MatmulPlan) -> Self:
+        return self.replace(**{name: with_ones_fixed(each) for name, each in self.addends.items()})
 
 
-def _sizes(args: Arguments) -> tuple[list[Expr], Expr, Expr, Expr, list[op.Rule]]:
-    """The batch, M, N and K, and the rules that the arguments must keep."""
-    a, b, c = map(op.shape_of, (args.A, args.B, args.C))
-    for name, shape in zip("ABC", (a, b, c), strict=True):
-        if len(shape) < 2:
-            raise ValueError(f"{name} must have at least two axes, not the shape {op.show(shape)}")
-    m, k = a[-2:][:: -1 if args.transpose_a else 1]
-    depth, n = b[-2:][:: -1 if args.transpose_b else 1]
-    shapes = f"A is {op.show(a)}, B is {op.show(b)} and C is {op.show(c)}"
-    rules = [
-        (op.equal([k], [depth]), f"tt.matmul: A and B differ in their inner size: {shapes}"),
-        (op.equal([m, n], c[-2:]), f"tt.matmul: C must have A's rows and B's columns: {shapes}"),
-        (op.broadcasts(a[:-2], c[:-2]), f"tt.matmul: the batch of A does not broadcast to C's: {shapes}"),
-        (op.broadcasts(b[:-2], c[:-2]), f"tt.matmul: the batch of B does not broadcast to C's: {shapes}"),
-    ]
-    return c[:-2], m, n, k, rules + epilogue_rules(args)
-
-
-def _validate(args: Arguments) -> None:
-    op.refuse_broken(_sizes(args)[-1])
-    a, b = map(op.dtype_of, (args.A, args.B))
-    if a != b:
-        raise TypeError(f"A and B must have one dtype, not {a} and {b}")
-    check_epilogue(args)
-    if any(args.C.source.same_as(each.source) for each in (args.A, args.B)):
-        raise ValueError("C must not be the same buffer as A or B")
-
-
-def _describe(args: Arguments, target: Any) -> None:
-    batch, m, n, k, rules = _sizes(args)
-    for rule in rules:
-        op.require(*rule)
-    epilogue, dtype = epilogue_of(args), op.dtype_of(args.A)
-    a, b, c = (
-        Matrices(op.as_buffer(region), transposed, batch)
-        for region, transposed in ((args.A, args.transpose_a), (args.B, args.transpose_b), (args.C, False))
-    )
-
-    def choose(rows: int) -> tuple[MatmulPlan, tuple[bool, bool]]:
-        sizes = size_or(prod(batch), 1), rows, size_or(n, MANY), size_or(k, MANY)
-        plan = given_plan(MatmulPlan, args) or tuned.choose(
-            plan_matmul, target, dtype, args.engine, *sizes, args.precision, epilogue.is_fused
-        )
-        unaligned = not may_be_aligned(a.buffer), not may_be_aligned(b.buffer)
-        return plan, args.repack or choose_repack(plan, dtype, sizes, unaligned, (a.transposed, b.transposed))
-
-    def describe(choice: tuple[MatmulPlan, tuple[bool, bool]]) -> None:
-        plan, repack = choice
-        turns = needs_depth_last(plan.engine, dtype)
-        left = repacked("repacked_a", a, a.transposed and not turns) if repack[0] else a
-        right = repacked("repacked_b", b, b.transposed or turns) if repack[1] else b
-        operands = (right.T, left.T, c.T) if plan.transposed else (left, right, c)
-        multiply(*operands, ir.i32(k), plan, epilogue, target, args.precision)
-
-    by_rows(m, (n, k), () if args.plan else few_rows(target), choose, describe)
-
-
-def matmul(
-    A: Any,
-    B: Any,
-    C: Any,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    engine: str | None = None,
-    plan: MatmulPlan | None = None,
-    bias: Any = None,
-    epilogue: Any = None,
-    precision: str = "full",
-    scale_a: Any = None,
-    scale_b: Any = None,
-    repack: tuple[bool, bool] | None = None,
-) -> Expr:
+class Matmul(ProductOp, name="tt.matmul", trusted=True):
     """C = epilogue(A @ B * scale_a * scale_b + bias), over the last two axes. The others broadcast."""
-    return ops.call(MATMUL, **{**locals(), "epilogue": traced_epilogue(epilogue, A, C)})
 
+    A: View = reads()
+    B: View = reads()
+    C: View = writes()
+    transpose_a: bool = option(False, only="script")
+    transpose_b: bool = option(False, only="script")
+    engine: str | None = None
+    plan: MatmulPlan | None = None
+    bias: View | None = reads(optional=True)
+    epilogue: str | Callable[..., Expr] | None = user_function()
+    precision: Literal["full", "tf32"] = "full"
+    scale_a: View | None = reads(optional=True)
+    scale_b: View | None = reads(optional=True)
+    repack: Pair | None = option(None, only="script")
+    out_dtype: str | None = option(None, only="arrays", is_dtype=True)
 
-MATMUL = (
-    OpDef("tt.matmul", str(matmul.__doc__))
-    .arg("A", "region")
-    .arg("B", "region")
-    .arg("C", "region")
-    .option("transpose_a", bool, default=False)
-    .option("transpose_b", bool, default=False)
-    .option("engine", ENGINE, default=None)
-    .option("plan", tuple | None, default=None)
-    .arg("bias", "region", default=None)
-    .arg("epilogue", "any", default=None)
-    .option("precision", Literal["full", "tf32"], default="full")
-    .arg("scale_a", "region", default=None)
-    .arg("scale_b", "region", default=None)
-    .option("repack", tuple[bool, bool] | None, default=None)
-    .validate(_validate)
-    .front_end(matmul)
-    .set_attr(tt.DESCRIBE, _describe)
-    .set_attr(tt.TRUSTED, True)
-    .op()
-)
+    @property
+    def operands(self) -> tuple[View, View]:
+        """With the axes (..., M, K) and (..., K, N)."""
+        return self.A.T if self.transpose_a else self.A, self.B.T if self.transpose_b else self.B
+
+    def results(self) -> Results:
+        dtype = self.A.dtype
+        if "float" not in dtype:
+            dtype = "float32" if self.arrays(*SCALES) else "int32"
+        return {"C": (result_shape(self.A, self.B), self.out_dtype or dtype)}
+
+    def from_arrays(self) -> Self:
+        a, b, outputs = as_matrices(self.A, self.B, self.C, self.bias)
+        return self.replace(A=a, B=b, **outputs)
+
+    def rules(self) -> list[op.Rule]:
+        for name, view in self.arrays("A", "B", "C").items():
+            if view.ndim < 2:
+                raise ValueError(f"{name} must have at least two axes, not the shape {op.show(view.shape)}")
+        (*a_batch, m, k), (*b_batch, depth, n) = map(op.shape_of, self.operands)
+        a, b, c = map(op.shape_of, (self.A, self.B, self.C))
+        shapes = f"A is {op.show(a)}, B is {op.show(b)} and C is {op.show(c)}"
+        rules = [
+            (op.equal([k], [depth]), "A and B differ in their inner size"),
+            (op.equal([m, n], c[-2:]), "C must have A's rows and B's columns"),
+            (op.broadcasts(a_batch, c[:-2]), "the batch of A does not broadcast to C's"),
+            (op.broadcasts(b_batch, c[:-2]), "the batch of B does not broadcast to C's"),
+        ]
+        return [(rule, f"{self.name}: {message}: {shapes}") for rule, message in rules] + epilogue_rules(self)
+
+    def check(self) -> None:
+        if self.A.dtype != self.B.dtype:
+            raise TypeError(f"A and B must have one dtype, not {self.A.dtype} and {self.B.dtype}")
+        check_epilogue(self)
+        if any(self.C.source.same_as(each.source) for each in (self.A, self.B)):
+            raise ValueError("C must not be the same buffer as A or B")
+
+    def canonical(self) -> Self:
+        """With the batch folded, and each operand's contiguous axis last."""
+        a, b, outputs = fold_batch(*self.operands, {"C": self.C, **self.addends})
+        transpose_a = not a.has_unit_stride and (self.transpose_a or a.T.has_unit_stride)
+        transpose_b = not b.has_unit_stride and (self.transpose_b or b.T.has_unit_stride)
+        # A single column is best read as a row.
+        transpose_b |= equal(b.shape[-1], 1) and b.T.has_unit_stride
+        a, b = a.T if transpose_a else a, b.T if transpose_b else b
+        return self.replace(A=a, B=b, transpose_a=transpose_a, transpose_b=transpose_b, **outputs)
+
+    def problem(self) -> dict[str, Any]:
+        return self.problem_of(self.operands[0]) | {"precision": self.precision}
+
+    def specialised(self, plan: MatmulPlan) -> Self:
+        return super().specialised(plan).replace(repack=self._repack(plan, self.C.shape[-2]))
+
+    def _repack(self, plan: MatmulPlan, rows: int) -> Pair:
+        if self.repack is not None:
+            return self.repack
+        problem = self.problem()
+        sizes = problem["batch"], rows, size_or(problem["n"], MANY), size_or(problem["k"], MANY)
+        unaligned = not self.A.is_aligned, not self.B.is_aligned
+        return choose_repack(plan, self.A.dtype, sizes, unaligned, (self.transpose_a, self.transpose_b))
+
+    def dispatch(self, target: Any) -> None:
+        def choose(rows: int) -> tuple[MatmulPlan, Pair]:
+            plan = self.choose_plan(target, m=rows)
+            return plan, self._repack(plan, rows)
+
+        def describe(choice: tuple[MatmulPlan, Pair]) -> None:
+            plan, repack = choice
+            self.replace(repack=repack).describe(plan, target)
+
+        (*_, m, k), (*_, n) = map(op.shape_of, self.operands)
+        by_rows(m, (n, k), () if self.plan else few_rows(target), choose, describe)
+
+    def describe(self, plan: MatmulPlan, target: Any) -> None:
+        batch, k = op.shape_of(self.C)[:-2], op.shape_of(self.operands[0])[-1]
+        a = Matrices(self.A.buffer, self.transpose_a, batch)
+        b = Matrices(self.B.buffer, self.transpose_b, batch)
+        c = Matrices(self.C.buffer, False, batch)
+        assert self.repack is not None
+        multiply_matrices(a, b, c, ir.i32(k), plan, self.repack, epilogue_of(self), target, self.precision)

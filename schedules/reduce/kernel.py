@@ -13,7 +13,6 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
-from tvm_tile.tile.reduce_range import strides_of
 
 from .plan import LEAST_STEPS, MOST_STEPS, ReducePlan, RowPlan, plan_merge, step_length
 from .reductions import State
@@ -58,14 +57,6 @@ class Block:
 
 def without(items: Sequence[Expr], *axes: int) -> list[Expr]:
     return [each for n, each in enumerate(items) if n not in axes]
-
-
-def take(buffer: Buffer, axes: Sequence[int | None]) -> Buffer:
-    """A view with these axes, in this order. None is a new axis of length 1."""
-    shape, strides = list(buffer.shape), strides_of(buffer)
-    if list(axes) == list(range(len(shape))):
-        return buffer
-    return op.view(buffer, *([1 if n is None else each[n] for n in axes] for each in (shape, strides)))
 
 
 @contextmanager

@@ -1,134 +1,44 @@
-"""`T.tt.reduce`: any reduction, along any axes."""
+"""The declaration of `tt.reduce`: any reduction, along any axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from math import prod
-from typing import Any
+from typing import Any, Self
 
-from tvm import tirx
+import tvm
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from tvm_tile import ir
-from tvm_tile import tile as tt
-from tvm_tile.engines.addressing import may_be_aligned
-from tvm_tile.ir import Buffer, Expr
-from tvm_tile.ops import Arguments, OpDef, call
-from tvm_tile.schedules import tuned
-from tvm_tile.schedules.common import operands as op
-from tvm_tile.schedules.common import user_functions
+from tvm_tile.ir import Expr
+from tvm_tile.ops.values import to_expr
+from tvm_tile.schedules.common import operands, user_functions
 from tvm_tile.schedules.common.devices import size_or
-from tvm_tile.schedules.common.plans import ENGINE, MANY, by_length
-from tvm_tile.tile.reduce_range import strides_of
+from tvm_tile.schedules.common.fields import option, reads, writes
+from tvm_tile.schedules.common.plans import by_length
+from tvm_tile.schedules.common.user_functions import Template
+from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.common.whole_op import Results, WholeOp
 
 from . import custom
+from .axes import reduce_axis, walk_problem
+from .canonical import for_reduction
 from .custom import Traced
-from .kernel import Fold, Index, count_parts, take, without
-from .plan import ReducePlan, blocks_to_fill, checked_plan, plan_reduce
-from .reductions import DTYPES, REDUCTIONS, Reduction, State, named, result_dtype
+from .kernel import without
+from .plan import ReducePlan, checked_plan, plan_reduce
+from .reductions import DTYPES, REDUCTIONS, Reduction, named, result_dtype
 
-Epilogue = Callable[[Expr, Index], Expr]
 _LENGTHS = (2048, 2**24)
 """The lengths to plan for when the real one is unknown."""
 
 
-def reduce_axis(
-    x: Buffer,
-    y: Buffer,
-    reduction: Reduction,
-    axis: int,
-    target: Any,
-    plan: ReducePlan | None = None,
-    engine: str | None = None,
-    length: int = 4096,
-    epilogue: Epilogue = lambda value, index: value,
-    axes: Sequence[int] | None = None,
-) -> None:
-    """`y` is `x` reduced along `axis`. y has one axis or more. `length` stands for an unknown length.
-
-    `epilogue(value, index)` is what to store at `y[index]`. `axes` lists all the reduced axes if there are
-    more, in the order in which coordinates count them.
-    """
-    dtype, shape, axes = ir.dtype_of(x), [ir.i64(extent) for extent in x.shape], list(axes or [axis])
-    if plan is None:
-        *others, across = without(shape, axis)
-        sizes = size_or(prod(others), 1), size_or(shape[axis], length), size_or(across, MANY)
-        plan = tuned.choose(
-            plan_reduce, target, dtype, engine, *sizes, axis != len(shape) - 1, may_be_aligned(x)
-        )
-        if ir.constant(prod(others) * across) is None:
-            # There may turn out to be few results.
-            alone = plan_reduce(target, dtype, engine, 1, sizes[1], 1, False)
-            plan = plan._replace(fill=blocks_to_fill(target) if alone.cluster > 1 else alone.fill)
-    element = reduction.widen(dtype)
-
-    def fold(flat: Callable[[Expr, Index], Expr]) -> Fold:
-        def step(state: State, elements: State, coordinate: Expr, index: Index) -> State:
-            more = [flat(coordinate, index)] if reduction.needs_coordinates else []
-            return list(reduction.step(state, elements[0], *more))
-
-        neutral = None if reduction.neutral is None else [reduction.neutral(dtype)]
-        return Fold(reduction.identity(element), step, reduction.merge, [element], neutral)
-
-    def flat(coordinate: Expr, index: Index) -> Expr:
-        position = [*index[:axis], coordinate, *index[axis:]]
-        total = position[axes[0]]
-        for n in axes[1:]:
-            total = ir.i64(total) * shape[n] + ir.i64(position[n])
-        return total
-
-    def store(state: State, index: Index) -> State:
-        return [epilogue(reduction.finish(state, prod(shape[n] for n in axes)), index)]
-
-    has_more = len(axes) > 1 or plan.segment > 0
-    if not (plan.fill or has_more):
-        fold(flat).walk([x], [y], axis, plan, store)
-        return
-
-    # The other reduced axes, the segments and the parts all become the first axis of the partial states.
-    rest = without(range(len(shape)), axis)
-    order = sorted(rest, key=lambda n: n not in axes)
-    pieces = _segments(x, axis, plan.segment) if plan.segment else []
-    parts = count_parts(pieces[0], axis + 1, plan) if pieces else count_parts(x, axis, plan)
-    whole = [ir.i64(pieces[0].shape[0]) + 1] if pieces else []
-    sizes_ = [*whole, ir.i64(parts), *(shape[n] for n in order)]
-    kept = list(y.shape)
-    workspaces = fold(flat).workspaces("partial", [prod(sizes_[: -len(kept)]), *kept])
-    strides = [prod(sizes_[n + 1 :], start=ir.i64(1)) for n in range(len(sizes_))]
-    wanted = [len(whole), *range(len(whole)), *(len(whole) + 1 + order.index(n) for n in rest)]
-
-    def states(offset: Expr, leading: Sequence[Expr]) -> list[Buffer]:
-        extents = [[*leading, *sizes_[len(whole) :]][n] for n in wanted]
-        return [op.view(each, extents, [strides[n] for n in wanted], offset) for each in workspaces]
-
-    if not pieces:
-        fold(flat).walk([x], states(0, []) if has_more else workspaces, axis, plan, parts=parts)
-    for piece, first in zip(pieces, (ir.i64(0), *(each - 1 for each in whole)), strict=False):
-
-        def in_piece(coordinate: Expr, index: Index, first: Expr = first) -> Expr:
-            return flat((first + ir.i64(index[0])) * plan.segment + ir.i64(coordinate), index[1:])
-
-        fold(in_piece).walk(
-            [piece], states(first * strides[0], [piece.shape[0]]), axis + 1, plan, parts=parts
-        )
-    fold(flat).merge_parts(workspaces, [y], plan.engine, store, is_long=len(axes) > 1)
-
-
-def _segments(x: Buffer, axis: int, segment: int) -> list[Buffer]:
-    """Views of the whole segments of `axis` and of what is left. A new first axis counts the segments."""
-    shape, strides = [ir.i64(extent) for extent in x.shape], strides_of(x)
-    count, distance = shape[axis] // segment, strides[axis] * segment
-    return [
-        op.view(x, [number, *shape[:axis], length, *shape[axis + 1 :]], [distance, *strides], offset)
-        for number, length, offset in ((count, segment, 0), (1, shape[axis] % segment, count * distance))
-    ]
-
-
-def axes_of(axis: int | tuple[int, ...] | None, region: Any) -> list[int]:
+def axes_of(axis: int | tuple[int, ...] | None, x: View) -> list[int]:
     """An `axis` option as a list of X's axes."""
-    shape = op.shape_of(region)
-    given = range(len(shape)) if axis is None else [axis] if isinstance(axis, int) else axis
+    shape = operands.shape_of(x)
+    if axis is None:
+        return list(range(x.ndim))
+    given = [axis] if isinstance(axis, int) else axis
     for each in given:
         if not -len(shape) <= each < len(shape):
-            raise ValueError(f"axis {each} is out of range for X of shape {op.show(shape)}")
+            raise ValueError(f"axis {each} is out of range for X of shape {operands.show(shape)}")
     if len({each % len(shape) for each in given}) < len(given):
         raise ValueError(f"axis {axis} names an axis twice")
     return [each % len(shape) for each in given]
@@ -136,88 +46,139 @@ def axes_of(axis: int | tuple[int, ...] | None, region: Any) -> list[int]:
 
 def check_lengths(shape: Sequence[Expr]) -> None:
     if any(size_or(extent, 0) >= 2**31 for extent in shape):
-        raise ValueError(f"only an axis that tt.reduce removes may have 2**31 elements: {op.show(shape)}")
+        raise ValueError(
+            f"only an axis that tt.reduce removes may have 2**31 elements: {operands.show(shape)}"
+        )
 
 
-def _rules(args: Arguments) -> list[op.Rule]:
-    axes, y = axes_of(args.axis, args.X), op.shape_of(args.Y)
-    lengths = [span.extent for span in args.X.region]
-    x = [1 if n in axes else extent for n, extent in enumerate(op.shape_of(args.X))]
-    check_lengths(x)
-    check_lengths(y)
-    keepdims = len(y) == len(x) if args.keepdims is None else args.keepdims
-    kept = x if keepdims else without(x, *axes)
-    rules = [(op.equal(kept, y), f"tt.reduce: Y must have the shape {op.show(kept)}, not {op.show(y)}")]
-    reduction = REDUCTIONS[args.op] if isinstance(args.op, str) else Traced(*args.op)
-    if reduction.needs_elements:
-        is_filled = ir.all_of(lengths[n] > 0 for n in axes)
-        rules.append((is_filled, f"tt.reduce: {reduction.name} has no result for an empty axis"))
-    return rules
+class Reduce(WholeOp, name="tt.reduce", trusted=True):
+    """Y is X reduced along some axes. Y lacks those axes, or has them with length 1."""
 
+    X: View = reads(DTYPES)
+    Y: View = writes(DTYPES)
+    op: str | Reduction = option(is_traced=True)
+    axis: int | tuple[int, ...] | None = None
+    keepdims: bool | None = None
+    engine: str | None = None
+    plan: ReducePlan | None = None
+    along: int | None = option(None, only="script")
 
-def check_op(given: Any) -> None:
-    if not isinstance(given, Reduction) and not (isinstance(given, str) and given in REDUCTIONS):
-        kind = ValueError if isinstance(given, str) else TypeError
-        names = ", ".join(map(repr, REDUCTIONS))
-        raise kind(f"op must be one of {names} or a tt.Reduction, not {given!r}")
+    planner = plan_reduce
 
+    def traced(self) -> Self:
+        if not isinstance(self.op, Reduction):
+            return self
+        traced = custom.trace(self.op, self.X.dtype)
+        return self.replace(op=Template(tvm.ir.save_json(to_expr(traced)), traced, ()))
 
-def _validate(args: Arguments) -> None:
-    if not (isinstance(args.op, tuple) and len(args.op) == len(Traced._fields)):
-        check_op(args.op)
-    op.refuse_broken(_rules(args))
-    if args.along is not None and args.along not in axes_of(args.axis, args.X):
-        raise ValueError(f"along must be one of the reduced axes, counted from 0, not {args.along}")
-    x, y = op.dtype_of(args.X), op.dtype_of(args.Y)
-    usual = result_dtype(args.op, x) if isinstance(args.op, str) else Traced(*args.op).result_dtype
-    if args.op in ("argmax", "argmin") and y not in ("int32", "int64"):
-        raise TypeError(f"Y must be int32 or int64 for {args.op}, not {y}")
-    if "float" in usual and "float" not in y:
-        raise TypeError(f"Y must be of a float type, as the result is {usual}, not {y}")
-    if args.X.source.same_as(args.Y.source):
-        raise ValueError("Y must not be the same buffer as X")
+    @property
+    def reduction(self) -> Reduction | Traced:
+        given = user_functions.filled_in(self.op)
+        if isinstance(given, str) and given in REDUCTIONS:
+            return REDUCTIONS[given]
+        if isinstance(given, tuple) and len(given) == len(Traced._fields):
+            return Traced(*given)
+        error = ValueError if isinstance(given, str) else TypeError
+        raise error(f"op must be one of {', '.join(map(repr, REDUCTIONS))} or a tt.Reduction, not {given!r}")
 
+    @property
+    def usual_dtype(self) -> str:
+        reduction = self.reduction
+        if isinstance(reduction, Traced):
+            return reduction.result_dtype
+        return result_dtype(str(self.op), self.X.dtype)
 
-def _describe(args: Arguments, target: Any) -> None:
-    for rule in _rules(args):
-        op.require(*rule)
-    x, y, axes = op.as_buffer(args.X), op.as_buffer(args.Y), axes_of(args.axis, args.X)
-    rank, plan = len(x.shape), checked_plan(ReducePlan, args)
-    along = max(axes, default=rank) if args.along is None else args.along
-    kept = without(range(len(y.shape)), *axes) if len(y.shape) == rank else list(range(len(y.shape)))
-    # The walk needs an axis to follow, and one for the results.
-    x, y = take(x, [*[None] * (not kept), *range(rank), *[None] * (not axes)]), take(y, kept or [None])
-    axes, along = [n + (not kept) for n in axes or [rank]], along + (not kept)
-    if isinstance(args.op, str):
-        is_short = len(axes) == 1 and size_or(x.shape[along], 0) < 2**31 and not (plan and plan.segment)
-        reduction = named(args.op, ir.dtype_of(x), "int32" if is_short else "int64")
-    else:
-        reduction = custom.read(Traced(*args.op))
-    describe = partial(reduce_axis, x, y, reduction, along, target, plan, args.engine, axes=axes)
-    lengths = _LENGTHS if plan is None and ir.constant(x.shape[along]) is None else _LENGTHS[:1]
-    by_length(ir.i64(x.shape[along]), [(each, partial(describe, length=each)) for each in lengths])
+    def _numpy_axes(self) -> list[int]:
+        axis, ndim = self.axis, self.X.ndim
+        if axis is None:
+            return list(range(ndim))
+        if self.op in ("argmax", "argmin") and isinstance(axis, tuple | list):
+            raise TypeError(f"axis must be an int or None for {self.op}, not {axis}")
+        try:
+            # NumPy lets a 0-d array be reduced along axis 0 or -1.
+            return [] if ndim == 0 and axis in (0, -1) else sorted(normalize_axis_tuple(axis, ndim, "axis"))
+        except TypeError:
+            raise TypeError(f"axis must be an int, a tuple of ints or None, not {axis!r}") from None
 
+    def results(self) -> Results:
+        dtype, axes = self.usual_dtype, self._numpy_axes()
+        shape = [1 if n in axes else size for n, size in enumerate(self.X.shape)]
+        return {"Y": (shape if self.keepdims else without(shape, *axes), dtype)}
 
-def call_reduce(X: Any, Y: Any, op: Any, *args: Any, **kwargs: Any) -> Expr:
-    """`T.tt.reduce`. `op` is a name or a Reduction, which is traced for X's dtype."""
-    if isinstance(op, Reduction):
-        op = custom.trace(op, ir.dtype_of(X if tirx.is_buffer_var(X) else X.source))
-    return call(REDUCE, X, Y, op.value if isinstance(op, user_functions.Template) else op, *args, **kwargs)
+    def from_arrays(self) -> Self:
+        reduction, axes, shape = self.reduction, self._numpy_axes(), self.X.shape
+        if reduction.needs_elements and not all(shape[n] for n in axes):
+            raise ValueError(f"{reduction.name} has no result for an empty axis, and x has the shape {shape}")
+        return self.replace(axis=tuple(axes), keepdims=None)
 
+    def rules(self) -> list[operands.Rule]:
+        reduction, axes, y = self.reduction, axes_of(self.axis, self.X), operands.shape_of(self.Y)
+        x = [1 if n in axes else extent for n, extent in enumerate(operands.shape_of(self.X))]
+        check_lengths(x)
+        check_lengths(y)
+        keepdims = len(y) == len(x) if self.keepdims is None else self.keepdims
+        kept = x if keepdims else without(x, *axes)
+        message = f"tt.reduce: Y must have the shape {operands.show(kept)}, not {operands.show(y)}"
+        rules = [(operands.equal(kept, y), message)]
+        if reduction.needs_elements:
+            is_filled = ir.all_of(self.X.shape[n] > 0 for n in axes)
+            rules.append((is_filled, f"tt.reduce: {reduction.name} has no result for an empty axis"))
+        return rules
 
-REDUCE = (
-    OpDef("tt.reduce", "Y is X reduced along some axes. Y lacks those axes, or has them with length 1.")
-    .arg("X", "region", dtype=DTYPES)
-    .arg("Y", "region", dtype=DTYPES)
-    .arg("op", "any")
-    .option("axis", int | tuple[int, ...] | None, default=None)
-    .option("keepdims", bool | None, default=None)
-    .option("engine", ENGINE, default=None)
-    .option("plan", tuple | None, default=None)
-    .option("along", int | None, default=None)
-    .validate(_validate)
-    .front_end(call_reduce)
-    .set_attr(tt.DESCRIBE, _describe)
-    .set_attr(tt.TRUSTED, True)
-    .op()
-)
+    def check(self) -> None:
+        if self.along is not None and self.along not in axes_of(self.axis, self.X):
+            raise ValueError(f"along must be one of the reduced axes, counted from 0, not {self.along}")
+        usual, y = self.usual_dtype, self.Y.dtype
+        if self.op in ("argmax", "argmin") and y not in ("int32", "int64"):
+            raise TypeError(f"Y must be int32 or int64 for {self.op}, not {y}")
+        if "float" in usual and "float" not in y:
+            raise TypeError(f"Y must be of a float type, as the result is {usual}, not {y}")
+        if self.X.source.same_as(self.Y.source):
+            raise ValueError("Y must not be the same buffer as X")
+
+    @property
+    def _kept(self) -> View:
+        """Y without the reduced axes."""
+        if self.Y.ndim < self.X.ndim:
+            return self.Y
+        return self.Y.take(without(range(self.Y.ndim), *axes_of(self.axis, self.X)))
+
+    def canonical(self) -> Self:
+        if self.along is not None or not (self.X.is_known and self.Y.is_known):
+            return self
+        reduction = self.reduction
+        is_traced = isinstance(reduction, Traced)
+        keeps_order = custom.needs_coordinates(reduction) if is_traced else reduction.needs_coordinates
+        x, y, axes, along = for_reduction(self.X, self._kept, axes_of(self.axis, self.X), keeps_order)
+        return self.replace(X=x, Y=y, axis=axes, along=along, keepdims=None)
+
+    def problem(self) -> dict[str, Any]:
+        assert self.along is not None
+        return walk_problem(self.X, self.along)
+
+    def specialised(self, plan: ReducePlan) -> Self:
+        return self.replace(Y=self.Y.unaligned()) if self.along == self.X.ndim - 1 else self
+
+    def dispatch(self, target: Any) -> None:
+        """The walk chooses its own plan if it has none, since that of symbolic sizes depends on the axes."""
+        self.describe(checked_plan(ReducePlan, self), target)
+
+    def describe(self, plan: ReducePlan | None, target: Any) -> None:
+        x, y, axes = self.X, self._kept, axes_of(self.axis, self.X)
+        # The walk needs an axis to follow, and one for the results.
+        if not axes:
+            x, axes = x.insert(-1), [x.ndim]
+        along = max(axes) if self.along is None else self.along
+        if y.ndim == 0:
+            x, y, axes, along = x.insert(0), y.insert(0), [n + 1 for n in axes], along + 1
+        length, reduction = x.shape[along], self.reduction
+        if isinstance(reduction, Traced):
+            reduction = custom.read(reduction)
+        else:
+            is_short = len(axes) == 1 and size_or(length, 0) < 2**31 and not (plan and plan.segment)
+            reduction = named(str(self.op), x.dtype, "int32" if is_short else "int64")
+        walk = partial(
+            reduce_axis, x.buffer, y.buffer, reduction, along, target, plan, self.engine, axes=axes
+        )
+        lengths = _LENGTHS if plan is None and ir.constant(length) is None else _LENGTHS[:1]
+        by_length(ir.i64(length), [(each, partial(walk, length=each)) for each in lengths])

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
-from tvm_tile.ops import Arguments
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.schedules.common.plans import given_plan
@@ -115,7 +114,7 @@ def _usable(plans: list[P]) -> list[P]:
     return [plan for plan in plans if plan.outputs >= 1 and plan.threads >= plan.cluster]
 
 
-def checked_plan(kind: type[P], args: Arguments) -> P | None:
+def checked_plan(kind: type[P], args: Any) -> P | None:
     """The plan that a call names, if any."""
     plan = given_plan(kind, args)
     for name, value in list(plan._asdict().items())[1:] if plan else ():

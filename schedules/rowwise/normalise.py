@@ -1,10 +1,9 @@
-"""`T.tt.softmax`, `T.tt.rms_norm` and `T.tt.layer_norm`: each row is summarised, then rescaled."""
+"""Softmax and the norms: each row is summarised, then rescaled."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import ml_dtypes
 from tvm import tirx
@@ -12,17 +11,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.schedules import ieee
 from tvm_tile.schedules.common import operands as op
-from tvm_tile.schedules.common.plans import ENGINE
 from tvm_tile.schedules.reduce.kernel import Block, Fold, reduce_grid, without
-from tvm_tile.schedules.reduce.plan import RowPlan, plan_rows
-from tvm_tile.schedules.reduce.reductions import State, merge_exponentials, widened
+from tvm_tile.schedules.reduce.plan import RowPlan
+from tvm_tile.schedules.reduce.reductions import State, merge_exponentials
 from tvm_tile.tile import fast
-from tvm_tile.tile.reduce_range import strides_of
-
-from .held_rows import as_rows, chunk_count, one_axis, with_row_plans
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 Rows = Sequence[tt.RowWise]
@@ -154,7 +148,7 @@ def normalise(kind: Kind, x: Buffer, y: Buffer, affine: Affine, axis: int, plan:
             store(block, row, kind.summarise(row, length))
         return
 
-    chunks, kept = chunk_count(x, axis, plan), without(list(x.shape), axis)
+    chunks, kept = op.ceildiv(length, width), without(list(x.shape), axis)
     fold = Fold.of_states(kind.identity(), kind.merge)
     states, totals = fold.workspaces("partial", [chunks, *kept]), fold.workspaces("total", kept)
     with reduce_grid(x, axis, plan, chunks, name + "_summary") as block:
@@ -166,80 +160,3 @@ def normalise(kind: Kind, x: Buffer, y: Buffer, affine: Affine, axis: int, plan:
         row, state = load(block), [tt.RowWise(block.results(each)) for each in totals]
         kind.centre(row, state[0])
         store(block, row, state)
-
-
-_JOINS: dict[str, Callable[[Expr, Expr], Expr]] = {"weight": ieee.multiply, "bias": ieee.add}
-
-
-def _vectors(args: Arguments) -> dict[str, Any]:
-    return {name: args[name] for name in _JOINS if vars(args).get(name) is not None}
-
-
-def _rules(name: str, args: Arguments) -> list[op.Rule]:
-    x = op.shape_of(args.X)
-    one_axis(vars(args).get("axis", -1), args.X)
-    wanted = [("Y", args.Y, x), *((label, each, x[-1:]) for label, each in _vectors(args).items())]
-    return [
-        (
-            op.equal(shape, found),
-            f"{name}: {label} must have the shape {op.show(shape)}, not {op.show(found)}",
-        )
-        for label, region, shape in wanted
-        for found in [op.shape_of(region)]
-    ]
-
-
-def _validate(name: str, args: Arguments) -> None:
-    op.refuse_broken(_rules(name, args))
-    for label, region in _vectors(args).items():
-        if op.dtype_of(region) != op.dtype_of(args.X):
-            raise TypeError(f"{label} must have X's dtype, {op.dtype_of(args.X)}, not {op.dtype_of(region)}")
-    if not 0 <= vars(args).get("eps", 0) < math.inf:
-        raise ValueError(f"eps must be finite and not negative, not {args.eps}")
-
-
-def _describe(name: str, make: Callable[..., Kind], args: Arguments, target: Any) -> None:
-    for rule in _rules(name, args):
-        op.require(*rule)
-    axis, (x, y) = as_rows(one_axis(vars(args).get("axis", -1), args.X), args.X, args.Y)
-    kind = make(widened(ir.dtype_of(x)), *([args.eps] if "eps" in vars(args) else []))
-    affine = []
-    for label, region in _vectors(args).items():
-        vector = op.as_buffer(region)
-        strides = [*[0] * (len(x.shape) - 1), *strides_of(vector)]
-        affine.append((op.view(vector, [*list(x.shape)[:-1], vector.shape[0]], strides), _JOINS[label]))
-    describe = partial(normalise, kind, x, y, affine, axis)
-    with_row_plans(x, axis, args, target, describe, plan_rows, 1 + bool(affine))
-
-
-def _define(name: str, doc: str, make: Callable[..., Kind], *vectors: str, **options: Any) -> Any:
-    definition = OpDef(name, doc).arg("X", "region", dtype=FLOATS).arg("Y", "region", dtype=FLOATS)
-    for each in vectors:
-        definition.arg(each, "region", default=None)
-    for each, default in options.items():
-        definition.option(each, type(default), default=default)
-    return (
-        definition.option("engine", ENGINE, default=None)
-        .option("plan", tuple | None, default=None)
-        .validate(partial(_validate, name))
-        .set_attr(tt.DESCRIBE, partial(_describe, name, make))
-        .set_attr(tt.TRUSTED, True)
-        .op()
-    )
-
-
-SOFTMAX = _define("tt.softmax", "Y is exp(X), scaled to sum to 1 along an axis.", Softmax, axis=-1)
-RMS_NORM = _define(
-    "tt.rms_norm",
-    "Y = X / sqrt(mean(X * X) + eps) * weight, along the last axis.",
-    RmsNorm,
-    "weight",
-    eps=1e-6,
-)
-LAYER_NORM = _define(
-    "tt.layer_norm",
-    "Y = (X - mean(X)) / sqrt(var(X) + eps) * weight + bias, along the last axis.",
-    LayerNorm,
-    *_JOINS,
-    eps=1e-5,
-)

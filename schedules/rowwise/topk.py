@@ -1,9 +1,8 @@
-"""`T.tt.topk`: a block holds a row's candidates, and takes out the largest k times."""
+"""Top-k: a block holds a row's candidates, and takes out the largest k times."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -11,16 +10,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.ops import Arguments, OpDef
 from tvm_tile.schedules import ieee
 from tvm_tile.schedules.common import operands as op
-from tvm_tile.schedules.common.devices import size_or
-from tvm_tile.schedules.common.plans import ENGINE, MANY
-from tvm_tile.schedules.reduce.kernel import Block, Fold, reduce_grid, steps_in_part, take, without
-from tvm_tile.schedules.reduce.plan import FEW_ROWS, ReducePlan, RowPlan, plan_topk, step_length
-from tvm_tile.schedules.reduce.reductions import DTYPES, State, comparable
-
-from .held_rows import as_rows, one_axis, with_row_plans
+from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.reduce.kernel import Block, Fold, reduce_grid, steps_in_part, without
+from tvm_tile.schedules.reduce.plan import ReducePlan, RowPlan, step_length
+from tvm_tile.schedules.reduce.reductions import State, comparable
 
 NOWHERE = 2**31 - 1
 """The index of an element that is past the end, or taken already."""
@@ -98,7 +93,7 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
     perpendicular, element = axis != len(x.shape) - 1, comparable(ir.dtype_of(x))
     nothing = _nothing(element.replace("float", "int"))
     by_rank = [axis, *without(range(len(x.shape)), axis)]
-    values, indices = take(values, by_rank), take(indices, by_rank)
+    values, indices = (View.of(each).take(by_rank).buffer for each in (values, indices))
 
     def read(buffer: Buffer, block: Block, i: Expr, position: Expr) -> Expr:
         """Past an edge, the nearest element."""
@@ -135,7 +130,7 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
     bests = fold.workspaces("best", [chunks if n == axis else extent for n, extent in enumerate(x.shape)])
     fold.walk(
         [x],
-        [take(each, by_rank) for each in bests],
+        [View.of(each).take(by_rank).buffer for each in bests],
         axis,
         ReducePlan(plan.engine, plan.outputs, plan.threads, plan.vector, cluster=plan.cluster),
         parts=chunks,
@@ -169,49 +164,3 @@ def topk(x: Buffer, values: Buffer, indices: Buffer, axis: int, plan: RowPlan) -
         tt.ReduceRange.lay_out_threads(plan.outputs, plan.threads, plan.vector, perpendicular, plan.cluster)
         keys, positions = held((plan.outputs, width), chunks, *(partial(read, each, block) for each in bests))
         _take_out(keys, positions, chunks, k, partial(emit, block), partial(successor, block))
-
-
-def _rules(args: Arguments) -> list[op.Rule]:
-    axis = one_axis(args.axis, args.X)
-    x, values, indices = map(op.shape_of, (args.X, args.values, args.indices))
-    shapes = f"X is {op.show(x)}, values is {op.show(values)} and indices is {op.show(indices)}"
-    alike = len(x) == len(values) and op.equal(without(x, axis), without(values, axis))
-    return [
-        (alike, f"tt.topk: values may differ from X only along the axis: {shapes}"),
-        (op.equal(values, indices), f"tt.topk: indices must have the shape of values: {shapes}"),
-        (
-            len(x) != len(values) or ir.i32(values[axis]) <= x[axis],
-            f"tt.topk: k is more than the axis holds: {shapes}",
-        ),
-    ]
-
-
-def _validate(args: Arguments) -> None:
-    op.refuse_broken(_rules(args))
-    if op.dtype_of(args.values) != op.dtype_of(args.X):
-        raise TypeError(f"values must have X's dtype, {op.dtype_of(args.X)}, not {op.dtype_of(args.values)}")
-    if len({args.X.source, args.values.source, args.indices.source}) < 3:
-        raise ValueError("X, values and indices must be three buffers")
-
-
-def _describe(args: Arguments, target: Any) -> None:
-    for rule in _rules(args):
-        op.require(*rule)
-    axis, (x, values, indices) = as_rows(one_axis(args.axis, args.X), args.X, args.values, args.indices)
-    few = size_or(prod(map(ir.i64, without(list(x.shape), axis))), MANY) <= FEW_ROWS
-    with_row_plans(x, axis, args, target, partial(topk, x, values, indices, axis), plan_topk, few)
-
-
-TOPK = (
-    OpDef("tt.topk", "The k largest elements of X along an axis, largest first. k is their length along it.")
-    .arg("X", "region", dtype=DTYPES)
-    .arg("values", "region")
-    .arg("indices", "region", dtype=("int32", "int64"))
-    .option("axis", int, default=-1)
-    .option("engine", ENGINE, default=None)
-    .option("plan", tuple | None, default=None)
-    .validate(_validate)
-    .set_attr(tt.DESCRIBE, _describe)
-    .set_attr(tt.TRUSTED, True)
-    .op()
-)

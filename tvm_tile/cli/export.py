@@ -25,9 +25,8 @@ def main(args: Namespace) -> int:
     if not args.target and target.kind.name == "cuda":  # A library may be loaded on a later card.
         target = tvm.target.Target({"kind": "cuda", "arch": target.arch})
     functions = workload.functions_of(args, target)
-    if not workload.is_file(
-        args
-    ):  # The shapes chose the plan. The library is right for any size and pointer.
+    if workload.array_function(args) is not None:
+        # The shapes chose the plan. The library is right for any size and pointer.
         functions = {name: function.without_attr(UNALIGNED) for name, function in functions.items()}
     export_library(workload.build(functions, target), args.output)
     machine = target.attrs.get("arch") or target.attrs.get("mcpu") or target.kind.name

@@ -20,9 +20,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    if workload.is_file(args):
+    op = workload.array_function(args)
+    if op is None:
         raise ValueError("only array ops have plans to tune: name one, such as matmul, and its shapes")
-    op, positional, options = workload.op_call(args)
+    positional, options = workload.op_arguments(args, op)
     random = np.random.default_rng(0)
     call = partial(
         op,

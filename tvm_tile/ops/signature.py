@@ -1,7 +1,8 @@
 """An op's signature, and the making and reading of calls that follow it."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -39,16 +40,21 @@ class Signature:
         rest = [make(self.variadic.name, make.VAR_POSITIONAL)] if self.variadic else []
         return inspect.Signature(fixed + rest)
 
-    def write(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """The arguments of a TVM call, from those of a Python call."""
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """All the arguments of a Python call, by name."""
         try:
             bound = self.python.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{error}; it takes {self.python}") from None
         bound.apply_defaults()
-        exprs = [p.write(bound.arguments[p.name]) for p in self.parameters]
+        return bound.arguments
+
+    def write(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments of a TVM call, from those of a Python call."""
+        given = self.bind(args, kwargs)
+        exprs = [p.write(given[p.name]) for p in self.parameters]
         if self.variadic:
-            exprs += map(self.variadic.write, bound.arguments[self.variadic.name])
+            exprs += map(self.variadic.write, given[self.variadic.name])
         # A trailing None that is also the default says nothing, so it is left out.
         while 0 < len(exprs) <= len(self.parameters):
             if not is_none(exprs[-1]) or self.parameters[len(exprs) - 1].default is not None:
@@ -95,17 +101,24 @@ def as_type(dtype: Any) -> Any:
 def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Check the arguments, run the validators and return the `tvm.ir.Call` of `op`, an op or its name."""
     op = get_op(op)
-    signature = _signature(op)
-    try:
+    signature = signature_of(op)
+    with blaming(op.name):
         exprs = signature.write(args, kwargs)
         named = signature.read(exprs)
         for validator in signature.validators:
             if validator(named) is False:
                 raise ValueError("a validator refused the arguments")
         return tvm.ir.Call(op, exprs, ret_ty=signature.result_type(exprs, named))
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Put an op's name before any complaint about its arguments."""
+    try:
+        yield
     except (TypeError, ValueError) as error:
-        if op.name not in str(error):
-            error.args = (f"{op.name}: {error}",)
+        if name not in str(error):
+            error.args = (f"{name}: {error}",)
         raise
 
 
@@ -114,12 +127,12 @@ def arguments(call: Any) -> Arguments:
     if not isinstance(call, tvm.ir.Call) or not isinstance(call.op, tvm.ir.Op):
         raise TypeError(f"expected the tvm.ir.Call of an op, not {type(call).__name__}")
     try:
-        return _signature(call.op).read(list(call.args))
+        return signature_of(call.op).read(list(call.args))
     except TypeError as error:
         raise TypeError(f"{call.op.name}: {error}") from None
 
 
-def _signature(op: Any) -> Signature:
+def signature_of(op: Any) -> Signature:
     signature = SIGNATURE.get(op)
     if signature is None:
         raise ValueError(f"op {op.name!r} was not defined with OpDef, so it has no signature")

@@ -8,8 +8,9 @@ from tvm import relax
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
+from tvm_tile.schedules.common.views import View
 
-from .views import View, is_known, shape_of
+from .tensors import dense, is_known, shape_of
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 
@@ -59,12 +60,12 @@ class Graph:
     def view(self, tensor: Expr) -> View:
         """`tensor` as a view of the furthest tensor from which it was only rearranged."""
         value = self.values.get(tensor) if self._may_delay else None
-        return (None if value is None else self._rearranged(value, shape_of(tensor))) or View.dense(tensor)
+        return (None if value is None else self._rearranged(value, shape_of(tensor))) or dense(tensor)
 
     def rows(self, tensor: Expr) -> View:
         """A view in which the elements of the last axis are neighbours."""
         view = self.view(tensor)
-        return view if view.has_unit_stride else View.dense(tensor)
+        return view if view.has_unit_stride else dense(tensor)
 
     def _rearranged(self, value: Expr, shape: tuple[Expr, ...]) -> View | None:
         index = None
@@ -76,7 +77,8 @@ class Graph:
         if name in RESHAPES:
             return self.view(value.args[0]).reshape(shape)
         if name == "broadcast_to":
-            return self.view(value.args[0]).broadcast_to(shape)
+            view = self.view(value.args[0])
+            return view.broadcast_to(shape) if view.broadcasts_to(shape) else None
         if name == "permute_dims":
             axes = value.attrs.axes
             return self.view(value.args[0]).take(range(len(shape))[::-1] if axes is None else list(axes))
@@ -92,7 +94,7 @@ class Graph:
         # Pieces overlap if the indices do not rise.
         if not ir.proves(sum(lengths) == whole.shape[axis]):
             return None
-        return whole.part(axis, sum(lengths[:index]), split.ty.fields[index].shape.values)
+        return whole.part(axis, sum(lengths[:index]), lengths[index])
 
     def _slice(self, call: Expr, shape: tuple[Expr, ...]) -> View | None:
         if not all(isinstance(each, relax.Tuple) for each in call.args[1:]):
@@ -104,5 +106,5 @@ class Graph:
         for axis, start in zip(axes, starts, strict=True):
             if axis is None or start is None or start < 0:
                 return None
-            view = view.part(axis, start, shape)
+            view = view.part(axis, start, shape[axis])
         return view

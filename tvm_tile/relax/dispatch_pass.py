@@ -16,7 +16,7 @@ from .match_attention import attention_kernel
 from .match_matmul import matmul_kernel
 from .match_rowwise import layer_norm_kernel, rms_norm_kernel, softmax_kernel
 from .match_spelled_norm import spelled_norm_kernel
-from .views import is_known
+from .tensors import is_known
 
 KERNELS: dict[str | None, Callable[..., Kernel | None]] = {
     "matmul": matmul_kernel,

@@ -14,7 +14,7 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 
-from .views import dtype_of, is_known, shape_of
+from .tensors import dtype_of, is_known, shape_of
 
 aten = torch.ops.aten
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)

@@ -10,8 +10,9 @@ from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.lowering.call_tir import as_opaque
 from tvm_tile.schedules.common import operands
+from tvm_tile.schedules.common.views import View
 
-from .views import View, dtype_of, shape_of
+from .tensors import dtype_of, shape_of
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class Kernel:
     def call(self, builder: Any) -> Expr:
         """Add the function to the module that `builder` is making."""
         views = self.views.values()
-        names = {view.tensor: name for name, view in reversed(self.views.items())}
+        names = {view.source: name for name, view in reversed(self.views.items())}
         inputs = [each for each in reversed(names) if not each.same_as(self.result)]
         sizes = [size for each in names for size in shape_of(each)]
-        layouts = [each for view in views for each in (*view.shape, *view.strides, ir.i64(view.offset))]
+        layouts = [ir.i64(each) for view in views for each in (*view.shape, *view.strides, view.offset)]
         # The function has variables of its own. Those that are no tensor's size are passed.
         own = {var: ir.Var(ir.identifier(var.name), var.ty) for var in ir.collect(sizes + layouts, ir.Var)}
         passed = [var for var in own if not any(map(var.same_as, sizes))]
@@ -40,7 +41,7 @@ class Kernel:
 
         def buffer(view: View) -> Buffer:
             layout = _sizes(view.shape, own), _sizes(view.strides, own), *_sizes([view.offset], own)
-            return operands.view(arrays[view.tensor], *layout)
+            return operands.view(arrays[view.source], *layout)
 
         with ir.IRBuilder() as made, ir.builder.prim_func(is_private=True, s_tir=True):
             for each in (*inputs, *passed, self.result):

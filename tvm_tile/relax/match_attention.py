@@ -4,17 +4,16 @@ from typing import Any
 
 from tvm import tirx
 
-from tvm_tile import ir, ops
+from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules import ATTENTION
-from tvm_tile.schedules.attention.op import POSITION
+from tvm_tile.schedules import Attention
 from tvm_tile.schedules.attention.plan import MAX_DIM
-from tvm_tile.schedules.common import user_functions
+from tvm_tile.schedules.common.views import equal
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
 from .dataflow import Graph
 from .kernel_call import Kernel
-from .views import View, dtype_of, equal, shape_of
+from .tensors import dense, dtype_of, shape_of
 
 _HEADS_FIRST = (0, 2, 1, 3)
 
@@ -35,13 +34,13 @@ def attention_kernel(graph: Graph, var: Expr, engine: str | None, **_: Any) -> K
     views = {name: graph.rows(each).take(_HEADS_FIRST) for name, each in zip("QKV", call.args, strict=False)}
     if bias:
         views["mask"] = graph.view(*bias).without_repeats()
-    views["O"] = View.dense(var).take(_HEADS_FIRST)
+    views["O"] = dense(var).take(_HEADS_FIRST)
     left = None if window is None else int(window) - 1
 
     def write(**arrays: Buffer) -> None:
         def attend(**masks: Any) -> None:
             options = {"scale": None if scale is None else float(scale), "engine": engine}
-            ir.builder.evaluate(ops.call(ATTENTION, **arrays, **options, **masks))
+            ir.builder.evaluate(Attention.call(**arrays, **options, **masks))
 
         queries, keys = (arrays[name].shape[2] for name in "QK")
         spare = ir.simplify(ir.i32(queries - keys))
@@ -60,6 +59,6 @@ def attention_kernel(graph: Graph, var: Expr, engine: str | None, **_: Any) -> K
             with ir.builder.Then():
                 attend(**aligned)
             with ir.builder.Else():
-                attend(mask_mod=user_functions.trace("mask_mod", keeps, *POSITION))
+                attend(mask_mod=keeps)
 
     return Kernel("attention", var, views, write)

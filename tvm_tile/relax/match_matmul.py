@@ -5,13 +5,14 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.matmul.epilogue import EPILOGUES
-from tvm_tile.schedules.matmul.op import matmul
+from tvm_tile.schedules.matmul.op import Matmul
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
 from .dataflow import RESHAPES, Graph, op_name
 from .kernel_call import Kernel
-from .views import View, dtype_of, equal, shape_of, size
+from .tensors import dense, dtype_of, shape_of
 
 
 @dataclass(frozen=True)
@@ -37,28 +38,17 @@ def matmul_kernel(graph: Graph, var: Expr, **options: Any) -> Kernel | None:
         # A reshape at the end is left, since other kernels read through it.
         chain = chain if op_name(graph.values[last.result]) in RESHAPES else last
 
-    # A weight that the whole batch shares makes one tall product of it.
-    if all(equal(each, 1) for each in b.shape[:-2]):
-        tall = size(shape[:-1]), shape[-1]
-        rows = a.reshape((tall[0], a.shape[-1])) if equal(size(a.shape[:-1]), tall[0]) else None
-        bias = chain.bias and chain.bias.reshape(tall)
-        if rows and _is_readable(rows) and bool(bias) == bool(chain.bias):
-            a, b, shape, chain = rows, b.take([-2, -1]), tall, replace(chain, bias=bias)
-
-    # A single column is best read as a row.
-    transpose_a = not a.has_unit_stride
-    transpose_b = b.T.has_unit_stride and (not b.has_unit_stride or equal(shape[-1], 1))
-    views = {"A": a.T if transpose_a else a, "B": b.T if transpose_b else b}
+    views = {"A": a, "B": b}
     if chain.bias:
         views["bias"] = chain.bias.without_repeats()
-    views["C"] = View.dense(chain.result, shape)
-    options |= {"transpose_a": transpose_a, "transpose_b": transpose_b, "epilogue": chain.epilogue}
+    views["C"] = dense(chain.result, shape)
+    options["epilogue"] = chain.epilogue
     if dtype_of(left) != "float32":
         del options["precision"]
-    name = "_".join(["matmul", *["bias"] * bool(chain.bias), *filter(None, [chain.epilogue])])
+    name = "_".join(filter(None, ["matmul", "bias" if chain.bias else None, chain.epilogue]))
 
     def write(**arrays: Buffer) -> None:
-        ir.builder.evaluate(matmul(**arrays, **options))
+        ir.builder.evaluate(Matmul.call(**arrays, **options))
 
     return Kernel(name, chain.result, views, write)
 
@@ -76,11 +66,10 @@ def _is_readable(view: View) -> bool:
 
 def _matrices(graph: Graph, tensor: Expr, vector: list[int | None]) -> View:
     """An operand, with its rows or its columns dense. A vector takes the axes `vector`."""
-    view, dense = (
-        each.take(vector) if len(each.shape) == 1 else each
-        for each in (graph.view(tensor), View.dense(tensor))
+    view, copy = (
+        each.take(vector) if len(each.shape) == 1 else each for each in (graph.view(tensor), dense(tensor))
     )
-    return (view if _is_readable(view) else dense).without_repeats(-2)
+    return (view if _is_readable(view) else copy).without_repeats(slice(-2))
 
 
 def _extend(graph: Graph, chain: Chain, shape: tuple[Expr, ...], operand: str) -> Chain | None:
@@ -102,8 +91,9 @@ def _extend(graph: Graph, chain: Chain, shape: tuple[Expr, ...], operand: str) -
         return replace(chain, result=user, epilogue=activation)
     if is_open and name == "add" and chain.bias is None:
         addend = graph.other_argument(user, chain.result)
-        bias = None if addend is None else graph.view(addend).broadcast_to(shape_of(chain.result))
-        bias = bias and bias.reshape(shape)
+        if addend is None or not graph.view(addend).broadcasts_to(shape_of(chain.result)):
+            return None
+        bias = graph.view(addend).broadcast_to(shape_of(chain.result)).reshape(shape)
         return bias and replace(chain, result=user, bias=bias)
     return None
 

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_tile import ir, ops
+from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.schedules import LAYER_NORM, RMS_NORM, SOFTMAX
+from tvm_tile.schedules import LayerNorm, RmsNorm, Softmax
+from tvm_tile.schedules.common.views import equal, product
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
 from .dataflow import Graph
 from .kernel_call import Kernel
-from .views import View, dtype_of, equal, shape_of, size
+from .tensors import dense, dtype_of, shape_of
 
 
 def softmax_kernel(graph: Graph, var: Expr, **_: Any) -> Kernel | None:
@@ -18,19 +19,19 @@ def softmax_kernel(graph: Graph, var: Expr, **_: Any) -> Kernel | None:
     if not shape:
         return None
     axis = call.attrs.axis % len(shape)
-    inner = size(shape[axis + 1 :])
-    merged = size(shape[:axis]), shape[axis], *([] if equal(inner, 1) else [inner])
-    return rows_kernel(graph, var, call.args, SOFTMAX, merged, axis=1)
+    inner = product(shape[axis + 1 :])
+    merged = product(shape[:axis]), shape[axis], *([] if equal(inner, 1) else [inner])
+    return rows_kernel(graph, var, call.args, Softmax, merged, axis=1)
 
 
 def rms_norm_kernel(graph: Graph, var: Expr, **_: Any) -> Kernel | None:
-    return _norm_kernel(graph, var, RMS_NORM)
+    return _norm_kernel(graph, var, RmsNorm)
 
 
 def layer_norm_kernel(graph: Graph, var: Expr, **_: Any) -> Kernel | None:
     attrs = graph.values[var].attrs
     # TVM's own passes disagree on what these two mean when they are off.
-    return _norm_kernel(graph, var, LAYER_NORM) if attrs.center and attrs.scale else None
+    return _norm_kernel(graph, var, LayerNorm) if attrs.center and attrs.scale else None
 
 
 def _norm_kernel(graph: Graph, var: Expr, op: Any) -> Kernel | None:
@@ -38,7 +39,7 @@ def _norm_kernel(graph: Graph, var: Expr, op: Any) -> Kernel | None:
     first = len(shape) - len(attrs.axes)
     if [int(axis) % len(shape) for axis in attrs.axes] != list(range(first, len(shape))):
         return None
-    merged = size(shape[:first]), size(shape[first:])
+    merged = product(shape[:first]), product(shape[first:])
     return rows_kernel(graph, var, graph.values[var].args, op, merged, eps=float(attrs.epsilon))
 
 
@@ -49,10 +50,8 @@ def rows_kernel(
     x, *vectors = args
     if dtype_of(var) not in FLOATS or any(dtype_of(each) != dtype_of(var) for each in args):
         return None
-    views = {"X": graph.rows(x).reshape(shape) or View.dense(x, shape)}
-    views |= {
-        name: View.dense(each, shape[-1:]) for name, each in zip(("weight", "bias"), vectors, strict=False)
-    }
-    views["Y"] = View.dense(var, shape)
+    views = {"X": graph.rows(x).reshape(shape) or dense(x, shape)}
+    views |= {name: dense(each, shape[-1:]) for name, each in zip(("weight", "bias"), vectors, strict=False)}
+    views["Y"] = dense(var, shape)
     name = op.name.removeprefix("tt.")
-    return Kernel(name, var, views, lambda **arrays: ir.builder.evaluate(ops.call(op, **arrays, **options)))
+    return Kernel(name, var, views, lambda **arrays: ir.builder.evaluate(op.call(**arrays, **options)))

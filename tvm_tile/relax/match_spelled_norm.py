@@ -6,12 +6,13 @@ from typing import Any
 import tvm
 
 from tvm_tile.ir import Expr
-from tvm_tile.schedules import RMS_NORM
+from tvm_tile.schedules import RmsNorm
+from tvm_tile.schedules.common.views import equal, product
 
 from .dataflow import Graph
 from .kernel_call import Kernel
 from .match_rowwise import rows_kernel
-from .views import dtype_of, equal, is_known, shape_of, size
+from .tensors import dtype_of, is_known, shape_of
 
 
 def spelled_norm_kernel(graph: Graph, root: Expr, **_: Any) -> Kernel | None:
@@ -35,7 +36,7 @@ def spelled_norm_kernel(graph: Graph, root: Expr, **_: Any) -> Kernel | None:
         weight = graph.other_argument(weighted, result)
         if weight is not None and len(shape_of(weight)) == 1 and equal(shape_of(weight)[0], length):
             args, result = [x, weight], weighted
-    return rows_kernel(graph, result, args, RMS_NORM, (size(outer), length), eps=eps)
+    return rows_kernel(graph, result, args, RmsNorm, (product(outer), length), eps=eps)
 
 
 def _is_mean_square(graph: Graph, mean: Expr, x: Expr) -> bool:

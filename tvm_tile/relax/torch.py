@@ -19,7 +19,7 @@ from tvm_tile.torch.sdpa import refuse_dropout
 
 from .decompositions import DECOMPOSITIONS
 from .importer import Importer
-from .views import dtype_of, shape_of
+from .tensors import dtype_of, shape_of
 
 aten = torch.ops.aten
 Emit = Callable[[Expr], Expr]

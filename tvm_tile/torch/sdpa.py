@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from .calls import attention, autocast
+from .custom_ops import autocast
+from .ops import attention
 
 
 def scaled_dot_product_attention(

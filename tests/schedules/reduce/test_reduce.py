@@ -14,7 +14,7 @@ from tvm_tile import ir
 from tvm_tile.runtime import Runner
 from tvm_tile.runtime.cache import kernels
 from tvm_tile.schedules import ReducePlan
-from tvm_tile.schedules.reduce.op import reduce_axis
+from tvm_tile.schedules.reduce.axes import reduce_axis
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 
 both = pytest.mark.parametrize("engine", ["simt", "cpu"])

@@ -27,7 +27,7 @@ _TRACE: ContextVar[tuple[Target | None, list[Job]] | None] = ContextVar("tvm_til
 
 
 def run(prepare: Prepare, arguments: dict[str, Any]) -> Any:
-    """Run an op on `arguments`, its `locals()`, which must include `engine` and `plan`.
+    """Run an op on `arguments`, its `locals()`, which must include `engine`.
 
     `prepare` is called only for layouts and constants that have not been seen lately.
     """

@@ -1,7 +1,7 @@
 """What an op's `prepare` function works with: it reads the arguments, and lists results and calls."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, get_type_hints
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +10,10 @@ from tvm_tile.dlpack import CPU, CUDA, Device
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.runtime.arrays.kinds import Kind, kind_of
 from tvm_tile.runtime.arrays.pointers import may_repeat
-from tvm_tile.schedules.common.plans import check_plan
 from tvm_tile.schedules.common.views import View
 
 from .op_call import OpCall
-from .plan_choice import choose_plan
 from .targets import Target, show, target_for
-
-P = TypeVar("P")
 
 
 class Job:
@@ -44,14 +40,6 @@ class Job:
             raise TypeError(f"{name} must be a plain value, not an array")
         return self.arguments[name]
 
-    def options(self, *names: str) -> dict[str, Any]:
-        """Constant arguments, to pass on under the same names."""
-        return {name: self[name] for name in names}
-
-    def dtype(self, name: str, default: str) -> str:
-        """An argument that names a dtype."""
-        return default if self[name] is None else dtype_name(name, self[name])
-
     def is_array(self, name: str) -> bool:
         return kind_of(type(self.arguments.get(name))) is not None
 
@@ -64,10 +52,6 @@ class Job:
             self._add(name)
             self.inputs.append(name)
         return self.arrays[name][1]
-
-    def optional(self, name: str) -> View | None:
-        """An input that may be None."""
-        return None if self.arguments[name] is None else self.array(name)
 
     def result(self, name: str, shape: Sequence[int], dtype: str) -> View:
         """The caller's array `name` if there is one, and else a new one. Temporaries are made so too."""
@@ -91,16 +75,6 @@ class Job:
         self.outs.append(name)
         return view
 
-    def plan(self, planner: Callable[..., P], dtype: str, *problem: Any) -> P:
-        """The caller's `plan`, or else `planner(target, dtype, engine, *problem)`."""
-        if self["plan"] is None:
-            return choose_plan(planner, self.target.tvm, dtype, self["engine"], *problem)
-        kind = get_type_hints(planner)["return"]
-        if not isinstance(self["plan"], kind):
-            raise TypeError(f"plan must be a {kind.__name__}, not {self['plan']!r}")
-        check_plan(self["plan"])
-        return cast(P, self["plan"])
-
     def check(self, op: Any, /, **arguments: Any) -> None:
         """Have the op's validators explain any later failure, with the shapes as the caller knows them.
 
@@ -109,7 +83,7 @@ class Job:
         self.checks.append(OpCall(op, arguments))
 
     def call(self, op: Any, /, **arguments: Any) -> None:
-        """Run a whole op, given as a `tvm.ir.Op` or as a function that makes its call, on views."""
+        """Run a whole op, given as its declaration or as a function that makes its call, on views."""
         self.calls.append(OpCall(op, arguments))
 
     def _beside_arrays(self, name: str, values: NDArray[Any]) -> Any:
@@ -132,7 +106,7 @@ class Job:
         kind, array = self._kind(name), self.arguments[name]
         device = kind.device(array)
         if not self.arrays:
-            engine = self["engine"] or getattr(self["plan"], "engine", None)
+            engine = self["engine"] or getattr(self.arguments.get("plan"), "engine", None)
             self.device, self.target = device, self._given_target or target_for(name, device, engine)
         elif device != self.device:
             raise ValueError(f"{name} is on {show(device)}, but {self.inputs[0]} is on {show(self.device)}")

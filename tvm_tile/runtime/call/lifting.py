@@ -1,7 +1,6 @@
 """Python functions as the arguments of an array call. The arrays that they capture become kernel arguments.
 
-An op calls `run(prepare, lift(locals(), "epilogue"))`, and its `prepare` passes
-`traced(job, "epilogue", "float32")` on to the call of the op.
+`lift` runs on every call, and `traced` only when a call is prepared.
 """
 
 from collections.abc import Hashable, Sequence
@@ -16,6 +15,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Buffer
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.schedules.common import user_functions
+from tvm_tile.schedules.common.whole_op import WholeOp
 
 from .captures import Captures
 from .job import Job
@@ -53,19 +53,15 @@ def lift(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     return arguments
 
 
-def is_function(job: Job, name: str) -> bool:
-    return callable(job[name]) or isinstance(job[name], _Lifted)
-
-
-def traced(job: Job, name: str, *dtypes: str, extents: Sequence[int] = ()) -> tuple[Any, ...] | None:
-    """The function `name`, of arguments with these dtypes, as the argument of a call.
+def traced(job: Job, call: WholeOp, name: str, extents: Sequence[int]) -> tuple[Any, ...]:
+    """The call's function `name` as a template and the arrays that it reads.
 
     Its last arguments are positions, along axes of these `extents`.
     """
-    if job[name] is None:
-        return None
-    if not is_function(job, name):
-        raise TypeError(f"{name} must be a function, not {type(job[name]).__name__}")
+    if not (callable(job[name]) or isinstance(job[name], _Lifted)):
+        wanted = "a name or a function" if call.fields[name].takes_names else "a function"
+        raise TypeError(f"{name} must be {wanted}, not {type(job[name]).__name__}")
+    dtypes = call.argument_dtypes(name)
     is_lifted = isinstance(job[name], _Lifted)
     captures = job[name].untraced.pop() if is_lifted else Captures(name, job[name])
     arrays = _labels(name, captures)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from inspect import isfunction
 from typing import Any
 
-from tvm_tile import ir, ops
+from tvm_tile import ir
 from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.schedules.common.user_functions import filled_in
 from tvm_tile.schedules.common.views import View
@@ -16,19 +15,18 @@ class OpCall:
     """`op(**arguments)`. An argument is a View, a tuple of them, or one of the op's options."""
 
     op: Any
+    """A declaration, or a function that makes a `tvm.ir.Call`."""
     arguments: dict[str, Any]
 
     def views(self) -> dict[str, View]:
         """The function's parameters, in order. Their strides are those that the function expects."""
         found: dict[str, View] = {}
-        self._with(lambda name, view: found.setdefault(name, _tidy(view)))
+        self._with(lambda name, view: found.setdefault(name, view.tidied()))
         return found
 
     def key(self, on_gpu: bool) -> Hashable:
         """Equal for calls with the same function, and much cheaper to make. None if only that can tell."""
-        # A module's own function captures nothing.
-        is_global = isfunction(self.op) and self.op.__qualname__.isidentifier()
-        if not ((is_global or is_constant(self.op)) and is_constant(tuple(self.arguments.values()))):
+        if not is_constant((self.op, *self.arguments.values())):
             return None
 
         def form(_: str, view: View) -> Hashable:
@@ -53,7 +51,7 @@ class OpCall:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         arguments = {name: filled_in(value) for name, value in arguments.items()}
-        return self.op(**arguments) if callable(self.op) else ops.call(self.op, **arguments)
+        return (self.op.call if isinstance(self.op, type) else self.op)(**arguments)
 
     def _with(self, change: Callable[[str, View], Any]) -> dict[str, Any]:
         def walk(name: str, value: Any) -> Any:
@@ -83,15 +81,11 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, type) or (isinstance(value, Hashable) and not callable(value))
 
 
-def _tidy(view: View) -> View:
-    return view._replace(strides=(*view.strides[:-1], 1)) if view.has_unit_stride else view
-
-
 def _buffer(name: str, view: View) -> ir.Buffer:
     def sizes(role: str, values: tuple[int, ...], static: tuple[int, ...]) -> Iterator[ir.Expr]:
         for n, value in enumerate(values):
             yield ir.i64(value) if n - view.ndim in static else ir.Var(f"{name}_{role}{n}", "int64")
 
-    strides = list(sizes("stride", view.strides, (-1,) * view.has_unit_stride))
+    strides = list(sizes("stride", view.strides, (-1,) if view.has_unit_stride else ()))
     shape = sizes("shape", view.shape, view.static)
     return ir.buffer(name, shape, view.dtype, "global", strides=strides, data_alignment=view.itemsize)

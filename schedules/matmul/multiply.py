@@ -1,0 +1,51 @@
+"""The kernels of a product, once its plan is chosen."""
+
+from typing import Any, Literal
+
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.schedules.matmul_plan import MatmulPlan
+
+from .epilogue import Epilogue
+from .kernel import Left, Matrices, Product, whole_tiles
+from .repack import Pair, needs_depth_last, repacked
+from .split_k import split_k, stream_k
+
+
+def multiply(
+    a: Left,
+    b: Matrices,
+    c: Matrices,
+    k: Expr,
+    plan: MatmulPlan,
+    epilogue: Epilogue,
+    target: Any,
+    precision: Literal["full", "tf32"] = "full",
+) -> None:
+    """`c = epilogue(a @ b)`, in one kernel, or in two if the plan splits K."""
+    product = Product(a, b, c, k, plan, precision)
+    if not plan.fill:
+        whole_tiles(product, epilogue)
+    elif plan.stream:
+        stream_k(product, epilogue)
+    else:
+        split_k(product, epilogue, target)
+
+
+def multiply_matrices(
+    a: Matrices,
+    b: Matrices,
+    c: Matrices,
+    k: Expr,
+    plan: MatmulPlan,
+    repack: Pair,
+    epilogue: Epilogue,
+    target: Any,
+    precision: Literal["full", "tf32"] = "full",
+) -> None:
+    """`multiply`, after repacking the operands that `repack` names. The plan may transpose the product."""
+    turns = needs_depth_last(plan.engine, ir.dtype_of(a.buffer))
+    left = repacked("repacked_a", a, a.transposed and not turns) if repack[0] else a
+    right = repacked("repacked_b", b, b.transposed or turns) if repack[1] else b
+    operands = (right.T, left.T, c.T) if plan.transposed else (left, right, c)
+    multiply(*operands, k, plan, epilogue, target, precision)

@@ -1,0 +1,170 @@
+"""A declared op in `torch.ops.tvm_tile`: its schema, its kernel, its fake, and the function that calls it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress, product
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from tvm_tile.runtime.arrays.dtypes import dtype_name
+from tvm_tile.runtime.call.array_call import ArrayCall, array_call
+from tvm_tile.runtime.call.generated import make_function
+from tvm_tile.schedules.common.fields import Field
+from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.common.whole_op import WholeOp
+
+from .schemas import Encoding, encoding_of
+
+_libraries: dict[str, Any] = {}
+
+
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    """The tensors as `torch.autocast` would hand them to a product."""
+    device = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    dtype, casts = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
+    return [each.to(dtype) if each.dtype in casts else each for each in tensors]
+
+
+class CustomOp:
+    """A schema's results are fixed, so each choice of the optional outputs is an op: `attention_lse`."""
+
+    encodings: ClassVar[dict[str, Encoding]] = {}
+    """For arguments whose types alone give none."""
+
+    def __init__(self, declaration: type[WholeOp], name: str, autocasts: Sequence[str] = ()) -> None:
+        self.declaration, self.name, self._autocasts = declaration, name, autocasts
+        self._array_function = array_call(declaration)
+        call: ArrayCall = vars(self._array_function)["array_call"]
+        self._fields = {field.array_name: field for field in call.given}
+        self._required = [field for field in call.outputs if field.is_required]
+        self._optional = {f"return_{x.array_name}": x for x in call.outputs if not x.is_required}
+        self._encodings: dict[str, Encoding] = {}
+        self._signature = self._encode_parameters()
+        self._schema = {name: text for x in self._encodings.values() for name, text in x.declared.items()}
+        self._decoders = [(name, x.declared, x.decode) for name, x in self._encodings.items() if x.decode]
+        if name in _libraries:  # As when a notebook's cell is run again.
+            _libraries.pop(name)._destroy()
+        self._library = _libraries[name] = torch.library.Library("tvm_tile", "FRAGMENT")
+
+    def function(self) -> Callable[..., Any]:
+        """Define the ops. The function has the array call's parameters, as far as a schema can hold them."""
+        names: dict[str, Any] = {"_ops": self.variants(), "_autocast": autocast}
+        lines, passed = [], []
+        if self._autocasts:
+            operands = "".join(f"{name}, " for name in self._autocasts)
+            lines.append(f"{operands}= _autocast({operands})")
+        for name, encoding in self._encodings.items():
+            names[f"_encode_{name}"] = encoding.encode
+            passed.append(name if encoding.encode is None else f"*_encode_{name}({name})")
+        wanted = "".join(f"bool({flag}), " for flag in self._optional)
+        lines.append(f"return _ops[({wanted})]({', '.join(passed)})")
+        function = make_function(self.name, self._signature, lines, names)
+        function.__doc__ = self._array_function.__doc__
+        function.__module__ = "tvm_tile.torch"
+        return function
+
+    def variants(self) -> dict[tuple[bool, ...], Callable[..., Any]]:
+        """The op for each choice of the optional outputs."""
+        choices = product((False, True), repeat=len(self._optional))
+        ops = {}
+        for choice in choices:
+            flags = list(compress(self._optional, choice))
+            ops[choice] = self.define(self.name + "".join(x.removeprefix("return") for x in flags), flags)
+        return ops
+
+    def define(self, name: str, flags: Sequence[str]) -> Any:
+        """The op `name`, which sets these `return_<name>` flags."""
+        outputs = [*self._required, *(self._optional[flag] for flag in flags)]
+        results = ", ".join("Tensor" for _ in outputs)
+        returned = dict.fromkeys(flags, True)
+
+        def kernel(*args: Any) -> Any:
+            return self.run(self._decoded(name, args) | returned)
+
+        def fake(*args: Any) -> Any:
+            # One meta tensor among real ones brings a call here, and its result would be real and unwritten.
+            devices = {str(each.device) for each in tree_leaves(args) if isinstance(each, Tensor)}
+            if len(devices) > 1:
+                raise ValueError(f"tvm_tile.{name} needs its tensors on one device, not on {sorted(devices)}")
+            tensors = self.empty_results(self._decoded(name, args), outputs)
+            return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+        # `torch.library.custom_op` does the same, at a higher cost for each call.
+        schema = f"{name}({', '.join(self._schema.values())}) -> ({results})"
+        self._library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        self._library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tvm_tile::{name}", fake, lib=self._library)
+        torch.library.register_autograd(f"tvm_tile::{name}", partial(_no_gradient, name), lib=self._library)
+        return getattr(torch.ops.tvm_tile, name).default
+
+    def run(self, arguments: dict[str, Any]) -> Any:
+        return self._array_function(**arguments)
+
+    def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
+        defaults = {name: each.default for name, each in self._signature.parameters.items()}
+        given = {name: value for name, value in (defaults | arguments).items() if name in self._fields}
+        values = {self._fields[name].name: _described(self._fields[name], x) for name, x in given.items()}
+        results = self.declaration(**values).results()
+        first = next(each for each in tree_leaves(given) if isinstance(each, Tensor))
+        wanted = [results[field.name] for field in outputs]
+        return [first.new_empty(tuple(shape), dtype=getattr(torch, dtype)) for shape, dtype in wanted]
+
+    def _encode_parameters(self) -> inspect.Signature:
+        kept, has_gap = [], False
+        for name, parameter in inspect.signature(self._array_function).parameters.items():
+            encoding = self.encodings.get(name)
+            if encoding is None and name in self._fields and name != "plan":
+                encoding = encoding_of(self._fields[name], parameter.default)
+                if encoding is None and self._fields[name].role != "function":
+                    kind = self._fields[name].type
+                    raise TypeError(f"{self.declaration.name}: no custom op can take {name}, a {kind}")
+            if encoding is not None:
+                self._encodings[name] = encoding
+            elif name not in self._optional:
+                has_gap = True
+                continue
+            # After one that is left out, a position would mean something else than in the array call.
+            kept.append(parameter.replace(kind=parameter.KEYWORD_ONLY) if has_gap else parameter)
+        return inspect.Signature(kept)
+
+    def _decoded(self, name: str, args: Sequence[Any]) -> dict[str, Any]:
+        """The array call's arguments. PyTorch leaves out the last ones if they have their defaults."""
+        if forward_ad._current_level >= 0:  # PyTorch would drop the tangents without a word.
+            _no_gradient(name)
+        arguments = dict(zip(self._schema, args, strict=False))
+        for argument, parts, decode in self._decoders:
+            if next(iter(parts)) in arguments:
+                arguments[argument] = decode(*(arguments.pop(part, None) for part in parts))
+        return arguments
+
+
+def custom_op(declaration: type[WholeOp], *, autocast: Sequence[str] = ()) -> Callable[..., Any]:
+    """A declared op as a function of tensors that `torch.compile` and `torch.export` can trace.
+
+    The op "demo.gram" becomes `torch.ops.tvm_tile.demo_gram`. The inputs named in `autocast` follow
+    `torch.autocast`, as a product's operands do.
+    """
+    array_call(declaration)  # It refuses what is no declaration.
+    return CustomOp(declaration, declaration.name.replace(".", "_"), autocast).function()
+
+
+def _described(field: Field, value: Any) -> Any:
+    """An argument as a declaration's `results` takes it."""
+    if isinstance(value, Tensor):
+        return View(field.array_name, dtype_name(field.array_name, value.dtype), tuple(value.shape), ())
+    if field.is_list and value is not None:
+        return tuple(_described(field, each) for each in value)
+    return dtype_name(field.name, value) if isinstance(value, torch.dtype) else value
+
+
+def _no_gradient(name: str, *_: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"tvm_tile.{name} has no gradient. Run or compile it under torch.no_grad(), or detach its inputs"
+    )
