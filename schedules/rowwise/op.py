@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+from numpy.lib.array_utils import normalize_axis_index
+
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.schedules import ieee
@@ -38,6 +40,13 @@ class RowOp(WholeOp):
         if x.ndim == 0:
             raise ValueError("X must have at least one axis")
         return axes_of(getattr(self, "axis", -1), x)[0]
+
+    @property
+    def numpy_axis(self) -> int:
+        """`row_axis`, which an array call refuses as NumPy would."""
+        if self["X"].ndim == 0:
+            raise ValueError("x must have at least one axis")
+        return normalize_axis_index(getattr(self, "axis", -1), self["X"].ndim)
 
     @property
     def views(self) -> dict[str, View]:
@@ -94,6 +103,9 @@ class Normalisation(RowOp):
 
     def results(self) -> Results:
         return {"Y": (self.X.shape, self.X.dtype)}
+
+    def from_arrays(self) -> Self:
+        return self.replace(axis=self.numpy_axis)
 
     def rules(self) -> list[op.Rule]:
         x = op.shape_of(self.X)
@@ -173,7 +185,7 @@ class TopK(RowOp, name="tt.topk", trusted=True):
 
     def results(self) -> Results:
         shape = list(self.X.shape)
-        shape[self.row_axis] = self.k
+        shape[self.numpy_axis] = self.k
         return {"values": (shape, self.X.dtype), "indices": (shape, "int64")}
 
     def from_arrays(self) -> Self:

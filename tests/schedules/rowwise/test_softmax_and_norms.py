@@ -154,7 +154,7 @@ X = np.ones((3, 4), "float32")
         (lambda: tt.softmax(X, plan=RowPlan("cpu", 1, 1, 2, 1)), ValueError, "the plan holds rows of 2"),
         (lambda: tt.softmax(X, plan=RowPlan("cpu", 1, 1, 2, 0, True)), ValueError, "steps"),
         (lambda: tt.softmax(np.broadcast_to(np.float16(1), 2**31)), ValueError, "only an axis that"),
-        (lambda: tt.rms_norm(X, X[0, :3]), ValueError, r"weight must have the shape \(4,\), not \(3,\)"),
+        (lambda: tt.rms_norm(X, X[0, :3]), ValueError, r"weight must have the shape \(4\), not \(3\)"),
         (lambda: tt.layer_norm(X, bias=np.ones(4)), TypeError, "bias must have X's dtype"),
         (lambda: tt.layer_norm(X, eps=-1), ValueError, "eps must be finite and not negative"),
         (lambda: tt.layer_norm(X, eps="1"), TypeError, "eps must be a number"),
