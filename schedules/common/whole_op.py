@@ -128,13 +128,13 @@ class WholeOp:
         """Those of the TVMScript call. An array call's kernel takes its arrays in this order."""
         return {name: self[name] for name in self._argument_names}
 
-    def choose_plan(self, target: Any, choose: Callable[..., Any] = tuned.choose, **changes: Any) -> Any:
+    def choose_plan(self, target: Any, choose: Callable[..., Any] | None = None, **changes: Any) -> Any:
         """The call's own plan, or else a tuned one or the planner's, for the problem with these changes."""
         if self.plan is not None or self.planner is None:
             return self.plan
         problem = {"engine": self.engine, **self.problem(), **changes}
         known = {name: size_or(x, MANY) if is_symbolic(x) else x for name, x in problem.items()}
-        return choose(type(self).planner, target, **known)
+        return (choose or tuned.choose)(type(self).planner, target, **known)
 
     @classmethod
     def call(cls, *args: Any, **kwargs: Any) -> Expr:

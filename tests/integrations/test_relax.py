@@ -259,7 +259,7 @@ def test_a_view_holds_what_numpys_does(case):
     function, reference, is_free = VIEWS[case]
     main = module(function, (4, N, 6))["main"]
     view = Graph(main.body.blocks[0]).view(main.body.body)
-    assert view.tensor.same_as(main.params[0]) == is_free
+    assert view.source.same_as(main.params[0]) == is_free
     x = np.arange(4 * 5 * 6).reshape(4, 5, 6)
     assert sized(view.shape) == list(reference(x).shape)
     if is_free:
