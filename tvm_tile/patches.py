@@ -85,11 +85,20 @@ PATCHES = (
         install=driver.load_runtime,
     ),
     Patch(
-        name="TVMScript's assignments",
+        name="TVMScript's syntax",
         when=AT_IMPORT,
-        reason="`tile += x` would silently update nothing",
+        reason="Tiles update in place, slices are windows, and a kernel loops over Python lists",
         module="tile.script",
-        changes=("tvm.script.parser.core.dispatch.ParseVTable ('tirx', '*Assign')",),
+        changes=(
+            "tvm.script.parser.core.dispatch.ParseVTable ('tirx', '*Assign')",
+            "tvm.script.parser.core.dispatch.ParseVTable ('tirx', 'For')",
+            "tvm.script.parser.core.evaluator._eval_op",
+            "tvm.tirx.script.parser.parser.bind_assign_value",
+            "tvm.ir.expr.TensorRegion.*",
+            "tvm.ir.expr.ExprWithOp.__[lg][te]__",
+            "tvm.ir.expr.ExprWithOp.__and__",
+            "tvm.ir.expr.ExprWithOp.__*or__",
+        ),
         install=script.install,
     ),
     Patch(

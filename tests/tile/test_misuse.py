@@ -80,13 +80,12 @@ CASES = {
     r"window of shape \(32, 32\) does not match": lambda x, y: tt.Tile((16, 32)).store(window(y)),
     "target must be a Strided window, not Filled": lambda x, y: tt.Tile((32, 32)).store(tt.Filled(0)),
     r"RowWise of shape \(16,\) does not match": lambda x, y: tt.Tile((32, 32), tt.RowWise(16)),
-    "source must be Filled, Strided": lambda x, y: tt.Tile((32, 32), 0.0),
+    "source must be a number, a window": lambda x, y: tt.Tile((32, 32), "0"),
     "must return one number or scalar expression, not NoneType": lambda x, y: tt.Tile(
         (32, 32), lambda i, j: None
     ),
     "give a window": lambda x, y: tt.Tile(x),
     r"function takes \(i, j\)": lambda x, y: tt.Tile((32, 32), lambda i: i),
-    "tiles have no operators": lambda x, y: tt.Tile((32, 32)) * 2,
     "other elements of the array": lambda x, y: tt.Tile((32, 32)).store(window(y), lambda i, j: y[j, i]),
     "dtype must be": lambda x, y: tt.Tile((32, 32), dtype="half"),
     "positive integers known at build time": lambda x, y: tt.Tile((32, 0)),
@@ -152,7 +151,7 @@ def test_primitives_need_a_function_and_a_grid():
         tvm.build(builder.get(), target="llvm")
 
 
-@pytest.mark.parametrize("line", ["c = tt.Tile((16, 16))", "c = d", "c, e = d, d", "c += d", "c[0, 0] = 1"])
+@pytest.mark.parametrize("line", ["c = tt.Tile((16, 16))", "c = d", "c, e = d, d", "c %= d", "c[0, 0] = 1"])
 def test_assigning_to_a_tile_of_an_outer_scope(line):
     text = f"""
 @T.prim_func(s_tir=True)

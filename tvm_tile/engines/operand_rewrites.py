@@ -38,12 +38,6 @@ def _call(op: Any, *args: Expr) -> Expr:
     return Primitive.of(op, *args).stmt.value
 
 
-def value_at(value: Expr, row: Expr, column: Expr) -> Expr:
-    """A value at coordinates that may themselves use `tt.row` and `tt.column`."""
-    i, j = ir.Var("i", "int32"), ir.Var("j", "int32")
-    return ir.substitute(primitives.at(value, i, j), {i: row, j: column})
-
-
 def declared_by(call: Expr) -> Buffer | None:
     """The read-only tile that a call makes, if it makes one."""
     return call.args[0] if any(ir.is_call(call, DECLARE[role]) for role in READ_ONLY) else None
@@ -105,7 +99,7 @@ def put_depth_last(kernel: Kernel, must_turn: Callable[[TileInfo], bool]) -> Non
     def turn(call: Expr) -> list[Expr]:
         call = _with_parts(call, turned)
         if declared_by(call) in turned:
-            call = _call(call.op, call.args[0], value_at(call.args[1], *coordinates(2)[::-1]))
+            call = _call(call.op, call.args[0], primitives.moved_to(call.args[1], *coordinates(2)[::-1]))
         return [ir.substitute(call, {old: new.tile for old, new in turned.items()})]
 
     if turned:

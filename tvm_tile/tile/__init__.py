@@ -1,5 +1,24 @@
 """The tile primitives, from which kernels are written."""
 
+from .functions import (
+    abs,
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    log,
+    log2,
+    maximum,
+    minimum,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
 from .keys import DESCRIBE, EXPAND, STEP, TRUSTED
 from .loops import edge, grid, pipeline, scalar
 from .reduce_range import ReduceRange
@@ -21,9 +40,26 @@ __all__ = [
     "Strided",
     "Tile",
     "Value",
+    "abs",
+    "ceil",
+    "cos",
     "edge",
+    "erf",
+    "exp",
+    "exp2",
+    "floor",
     "grid",
+    "log",
+    "log2",
+    "maximum",
+    "minimum",
     "pipeline",
     "reduce_rows",
+    "rsqrt",
     "scalar",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "tanh",
+    "where",
 ]

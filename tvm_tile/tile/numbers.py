@@ -1,5 +1,6 @@
 """Check the numbers and the arithmetic of a kernel, where TVM would fail late or obscurely."""
 
+import re
 from collections.abc import Callable
 from math import isfinite, isinf
 from typing import Any
@@ -44,6 +45,11 @@ def check_functions(value: Any) -> None:
             raise TypeError(f"T.{name} takes a float, not {dtype}; cast it, as in T.float32(x)")
         if call.op.name == "tirx.nextafter" and ir.itemsize(dtype) < 4:
             raise TypeError(f"T.nextafter takes float32 or float64, not {dtype}")
+
+
+def check_dtype(what: str, dtype: str) -> None:
+    if not re.fullmatch(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+", str(dtype)):
+        raise ValueError(f"{what}: dtype must be a name such as 'float32' or 'int32', not {dtype!r}")
 
 
 def nearest(dtype: str, value: float) -> Any:

@@ -62,6 +62,12 @@ def at(value: Expr, *position: Expr) -> Expr:
     return value
 
 
+def moved_to(value: Expr, *position: Expr) -> Expr:
+    """A value at coordinates that may themselves use `tt.row` and `tt.column`."""
+    stand_ins = [ir.Var(name, "int32") for name in "ij"[: len(position)]]
+    return ir.substitute(at(value, *stand_ins), dict(zip(stand_ins, map(ir.i32, position), strict=True)))
+
+
 FILLED = (
     pure("tt.filled", "One value everywhere, with no memory behind it.")
     .arg("value")

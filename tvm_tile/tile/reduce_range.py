@@ -10,8 +10,9 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import call
 
 from .primitives import REDUCE_RANGE
-from .sources import ScriptValue, Strided, as_now, coordinate
+from .sources import Strided, coordinate
 from .tiles import emit
+from .values import ScriptValue, as_now
 
 
 def strides_of(buffer: Buffer) -> list[Expr]:

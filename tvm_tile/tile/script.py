@@ -1,37 +1,186 @@
-"""Catch the TVMScript assignments that look as if they update a tile, and do not."""
+"""What TVMScript's own syntax means in a tile kernel. Code that involves no tile is left alone."""
 
 import ast
+import operator
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
+import tvm
+from tvm import tirx
 from tvm.script.parser._core import dispatch, doc
+from tvm.script.parser.core import evaluator
+from tvm.tirx.script.builder.frame import ForFrame
+from tvm.tirx.script.parser import parser as tirx_parser
 
+from tvm_tile import ir
+
+from .formulas import BINARY, Elementwise, Formula
+from .sources import as_window
 from .tiles import AnyTile
+from .tracing import in_kernel, is_tracing
+from .values import as_now
+
+_IN_PLACE = {
+    ast.Add: operator.iadd,
+    ast.Sub: operator.isub,
+    ast.Mult: operator.imul,
+    ast.Div: operator.itruediv,
+}
+_COMPARISONS = "lt", "le", "gt", "ge"
 
 
 @cache
 def install() -> None:
-    """Chain onto TVMScript's handling of assignments. Those that involve no tile are left alone."""
-    for kind in ("Assign", "AugAssign"):
-        _guard(kind)
+    _chain("Assign", _assign)
+    _chain("AugAssign", _update)
+    _chain("For", _loop)
+    _leave_operators_to_tiles()
+    _let_slices_have_names()
+    _let_slices_be_windows()
+    for name in (*_COMPARISONS, "and", "or", "xor"):
+        _defer_to_tiles(f"__{name}__")
 
 
-def _guard(kind: str) -> None:
-    previous = dispatch.get("tirx", kind)
+def _chain(kind: str, visit: Callable[[Any, Any, Any], None]) -> None:
+    stock = dispatch.get("tirx", kind)
+    dispatch.register("tirx", kind)(lambda parser, node: visit(parser, node, stock))
 
-    def visit(parser: Any, node: Any) -> None:
-        known = parser.var_table.get()
-        for target in map(doc.from_doc, node.targets if kind == "Assign" else [node.target]):
-            for part in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
-                name = getattr(part.value if isinstance(part, ast.Subscript) else part, "id", None)
-                if not isinstance(known.get(name), AnyTile):
-                    continue
-                # In an inner scope, the name would mean a new tile that ends with that scope.
-                is_new_meaning = kind == "Assign" and isinstance(part, ast.Name)
-                if not (is_new_meaning and parser.var_table.contains_in_current_frame(name)):
-                    raise TypeError(
-                        f"{name} is a tile: change it with {name}.load(...) or {name}.add_product(...)"
-                    )
-        previous(parser, node)
 
-    dispatch.register("tirx", kind)(visit)
+def _assign(parser: Any, node: Any, stock: Any) -> None:
+    for target in map(doc.from_doc, node.targets):
+        for part in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
+            # In an inner scope, the name would mean a new tile that ends with that scope.
+            if not (isinstance(part, ast.Name) and parser.var_table.contains_in_current_frame(part.id)):
+                _refuse_change(parser, part)
+    stock(parser, node)
+
+
+def _update(parser: Any, node: Any, stock: Any) -> None:
+    """`tile += x` is `tile.load(tile + x)`."""
+    target, update = doc.from_doc(node.target), _IN_PLACE.get(type(doc.from_doc(node.op)))
+    tile = _named(parser, target)
+    if update is not None and isinstance(tile, AnyTile):
+        update(tile, parser.eval_expr(node.value))
+    else:
+        _refuse_change(parser, target)
+        stock(parser, node)
+
+
+def _loop(parser: Any, node: Any, stock: Any) -> None:
+    """In a kernel, a loop over Python's values, such as a list of tiles, is written out once for each."""
+    is_range = isinstance(node.iter, doc.Call) and getattr(node.iter.func, "id", None) == "range"
+    if is_range or not in_kernel():
+        stock(parser, node)
+        return
+    items = parser.eval_expr(node.iter)
+    if isinstance(items, ForFrame):
+        with parser.var_table.with_frame(), items as variables:
+            parser.eval_assign(node.target, variables, tirx_parser.bind_for_value)
+            parser.visit_body(node.body)
+        return
+    if not isinstance(items, Iterable) or isinstance(items, tvm.ir.Expr):
+        raise TypeError(
+            f"a loop takes a range, tt.pipeline(...) or a Python list, not {type(items).__name__}"
+        )
+    if node.orelse or any(map(_jumps, doc.from_doc(node).body)):
+        raise TypeError("a loop over a Python list is written out, so it has no break, continue or else")
+    for item in items:
+        with parser.var_table.with_frame():
+            parser.eval_assign(node.target, item, lambda _parser, _node, _name, value: value)
+            parser.visit_body(node.body)
+
+
+def _jumps(node: ast.AST) -> bool:
+    """Whether a statement holds a jump out of the loop around it."""
+    if isinstance(node, ast.For | ast.While):
+        return False
+    return isinstance(node, ast.Break | ast.Continue) or any(map(_jumps, ast.iter_child_nodes(node)))
+
+
+def _named(parser: Any, target: Any) -> Any:
+    """What a name stands for, or an item of a list that it stands for."""
+    if isinstance(target, ast.Subscript) and isinstance(_named(parser, target.value), list | tuple):
+        item = ast.Subscript(target.value, target.slice, ast.Load())
+        return parser.eval_expr(doc.to_doc(ast.copy_location(item, target)))
+    return parser.var_table.get().get(target.id) if isinstance(target, ast.Name) else None
+
+
+def _refuse_change(parser: Any, target: Any) -> None:
+    for part in [target, target.value] if isinstance(target, ast.Subscript) else [target]:
+        name, value = ast.unparse(part), _named(parser, part)
+        if isinstance(value, AnyTile):
+            raise TypeError(f"{name} is a tile: change it with {name}.load(...) or {name}.add_product(...)")
+        if isinstance(value, Formula):
+            raise TypeError(
+                f"{name} is a formula, which cannot change: make it a tile, and use {name}.load(...)"
+            )
+
+
+def _leave_operators_to_tiles() -> None:
+    """TVMScript would take over an operator that has a scalar on either side."""
+    stock = evaluator._eval_op
+
+    def evaluate(op: Any, values: list[Any]) -> Any:
+        if (
+            any(isinstance(value, tvm.ir.TensorRegion) for value in values)
+            and in_kernel()
+            and not is_tracing()
+        ):
+            values = [as_window(value) for value in values]
+        if not any(isinstance(value, Elementwise) for value in values):
+            return stock(op, values)
+        if isinstance(op, doc.Eq | doc.NotEq) and not isinstance(values[0], Elementwise):
+            values = values[::-1]
+        return evaluator.DEFAULT_OP[type(op)](*values)
+
+    evaluator._eval_op = evaluate
+
+
+def _let_slices_have_names() -> None:
+    """`rows = slice(x * 64, x * 64 + 64)`. Like a window, a named slice keeps the start that it has now."""
+    stock = tirx_parser.bind_assign_value
+
+    def bind(parser: Any, node: Any, name: str, value: Any, *rest: Any, **options: Any) -> Any:
+        if isinstance(value, slice) and in_kernel():
+            length = (
+                None if value.start is None or value.stop is None else ir.constant(value.stop - value.start)
+            )
+            start, stop = as_now([value.start, value.stop if length is None else None])
+            return slice(start, stop if length is None else start + length, value.step)
+        if isinstance(value, tvm.ir.TensorRegion) and in_kernel():
+            starts = as_now([span.min for span in value.region])
+            lengths = [ir.simplify(span.extent) for span in value.region]
+            return tirx.BufferRegion(value.source, list(map(tvm.ir.Range.from_min_extent, starts, lengths)))
+        return stock(parser, node, name, value, *rest, **options)
+
+    tirx_parser.bind_assign_value = bind
+
+
+def _let_slices_be_windows() -> None:
+    """A slice of a buffer has no operators of its own. In a kernel it takes a window's."""
+
+    def forward(method: str) -> Callable[..., Any]:
+        def apply(*operands: Any) -> Any:
+            if not in_kernel() or is_tracing():
+                return NotImplemented
+            return getattr(Elementwise, method)(*map(as_window, operands))
+
+        return apply
+
+    for name in (*BINARY, *(f"r{name}" for name in BINARY), *_COMPARISONS, "neg", "invert"):
+        setattr(tvm.ir.TensorRegion, f"__{name}__", forward(f"__{name}__"))
+    for name in ("T", "astype"):
+        setattr(
+            tvm.ir.TensorRegion, name, property(lambda region, name=name: getattr(as_window(region), name))
+        )  # type: ignore[misc]
+
+
+def _defer_to_tiles(method: str) -> None:
+    """`limit < tile` is the tile's to answer, as TVM already lets `scale * tile` be."""
+    stock = getattr(tvm.ir.ExprWithOp, method)
+
+    def apply(scalar: Any, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Elementwise) else stock(scalar, other)
+
+    setattr(tvm.ir.ExprWithOp, method, apply)

@@ -2,50 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from typing import Literal
+from typing import Any, Literal
 
+import tvm
 from tvm import tirx
-from tvm.ir.expr import ExprOperand
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import call
 
 from . import snapshots
+from .formulas import Elementwise
 from .numbers import number
 from .primitives import FILLED, INSIDE, STRIDED, role_of
 from .sharing import compact
-from .tracing import in_kernel, is_tracing, refuse, trace_several
-
-
-class ScriptValue:
-    """A Python object that TVMScript may bind to a name."""
-
-    _is_meta_class = True
-
-    def _refuse_test(self) -> None:
-        if is_tracing():
-            raise refuse(f"a {type(self).__name__} is neither true nor false, and equals no number")
-
-    def __bool__(self) -> bool:
-        self._refuse_test()
-        return True
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | ExprOperand):
-            self._refuse_test()
-        return self is other
-
-    __hash__ = object.__hash__
-
-
-def as_now(values: Sequence[Expr], with_arrays: bool = True) -> list[Expr]:
-    """`values`, which later assignments and stores will not change."""
-    values = [compact(each) for each in values]
-    if is_tracing() or not ir.IRBuilder.is_in_scope():
-        return list(values)
-    # The host cannot read a GPU's arrays.
-    return snapshots.take(values, with_arrays and in_kernel())
+from .tracing import in_kernel, is_tracing, trace_several
+from .values import ScriptValue, as_now
 
 
 def check_shape(shape: int | Sequence[int], ranks: tuple[int, ...]) -> tuple[int, ...]:
@@ -76,24 +48,31 @@ def coordinate(value: Expr) -> Expr:
     return ir.i32(tirx.max(value, ir.i64(-(2**30))) if dtype == "int64" else value)
 
 
-class Strided(ScriptValue):
+class Strided(Elementwise):
     """A window of `shape` on `buffer`, whose first element is `buffer[origin]`.
 
     Its rows and columns run along `axes`, by default the buffer's last. `origin` may be a function
     that gives each row's first element, to gather rows. The window may reach past the end of the
     buffer, or past `valid`, a count of rows and of columns: there, loads give `fill` and stores do nothing.
+
+    A slice such as `A[h, r : r + 64, :]` serves as a window, and may stand for the first three arguments.
     """
 
     def __init__(
         self,
         buffer: Buffer,
-        origin: Sequence[Expr] | Callable[[Expr], Sequence[Expr]],
-        shape: int | Sequence[int],
+        origin: Sequence[Expr] | Callable[[Expr], Sequence[Expr]] | None = None,
+        shape: int | Sequence[int] | None = None,
         *,
         axes: Sequence[int] | None = None,
         valid: Sequence[Expr | None] | None = None,
         fill: float | Expr = 0,
     ) -> None:
+        if isinstance(buffer, tvm.ir.TensorRegion) and origin is None and shape is None and axes is None:
+            origin, shape, axes = _sliced(buffer)
+            buffer = buffer.source
+        if origin is None or shape is None:
+            raise TypeError("Strided: give a slice, or a buffer with an origin and a shape")
         if not tirx.is_buffer_var(buffer) or role_of(buffer):
             raise TypeError(f"Strided: buffer must be a buffer of the function, not {type(buffer).__name__}")
         self.buffer = buffer
@@ -173,3 +152,33 @@ class Strided(ScriptValue):
         column = (position[1], self.valid[1]) if len(position) == 2 else (0, 1)
         inside = call(INSIDE, position[0], self.valid[0], *column)
         return call(STRIDED, self.buffer[tuple(indices)], inside, self.fill)
+
+
+def _sliced(region: Expr, rank: int | None = None) -> tuple[list[Expr], list[int], list[int]]:
+    """A slice's origin, shape and axes. TVM keeps no difference between `A[i]` and `A[i : i + 1]`.
+
+    So its axes are those longer than 1, and then as many of the last others as `rank` needs.
+    """
+    name, lengths = region.source.name, []
+    for axis, span in enumerate(region.region):
+        length = ir.constant(span.extent)
+        if length is None:
+            raise ValueError(
+                f"a slice of {name!r} needs a constant length on axis {axis}, as `start : start + 64` has"
+            )
+        lengths.append(length)
+    axes = [axis for axis, length in enumerate(lengths) if length != 1]
+    if len(axes) > 2:
+        raise ValueError(f"a window has one or two axes, and this slice of {name!r} has the shape {lengths}")
+    others = [axis for axis, length in enumerate(lengths) if length == 1]
+    while len(axes) < (rank or 1) and others:
+        axes = sorted([*axes, others.pop()])
+    return [span.min for span in region.region], [lengths[axis] for axis in axes], axes
+
+
+def as_window(source: Any, rank: int | None = None) -> Any:
+    """A slice of a buffer as a window. Anything else stays as it is."""
+    if not isinstance(source, tvm.ir.TensorRegion):
+        return source
+    origin, shape, axes = _sliced(source, rank)
+    return Strided(source.source, origin, shape, axes=axes)

@@ -1,9 +1,9 @@
 """Tiles as kernel authors write them. Each method adds one primitive to the function being built."""
 
 import math
-import re
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import tvm
 from tvm import tirx
@@ -14,13 +14,14 @@ from tvm_tile.ops import call
 from tvm_tile.ops.typecheck import matches
 
 from . import primitives
+from .formulas import Elementwise, Formula, broadcast
 from .merging import Combine, merged
-from .numbers import number
+from .numbers import check_dtype, number
 from .parts import Part
-from .sources import Filled, ScriptValue, Strided, check_shape
+from .sources import Filled, Strided, as_window, check_shape
 from .tracing import trace, trace_several
 
-Source: TypeAlias = "Filled | Strided | AnyTile | View | Callable[..., Expr]"
+Source: TypeAlias = "Filled | float | Elementwise | Callable[..., Expr]"
 Shape: TypeAlias = int | Sequence[int]
 
 
@@ -35,7 +36,15 @@ def require_builder() -> None:
         raise RuntimeError("tile primitives are used inside a @T.prim_func")
 
 
-class AnyTile(ScriptValue):
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def method(tile: "AnyTile", other: Any) -> "AnyTile":
+        tile.load(operation(tile, as_window(other)))
+        return tile
+
+    return method
+
+
+class AnyTile(Elementwise):
     """What all tiles share: a shape, a dtype, and the source of their first value.
 
     Give a source that has a shape, as in `Tile(window)`, or a shape and a source, as in
@@ -48,25 +57,24 @@ class AnyTile(ScriptValue):
 
     def __init__(
         self,
-        shape: "Shape | Strided | AnyTile | View",
+        shape: "Shape | Elementwise",
         source: "Source | None" = None,
         *,
         dtype: str | None = None,
         name: str | None = None,
     ) -> None:
         require_builder()
-        if isinstance(shape, Strided | AnyTile | View):
+        shape, source = as_window(shape, self.rank), as_window(source, self.rank)
+        if isinstance(shape, Elementwise):
             if source is not None:
                 raise TypeError(f"{self.role}: give one source, and the dtype as dtype=...")
             source, shape = shape, shape.shape
-        elif isinstance(shape, Filled | tvm.ir.TensorRegion) or tirx.is_buffer_var(shape):
+        elif isinstance(shape, Filled) or tirx.is_buffer_var(shape):
             example = f"{self.role}(Strided(A, origin, shape))"
             raise TypeError(f"{self.role}: give a window, as in {example}, or a shape and a source")
         self.shape = check_shape(shape, (self.rank,))
-        if dtype is not None and not re.fullmatch(
-            r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+", str(dtype)
-        ):
-            raise ValueError(f"{self.role}: dtype must be a name such as 'float32' or 'int32', not {dtype!r}")
+        if dtype is not None:
+            check_dtype(self.role, dtype)
         source = Filled() if source is None else source
         self.transposed = self._stores_transposed(source)
         value = self._value(source, dtype or "float32")
@@ -84,6 +92,9 @@ class AnyTile(ScriptValue):
     def _value(self, source: Source, dtype: str) -> Expr:
         """The expression for one element of `source`."""
         position = primitives.coordinates(self.rank)
+        source = Filled(source) if isinstance(source, int | float) else as_window(source, self.rank)
+        if isinstance(source, Formula):
+            return broadcast(source, self.shape, self.spans)
         if isinstance(source, Filled):
             return source.element(dtype)
         if isinstance(source, Strided):
@@ -101,7 +112,7 @@ class AnyTile(ScriptValue):
             return source[position[: source.rank]]
         if not callable(source) or isinstance(source, tvm.ir.Expr):
             raise TypeError(
-                f"{self.role}: source must be Filled, Strided, a tile or a function of the coordinates, "
+                f"{self.role}: source must be a number, a window, a tile, a formula or a function, "
                 f"not {type(source).__name__}"
             )
         if not matches(source, Callable[[Any, Any], Any] if self.rank == 2 else Callable[[Any], Any]):
@@ -132,23 +143,22 @@ class AnyTile(ScriptValue):
             raise IndexError(f"a {self.role} is read at {'[i, j]' if self.rank == 2 else '[i]'}")
         return self.tile[position]
 
-    def _no_arithmetic(self, other: Any = None) -> NoReturn:
-        raise TypeError("tiles have no operators: use c.load(lambda i, j: ...) or c.add_product(a, b)")
+    def element(self, *position: Expr) -> Expr:
+        return self[position]
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _no_arithmetic
-    __truediv__ = __rtruediv__ = __matmul__ = __neg__ = _no_arithmetic
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
 
     def load(self, source: Source) -> None:
         """Give every element a new value, cast to the tile's dtype. A function may read this tile too."""
         emit(primitives.LOAD, self.tile, self._value(source, self.dtype))
 
-    def store(
-        self, target: Strided, value: Callable[..., Expr] | None = None, combine: Combine | None = None
-    ) -> None:
+    def store(self, target: Strided, value: "Source | None" = None, combine: Combine | None = None) -> None:
         """Write the tile, or `value(i, j)` for each of its elements, cast to the window's dtype.
 
         With `combine`, each value is merged atomically with what the array holds.
         """
+        target = as_window(target, self.rank)
         if not isinstance(target, Strided):
             found = "a buffer" if tirx.is_buffer_var(target) else type(target).__name__
             raise TypeError(f"store: target must be a Strided window, not {found}")
@@ -165,22 +175,23 @@ class AnyTile(ScriptValue):
         condition = ir.cast("bool", True if where is None else self._value(where, "bool"))
         emit(primitives.PRINT, held.tile, condition, label or self.tile.name.removesuffix("_tile"))
 
-    def add_product(self, a: "AnyTile | View | Strided", b: "AnyTile | View | Strided") -> None:
-        """Add `a @ b` to the tile, for tiles, views and windows. A Key acts as its transpose."""
+    def add_product(self, a: Elementwise, b: Elementwise) -> None:
+        """Add `a @ b` to the tile, for tiles, views, windows and formulas. A Key acts as its transpose."""
         a, b = _as_operand("left", a, Query), _as_operand("right", b, Value)
         emit(primitives.PRODUCT, self.tile, a.tile, b.tile, a.transposed, b.transposed != (b.role == "Key"))
 
 
 def _as_operand(side: str, source: Any, role: type[AnyTile]) -> AnyTile:
-    if not isinstance(source, AnyTile | View | Strided) or len(source.shape) != 2:
+    source = as_window(source, 2)
+    if not isinstance(source, Elementwise) or len(source.shape) != 2:
         raise TypeError(
-            f"add_product: the {side} operand must be a matrix: a tile, a view or a window, "
+            f"add_product: the {side} operand must be a matrix: a tile, a view, a window or a formula, "
             f"not {type(source).__name__}"
         )
     return source if isinstance(source, _Operand) else role(source)
 
 
-class View(ScriptValue):
+class View(Elementwise):
     """`tile.T` or `tile[a:b, c:d]`. It is read-only, and shows the tile as it is when the view is used."""
 
     rank = 2
@@ -206,8 +217,12 @@ class View(ScriptValue):
             return element
         return call(primitives.VIEW, element, *self.shape)
 
-    def store(self, target: Strided, value: Callable[..., Expr] | None = None, **options: Any) -> None:
+    def element(self, *position: Expr) -> Expr:
+        return self[position]
+
+    def store(self, target: Strided, value: "Source | None" = None, **options: Any) -> None:
         """Write the view, as `Tile.store` does."""
+        target = as_window(target, self.rank)
         fits = isinstance(target, Strided) and target.shape == self.shape
         if self.part.transposed and fits and value is None:
             Tile(self.T).store(target.T, **options)  # The window turns, and no element changes threads.
@@ -250,6 +265,7 @@ class RowWise(AnyTile):
 
     role = "RowWise"
     rank = 1
+    spans = (0,)
 
 
 class BounceTile(Tile):
@@ -308,6 +324,9 @@ class _Operand(AnyTile):
         if isinstance(source, View):
             return source.part.transposed
         return isinstance(source, _Operand) and source.transposed
+
+    def element(self, *position: Expr) -> Expr:
+        return self._whole()[position]
 
 
 class Query(_Operand):

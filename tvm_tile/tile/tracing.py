@@ -184,7 +184,7 @@ def _guard(kind: type, method: str, objection: Callable[..., str | None]) -> Non
     stock = getattr(kind, method, lambda _: True)
 
     def guarded(*args: Any) -> Any:
-        applies = _is_users(sys._getframe(1)) and (is_tracing() or in_kernel())
+        applies = is_users(sys._getframe(1)) and (is_tracing() or in_kernel())
         message = objection(*args) if applies else None
         if message:
             raise refuse(message if is_tracing() else f"{message}. {_ADVICE}")
@@ -199,7 +199,7 @@ def _compare_signs(method: str) -> None:
 
     def compare(a: Any, b: Any) -> Any:
         result = stock(a, b)
-        is_asked = is_tracing() and _is_users(sys._getframe(1))
+        is_asked = is_tracing() and is_users(sys._getframe(1))
         if not (is_asked and tvm.ir.is_prim_expr(a) and tvm.ir.is_prim_expr(b)):
             return result
         # Each side in turn as the signed one, with the numbers that show what a negative one gives.
@@ -212,7 +212,8 @@ def _compare_signs(method: str) -> None:
     setattr(tvm.ir.ExprWithOp, method, compare)
 
 
-def _is_users(frame: Any) -> bool:
+def is_users(frame: Any) -> bool:
+    """Whether a Python frame runs the text of a kernel, and not TVM or this package."""
     module = frame.f_globals.get("__name__", "")
     # TVMScript applies the operators of a function's text, such as `in`, through lambdas of its own.
     is_script = module == evaluator.__name__ and frame.f_code.co_name == "<lambda>"

@@ -9,7 +9,7 @@ from tvm_tile.kernel.tree import Kernel, resolve
 from tvm_tile.ops import call
 from tvm_tile.tile.blocks import shape_of
 from tvm_tile.tile.parts import Part, split_offset
-from tvm_tile.tile.primitives import INSIDE, STRIDED, coordinates
+from tvm_tile.tile.primitives import INSIDE, STRIDED, coordinates, moved_to
 
 from .tile_layout import window_of
 
@@ -47,7 +47,7 @@ def _inline_sources(kernel: Kernel) -> None:
     def source(element: Expr) -> Expr:
         if element.source not in values:
             return element
-        return ir.cast(ir.dtype_of(element), rewrites.value_at(values[element.source], *element.indices))
+        return ir.cast(ir.dtype_of(element), moved_to(values[element.source], *element.indices))
 
     for tile, value in rewrites.read_only_values(kernel).items():
         is_view = Part.read_by(value, coordinates(2)) is not None and value.source in values
