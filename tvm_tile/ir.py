@@ -89,10 +89,17 @@ def same(a: Any, b: Any) -> bool:
     return bool(tvm_ffi.structural_equal(a, b))
 
 
+def is_cuda_type(name: str) -> bool:
+    """Whether a variable of this name would hide a type. TVM avoids only C's own keywords."""
+    return bool(
+        re.fullmatch(r"half[24]?|u(char|short|int)|(u?(char|short|int|longlong)|float|double)[1-4]", name)
+    )
+
+
 def identifier(name: str) -> str:
     """`name` with only the characters that every code generator takes."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-    return name if name[:1].isalpha() else "v" + name
+    return name if name[:1].isalpha() and not is_cuda_type(name) else "v" + name
 
 
 def buffer(name: str, shape: Iterable[Expr], dtype: str, scope: str = "local", **options: Any) -> Buffer:

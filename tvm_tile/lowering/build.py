@@ -66,7 +66,8 @@ def _build_tiles(mod: Any, functions: dict[Any, Any], stock: Any) -> Any:
     launchers: dict[str, tuple[Launcher, Any]] = {}
     mod = mod.clone()
     for name, func in functions.items():
-        mod[name] = _take_kernels_out(ir.identifier(name.name_hint), func, launchers)
+        prefix = ir.identifier(str(func.attrs.get("global_symbol", name.name_hint)))
+        mod[name] = _take_kernels_out(prefix, func, launchers)
     mod = stock(mod)
 
     hosts = {}

@@ -14,12 +14,16 @@ from tvm_tile.tile.primitives import LAUNCH
 
 DESCRIBED = "tt.described"
 """The attribute of a function that `describe` has made. Its trusted parts can no longer be told apart."""
+SOURCE = "tt.source"
+"""The attribute of a function whose kernels have become blocks. Its value is an `edits.Source`."""
 
 
 def uses_tiles(func: Any) -> bool:
-    """Whether a function calls a whole op or a tile primitive."""
+    """Whether a function calls a whole op or a tile primitive, or holds the blocks that those became."""
     if not isinstance(func, tirx.PrimFunc):
         return False
+    if func.attrs and SOURCE in func.attrs:
+        return True
     calls = (stmt.value for stmt in ir.collect(func.body, tirx.Evaluate) if isinstance(stmt.value, ir.Call))
     ops = {call.op for call in calls if isinstance(call.op, tvm.ir.Op)}
     return any(op.same_as(LAUNCH) or DESCRIBE.get(op) or EXPAND.get(op) for op in ops)

@@ -69,6 +69,8 @@ def take_nests(func: Any) -> tuple[Any, dict[str, Stmt]]:
         if GRID not in loop.annotations:
             return loop
         name = str(loop.annotations[GRID])
+        if name in nests:
+            raise ValueError(f"kernel {name!r} has been copied; call it twice in the function's text")
         nests[name] = loop
         return stand_in(name)
 

@@ -145,6 +145,8 @@ def close(body: Stmt, pointers: dict[Buffer, Expr], host_scalars: set[Buffer]) -
     body = ir.rewrite(ir.seq(starts, body), ir.Load, by_value)
     # The pipelines repeat statements, and with them the variables that those define.
     body = tirx.transform.ConvertSSA()(tvm.IRModule({"main": tirx.PrimFunc([], body)}))["main"].body
+    counters = [loop.loop_var for loop in ir.collect(body, tirx.For) if ir.is_cuda_type(loop.loop_var.name)]
+    body = ir.substitute(body, {var: ir.Var(ir.identifier(var.name), var.ty) for var in counters})
     renamed = {
         var: ir.Var(ir.identifier(var.name), var.ty) for var in tirx.analysis.undefined_vars(body, list(args))
     }

@@ -13,9 +13,9 @@ from tvm_tile.ir import Code, Stmt
 from tvm_tile.kernel.tree import Kernel
 from tvm_tile.kernel.window_bounds import guard_windows
 
-from . import host, printing
+from . import edits, host, printing
 from .aliasing import DISJOINT, check_overlap
-from .describe import describe, join_sizes, refuse_shared_annotations
+from .describe import SOURCE, describe, join_sizes, refuse_shared_annotations
 from .engine_rules import arrange_kernel, schedule_kernel
 from .expand import expand
 from .launcher import Launcher, Pipelined, make_launcher, pipeline_kernel
@@ -31,6 +31,7 @@ class Lowering:
 
     func: Any
     target: Any
+    source: Any = None
     kernels: dict[str, Kernel] = field(default_factory=dict)
     arranged: dict[str, Arranged] = field(default_factory=dict)
     schedule: Any = None
@@ -42,7 +43,7 @@ class Lowering:
 def _describe(state: Lowering) -> None:
     """Each whole op picks a plan, and is written out in tile primitives."""
     refuse_shared_annotations(state.func)
-    state.func = join_sizes(describe(state.func, state.target))
+    state.func = state.source = join_sizes(describe(state.func, state.target))
 
 
 def _guard(state: Lowering) -> None:
@@ -71,6 +72,8 @@ def _expand(state: Lowering) -> None:
         nests[name], calls = expand(arranged.kernel, name, host_loops)
         state.arranged[name] = replace(arranged, calls=calls)
     state.func = host.put_kernels(state.func, nests.__getitem__)
+    if nests:
+        state.func = state.func.with_attr(SOURCE, edits.Source(state.source, edits.name_of(state.target)))
 
 
 def _schedule(state: Lowering) -> None:
@@ -83,7 +86,8 @@ def _schedule(state: Lowering) -> None:
 
 def _verify(state: Lowering) -> None:
     """Each block is checked against the step that its primitive declares, and becomes that step."""
-    state.func, state.nests = host.take_nests(state.func)
+    state.func, state.nests = host.take_nests(state.func.without_attr(SOURCE))
+    edits.check_surroundings(state.func, state.nests)
     for name, nest in state.nests.items():
         arranged = state.arranged[name]
         kernel = arranged.engine.prepare(read_steps(arranged.kernel, arranged.engine, nest))
@@ -129,12 +133,22 @@ def run_stages(func: Any, target: Any, until: str = "launch") -> Lowering:
         raise TypeError(f"func must be a PrimFunc, not {type(func).__name__}")
     if until not in STAGES:
         raise ValueError(f"until must be one of {', '.join(map(repr, STAGES))}, not {until!r}")
-    state = Lowering(func, tvm.target.Target(target))
-    for name, stage in STAGES.items():
-        stage.run(state)
-        if name == until:
-            break
+    names, target = list(STAGES), tvm.target.Target(target)
+    state, done = Lowering(func, target), 0
+    if func.attrs and SOURCE in func.attrs:
+        state, done = _resume(func, target), names.index("schedule") + 1
+        if names.index(until) + 1 < done:
+            raise ValueError(f"the function is scheduled already, which comes after {until!r}")
+    for name in names[done : names.index(until) + 1]:
+        STAGES[name].run(state)
     return state
+
+
+def _resume(func: Any, target: Any) -> Lowering:
+    """The state after scheduling, for a function that `tt.schedule` gave and that a user may have changed."""
+    state = run_stages(func.attrs[SOURCE].func, target, until="schedule")
+    edits.check_kernels(func, state.func, target)
+    return replace(state, func=func, schedule=s_tir.Schedule(func))
 
 
 def lower(func: Any, target: Any, until: str = "launch") -> Any:
@@ -148,5 +162,8 @@ def lower(func: Any, target: Any, until: str = "launch") -> Any:
 
 
 def schedule(func: Any, target: Any) -> Any:
-    """The `tvm.s_tir.Schedule` that `tvm.build` applies to `func` for `target`."""
+    """The `tvm.s_tir.Schedule` that `tvm.build` applies to `func` for `target`.
+
+    Its `mod` builds, also after you have scheduled the blocks outside its kernels.
+    """
     return run_stages(func, target, until="schedule").schedule
