@@ -12,12 +12,15 @@ from tvm_tile.kernel.tree import STAGES, Assign, Branch, Kernel, Loop, Node
 
 def control(node: Node, inner: Callable[[list[Node]], Code]) -> Code:
     """A scalar's assignment, a loop or a branch, with `inner` making the code for what it holds."""
+    if isinstance(node, Loop) and node.is_endless:
+        declaration, always = ir.variable("always", 1)  # TVM refuses a constant condition.
+        return declaration, tirx.While(ir.cast("bool", always != 0), ir.seq(inner(node.body)))
     if isinstance(node, Loop):
         annotations = {key: value for key, value in node.annotations.items() if key != STAGES}
         body = ir.seq(inner(node.body))
         return tirx.For(node.var, node.start, node.count, tirx.ForKind.SERIAL, body, None, annotations)
     if isinstance(node, Branch):
-        return ir.when(node.condition, inner(node.body), inner(node.otherwise))
+        return node.statement(inner(node.body), inner(node.otherwise))
     assert isinstance(node, Assign)
     return node.stmt
 

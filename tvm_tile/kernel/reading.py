@@ -14,6 +14,7 @@ from tvm_tile.tile.keys import EXPAND
 from tvm_tile.tile.numbers import check_functions
 from tvm_tile.tile.snapshots import drop_needless, written
 
+from .jumps import BREAK, ENDLESS, without_jumps
 from .tree import OP, STAGES, Assign, Branch, Kernel, Loop, Node, Primitive
 
 
@@ -28,7 +29,7 @@ def read_kernel(launch: Stmt, nest: Stmt) -> Kernel:
         nest = nest.body
 
     nest = ir.replace_calls(nest, primitives.VIEW, lambda view: arguments(view).element)
-    nest = ir.rewrite(drop_needless(nest), tirx.For, _with_fixed_bounds)
+    nest = ir.rewrite(without_jumps(drop_needless(nest)), tirx.For, _with_fixed_bounds)
     renamed: dict[Any, Expr] = {}
     for bind in ir.collect(nest, tirx.Bind):
         kernel.scalars.append(ir.buffer(ir.identifier(bind.var.name) + "_", (1,), ir.dtype_of(bind.var)))
@@ -86,9 +87,9 @@ def read_body(kernel: Kernel, code: ir.Code) -> list[Node]:
             stages = None
         elif isinstance(stmt, tirx.IfThenElse):
             _check_scalar(kernel, stmt.condition)
-            nodes.append(
-                Branch(stmt.condition, read_body(kernel, stmt.then_case), read_body(kernel, stmt.else_case))
-            )
+            ends_loop = ir.is_call_of(stmt.else_case, BREAK)
+            otherwise = [] if ends_loop else read_body(kernel, stmt.else_case)
+            nodes.append(Branch(stmt.condition, read_body(kernel, stmt.then_case), otherwise, ends_loop))
         elif isinstance(stmt, tirx.BufferStore):
             if stmt.buffer not in set(kernel.scalars):
                 raise ValueError(
@@ -100,7 +101,7 @@ def read_body(kernel: Kernel, code: ir.Code) -> list[Node]:
             nodes.append(Primitive(stmt))
         elif not (isinstance(stmt, tirx.AllocBuffer) or ir.same(stmt, ir.seq())):
             raise ValueError(
-                "a tile kernel holds tile primitives, scalars, for loops and ifs, "
+                "a tile kernel holds tile primitives, scalars, loops and ifs, "
                 f"not this {type(stmt).__name__}: {str(stmt).strip().splitlines()[-1]}"
             )
     return nodes
@@ -114,8 +115,11 @@ def _read_loop(kernel: Kernel, stmt: Stmt, stages: int | None) -> Loop:
         )
     _check_scalar(kernel, [stmt.min, stmt.extent])
     annotations = dict(stmt.annotations) | ({STAGES: stages} if stages else {})
+    is_endless = annotations.pop(ENDLESS, None) is not None
     if stmt.step is None or ir.constant(stmt.step) == 1:
-        return Loop(stmt.loop_var, stmt.min, stmt.extent, read_body(kernel, stmt.body), annotations)
+        return Loop(
+            stmt.loop_var, stmt.min, stmt.extent, read_body(kernel, stmt.body), annotations, is_endless
+        )
     body = ir.substitute(stmt.body, {stmt.loop_var: stmt.min + stmt.loop_var * stmt.step})
     count = tirx.ceildiv(stmt.extent, stmt.step)
     return Loop(stmt.loop_var, ir.i32(0), count, read_body(kernel, body), annotations)

@@ -14,6 +14,8 @@ from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.ops import Arguments, arguments
 from tvm_tile.tile.blocks import shape_of
 
+from .jumps import ENDLESS, leave
+
 STAGES = "tt.stages"
 """The annotation of a pipelined loop."""
 OP = "tt.op"
@@ -72,6 +74,8 @@ class Loop:
     count: Expr
     body: list["Node"]
     annotations: dict[str, Any]
+    is_endless: bool = False
+    """Whether it is a `while`, which only its branch ends."""
 
     @property
     def stages(self) -> int:
@@ -79,7 +83,8 @@ class Loop:
 
     def statement(self, body: ir.Code) -> Stmt:
         kind = tirx.ForKind.SERIAL
-        return tirx.For(self.var, self.start, self.count, kind, ir.seq(body), None, self.annotations)
+        annotations = self.annotations | ({ENDLESS: 1} if self.is_endless else {})
+        return tirx.For(self.var, self.start, self.count, kind, ir.seq(body), None, annotations)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,11 @@ class Branch:
     condition: Expr
     body: list["Node"]
     otherwise: list["Node"]
+    ends_loop: bool = False
+    """Whether it is the whole body of a loop, which ends once the condition fails."""
+
+    def statement(self, body: ir.Code, otherwise: ir.Code) -> Stmt:
+        return ir.when(self.condition, body, [otherwise, leave() if self.ends_loop else None])
 
 
 Node: TypeAlias = Primitive | Step | Assign | Loop | Branch
@@ -125,7 +135,7 @@ def to_code(nodes: Sequence[Node], write: Callable[[Any], ir.Code]) -> ir.Code:
         if isinstance(node, Loop):
             code.append(node.statement(to_code(node.body, write)))
         elif isinstance(node, Branch):
-            code.append(ir.when(node.condition, to_code(node.body, write), to_code(node.otherwise, write)))
+            code.append(node.statement(to_code(node.body, write), to_code(node.otherwise, write)))
         else:
             code.append(write(node))
     return code

@@ -78,7 +78,7 @@ class _Guard:
                     body = [self.node(each) for each in body]
                 with self.assuming(tirx.Not(condition)):
                     otherwise = [self.node(each) for each in otherwise]
-                return Branch(self.value(condition), body, otherwise)
+                return replace(node, condition=self.value(condition), body=body, otherwise=otherwise)
         raise AssertionError(f"a {type(node).__name__} comes only after scheduling")
 
     def assignment(self, store: ir.Stmt) -> Node:

@@ -112,6 +112,9 @@ def refuse_array_reads(code: Code) -> None:
         elif isinstance(stmt, tirx.IfThenElse):
             values = [stmt.condition]
             refuse_array_reads([stmt.then_case, stmt.else_case])
+        elif isinstance(stmt, tirx.While):
+            values = [stmt.condition]
+            refuse_array_reads(stmt.body)
         elif isinstance(stmt, tirx.For) and stmt.thread_binding is None:
             values = [stmt.min, stmt.extent]
             refuse_array_reads(stmt.body)

@@ -90,6 +90,8 @@ class _Rewriter:
         if isinstance(stmt, tirx.IfThenElse):
             otherwise = None if stmt.else_case is None else self.statement(stmt.else_case)
             return tirx.IfThenElse(self.value(stmt.condition), self.statement(stmt.then_case), otherwise)
+        if isinstance(stmt, tirx.While):
+            return tirx.While(self.value(stmt.condition), self.statement(stmt.body))
         if isinstance(stmt, tirx.Bind):
             return tirx.Bind(stmt.var, self.value(stmt.value, stmt.var in self.coordinates))
         if isinstance(stmt, tirx.BufferStore):
