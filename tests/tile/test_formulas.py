@@ -119,6 +119,7 @@ def stale_in_the_next_iteration(x, y):
 
 
 MISTAKES = {
+    r"not a Formula: write tt.exp\(x\)": lambda x, y: T.exp(tt.Tile((8, 16)) - 1),
     "changes between a formula": stale,
     "keep the formula's value in a tile": stale_in_the_next_iteration,
     r"\(8, 32\) does not match the shape \(8, 16\)": lambda x, y: tt.Tile((8, 16)) + tt.Tile((8, 32)),
@@ -134,3 +135,21 @@ MISTAKES = {
 def test_mistakes(message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(MISTAKES[message])
+
+
+def test_assignments_get_advice():
+    with pytest.raises(tvm.error.DiagnosticError, match=r"change it with s.load\("):
+
+        @T.prim_func(s_tir=True)
+        def rebinds(X: T.Buffer((8, 16), "float32")):
+            for _ in tt.grid(1):
+                s = tt.Tile(X[:, :])
+                s = s * 2
+
+    with pytest.raises(tvm.error.DiagnosticError, match=r"write it with s.store\(X\[:, :\]\)"):
+
+        @T.prim_func(s_tir=True)
+        def assigns_to_a_slice(X: T.Buffer((8, 16), "float32")):
+            for _ in tt.grid(1):
+                s = tt.Tile((8, 16))
+                X[:, :] = s

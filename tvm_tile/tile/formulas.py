@@ -120,6 +120,13 @@ class Elementwise(ScriptValue):
     def element(self, *position: Expr) -> Expr:
         raise NotImplementedError
 
+    def __tvm_ffi_value__(self) -> NoReturn:
+        """Called when one of TVM's functions is given this, as in `T.exp(tile)`."""
+        raise TypeError(
+            f"TVM's functions take one element, not a {type(self).__name__}: write tt.exp(x), "
+            "tt.where(c, x, y), x.astype(dtype) and the like, or lambda i, j: T.exp(x[i, j])"
+        )
+
     def astype(self, dtype: str) -> "Formula":
         numbers.check_dtype("astype", dtype)
         result: Formula = combine(lambda value: ir.cast(dtype, value), [self])

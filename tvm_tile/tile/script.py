@@ -48,11 +48,17 @@ def _chain(kind: str, visit: Callable[[Any, Any, Any], None]) -> None:
 
 
 def _assign(parser: Any, node: Any, stock: Any) -> None:
+    value = doc.from_doc(node.value)
+    read = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)}
     for target in map(doc.from_doc, node.targets):
         for part in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
             # In an inner scope, the name would mean a new tile that ends with that scope.
-            if not (isinstance(part, ast.Name) and parser.var_table.contains_in_current_frame(part.id)):
+            is_local = isinstance(part, ast.Name) and parser.var_table.contains_in_current_frame(part.id)
+            if not is_local or part.id in read:
                 _refuse_change(parser, part)
+        is_store = isinstance(target, ast.Subscript) and tirx.is_buffer_var(_named(parser, target.value))
+        if is_store and isinstance(value, ast.Name) and isinstance(_named(parser, value), AnyTile):
+            raise TypeError(f"{value.id} is a tile: write it with {value.id}.store({ast.unparse(target)})")
     stock(parser, node)
 
 
