@@ -17,7 +17,7 @@ ORDER = [
     ["engines"],
     ["lowering"],
     ["schedules"],
-    ["runtime"],
+    ["runtime", "tensorizer"],
     ["tuning"],
     ["patches"],
     ["__init__"],

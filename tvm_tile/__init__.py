@@ -19,6 +19,7 @@ from .schedules.common.views import View
 from .schedules.common.whole_op import WholeOp
 from .schedules.reduce.reductions import Reduction
 from .sim import simulate
+from .tensorizer import Tensorize, tensorize
 from .tile import (
     DESCRIBE,
     EXPAND,
@@ -78,6 +79,7 @@ __all__ = [
     "RowWise",
     "Staged",
     "Strided",
+    "Tensorize",
     "Tile",
     "Value",
     "View",
@@ -124,6 +126,7 @@ __all__ = [
     "softmax",
     "sqrt",
     "tanh",
+    "tensorize",
     "toolchain",
     "topk",
     "tune",

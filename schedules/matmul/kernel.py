@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal, Protocol
 
+from tvm import tirx
+
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
@@ -31,6 +33,10 @@ class Matrices:
     batch: Sequence[Expr]
 
     @property
+    def dtype(self) -> str:
+        return ir.dtype_of(self.buffer)
+
+    @property
     def T(self) -> "Matrices":
         return replace(self, transposed=not self.transposed)
 
@@ -52,9 +58,47 @@ class Matrices:
     def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query:
         return tt.Query(self.window(outer, corner, shape), name="a")
 
+    def right_operand(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Value:
+        return tt.Value(self.window(outer, corner, shape), name="b")
+
+
+@dataclass(frozen=True)
+class Implicit:
+    """Matrices that are computed as they are loaded: cast, dequantised, padded or gathered."""
+
+    element: Callable[[Sequence[Expr]], Expr]
+    """Of the batch's coordinates, a row and a column."""
+    shape: Sequence[Expr]
+    dtype: str
+    transposed: bool
+    """Whether neighbouring rows, and not columns, read neighbouring memory."""
+
+    @property
+    def T(self) -> "Implicit":
+        def element(index: Sequence[Expr]) -> Expr:
+            return self.element([*index[:-2], index[-1], index[-2]])
+
+        return Implicit(element, self.shape[::-1], self.dtype, not self.transposed)
+
+    def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query:
+        return tt.Query(shape, self._source(outer, corner), name="a")
+
+    def right_operand(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Key | tt.Value:
+        if self.transposed:
+            return tt.Key(shape[::-1], self.T._source(outer, corner[::-1]), name="b")
+        return tt.Value(shape, self._source(outer, corner), name="b")
+
+    def _source(self, outer: Sequence[Expr], corner: Corner) -> Callable[[Expr, Expr], Expr]:
+        def source(i: Expr, j: Expr) -> Expr:
+            is_inside = tirx.all(i < self.shape[0] - corner[0], j < self.shape[1] - corner[1])
+            value = self.element([*outer, corner[0] + i, corner[1] + j])
+            return tirx.if_then_else(is_inside, value, ir.cast(self.dtype, 0))
+
+        return source
+
 
 class Left(Protocol):
-    """A left operand: plain `Matrices`, or weights that are unpacked on the way."""
+    """A left operand: `Matrices`, `Implicit` ones, or weights that are unpacked on the way."""
 
     def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query: ...
 
@@ -64,7 +108,7 @@ class Product:
     """`c = a @ b` over a depth of `k`, cut into the plan's tiles. A cluster takes neighbouring tiles."""
 
     a: Left
-    b: Matrices
+    b: Matrices | Implicit
     c: Matrices
     """If it is transposed, so is the caller's product, and the plan's columns run along M."""
     k: Expr
@@ -77,7 +121,7 @@ class Product:
 
     @property
     def sum_dtype(self) -> str:
-        return accumulator_dtype(ir.dtype_of(self.b.buffer))
+        return accumulator_dtype(self.b.dtype)
 
     @property
     def is_roomy(self) -> bool:
@@ -125,8 +169,7 @@ class Product:
         total = tt.Tile((plan.rows, plan.columns), dtype=self.sum_dtype, name="total")
         with tt.pipeline(first, stop, stages=plan.stages) as step:
             left = self.a.query(outer, (row, step * plan.depth), (plan.rows, plan.depth))
-            window = self.b.window(outer, (step * plan.depth, column), (plan.depth, plan.columns))
-            right = tt.Value(window, name="b")
+            right = self.b.right_operand(outer, (step * plan.depth, column), (plan.depth, plan.columns))
             total.add_product(left, right)
         return total
 

@@ -2,19 +2,18 @@
 
 from typing import Any, Literal
 
-from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.matmul_plan import MatmulPlan
 
 from .epilogue import Epilogue
-from .kernel import Left, Matrices, Product, whole_tiles
+from .kernel import Implicit, Left, Matrices, Product, whole_tiles
 from .repack import Pair, needs_depth_last, repacked
 from .split_k import split_k, stream_k
 
 
 def multiply(
     a: Left,
-    b: Matrices,
+    b: Matrices | Implicit,
     c: Matrices,
     k: Expr,
     plan: MatmulPlan,
@@ -33,8 +32,8 @@ def multiply(
 
 
 def multiply_matrices(
-    a: Matrices,
-    b: Matrices,
+    a: Matrices | Implicit,
+    b: Matrices | Implicit,
     c: Matrices,
     k: Expr,
     plan: MatmulPlan,
@@ -44,8 +43,10 @@ def multiply_matrices(
     precision: Literal["full", "tf32"] = "full",
 ) -> None:
     """`multiply`, after repacking the operands that `repack` names. The plan may transpose the product."""
-    turns = needs_depth_last(plan.engine, ir.dtype_of(a.buffer))
-    left = repacked("repacked_a", a, a.transposed and not turns) if repack[0] else a
-    right = repacked("repacked_b", b, b.transposed or turns) if repack[1] else b
-    operands = (right.T, left.T, c.T) if plan.transposed else (left, right, c)
+    turns = needs_depth_last(plan.engine, a.dtype)
+    if repack[0] and isinstance(a, Matrices):
+        a = repacked("repacked_a", a, a.transposed and not turns)
+    if repack[1] and isinstance(b, Matrices):
+        b = repacked("repacked_b", b, b.transposed or turns)
+    operands = (b.T, a.T, c.T) if plan.transposed else (a, b, c)
     multiply(*operands, k, plan, epilogue, target, precision)

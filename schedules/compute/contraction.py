@@ -1,0 +1,172 @@
+"""A contraction as the built-in matmul: its axes become a batch, rows, columns and a depth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Literal
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.engines.addressing import may_be_aligned
+from tvm_tile.ir import Expr
+from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import MANY, by_rows
+from tvm_tile.schedules.matmul.epilogue import Epilogue
+from tvm_tile.schedules.matmul.kernel import Implicit, Matrices
+from tvm_tile.schedules.matmul.multiply import multiply_matrices
+from tvm_tile.schedules.matmul.repack import Pair, choose_repack
+from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
+from tvm_tile.tile.primitives import accumulator_dtype
+
+from .factors import Factors
+from .formula import Axis, Formula
+from .indices import Access, Group, access_of, length, runs
+from .reduction import WINDOW
+from .space import Function, Space
+
+_ENOUGH_LINES = 64
+"""With so many rows or columns, further axes may as well be a batch, if that spares computing an operand."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Consumers(Epilogue):
+    """The elementwise steps that follow a contraction."""
+
+    formula: Formula
+    space: Space
+    value: Function
+
+    @property
+    def is_affine(self) -> bool:
+        return True
+
+    def affine(self, total: Expr, index: Sequence[Expr], bias: Expr | None = None) -> Expr:
+        return self.formula.value_of(self.value(self.space.clamped(index)), total)
+
+
+def _own_axes(formula: Formula, factor: Expr, other: Expr) -> list[Axis]:
+    return [axis for axis in formula.spatial if ir.mentions(factor, axis) and not ir.mentions(other, axis)]
+
+
+def is_matmul(formula: Formula, factors: Factors) -> bool:
+    """False for dot products, which reuse no operand, and for few terms with one vector (depthwise)."""
+    rows = _own_axes(formula, factors.left, factors.right)
+    columns = _own_axes(formula, factors.right, factors.left)
+    if rows and columns:
+        return True
+    is_batched = len(rows or columns) < len(formula.spatial)
+    is_window = is_batched and size_or(length(formula.reduced, formula.extents), MANY) <= WINDOW
+    return bool(rows or columns) and not is_window
+
+
+def contract(
+    formula: Formula, factors: Factors, target: Any, engine: str | None, precision: Literal["full", "tf32"]
+) -> None:
+    left, right, scale = factors
+    extents, out = formula.extents, access_of(formula.element, formula.extents)
+    assert out is not None
+    order = out.in_memory_order(formula.spatial)
+    if order[-1] in set(_own_axes(formula, left, right)):
+        left, right = right, left  # The result's rows are then contiguous.
+    a, b = access_of(left, extents), access_of(right, extents)
+    strided = [each for each in (a, b) if each is not None]
+    rows = _lines(out.in_memory_order(_own_axes(formula, left, right)), out, a)
+    columns = _lines(out.in_memory_order(_own_axes(formula, right, left)), out, b)
+    orders = [*(each.in_memory_order(formula.reduced) for each in strided), formula.reduced]
+    depth = max(orders, key=lambda group: sum(each.follows(group) for each in strided))
+    batch = runs([axis for axis in order if axis not in {*rows, *columns}], [out, *strided])
+
+    results = Space([*batch, rows, columns], extents)
+    batch_shape = results.shape[:-2]
+
+    def operand(factor: Expr, access: Access | None, down: Group, across: Group) -> Matrices | Implicit:
+        space = Space([*batch, down, across], extents)
+        if access is None or not (access.follows(down) and access.follows(across)):
+            transposed = _runs_along(factor, down) and not _runs_along(factor, across)
+            return Implicit(space.function(factor), space.shape[-2:], ir.dtype_of(factor), transposed)
+        leading = [group if access.moves(group) else () for group in batch]
+        while leading and not leading[0]:
+            leading.pop(0)
+        transposed = access.is_contiguous(down) and not access.is_contiguous(across)
+        stored = [across, down] if transposed else [down, across]
+        return Matrices(access.view([*leading, *stored]), transposed, batch_shape)
+
+    dtype = ir.dtype_of(left)
+    epilogue = Epilogue(accumulator_dtype(dtype))
+    if scale is not None:
+        formula = replace(formula, value=ir.substitute(formula.value, {formula.total: formula.total * scale}))
+    if not _is_stored_as_summed(formula, epilogue.dtype):
+        epilogue = _Consumers(
+            epilogue.dtype, formula=formula, space=results, value=results.function(formula.value)
+        )
+    _plan_and_multiply(
+        operand(left, a, rows, depth),
+        operand(right, b, depth, columns),
+        Matrices(out.view(results.groups), False, batch_shape),
+        epilogue,
+        target,
+        engine,
+        precision if dtype == "float32" else "full",
+    )
+
+
+def _plan_and_multiply(
+    a: Matrices | Implicit,
+    b: Matrices | Implicit,
+    c: Matrices,
+    epilogue: Epilogue,
+    target: Any,
+    engine: str | None,
+    precision: Literal["full", "tf32"],
+) -> None:
+    (m, n), k = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
+
+    def choose(rows: int) -> tuple[MatmulPlan, Pair]:
+        sizes = {"batch": size_or(prod(c.batch), 1), "m": rows, "n": size_or(n, MANY), "k": size_or(k, MANY)}
+        plan = tuned.choose(
+            plan_matmul, target, a.dtype, engine, **sizes, precision=precision, fused=epilogue.is_fused
+        )
+        unaligned = _is_unaligned(a), _is_unaligned(b)
+        return plan, choose_repack(plan, a.dtype, [*sizes.values()], unaligned, (a.transposed, b.transposed))
+
+    def describe(choice: tuple[MatmulPlan, Pair]) -> None:
+        plan, repack = choice
+        multiply_matrices(a, b, c, k, plan, repack, epilogue, target, precision)
+
+    by_rows(m, (n, k), few_rows(target), choose, describe)
+
+
+def _is_unaligned(operand: Matrices | Implicit) -> bool:
+    return isinstance(operand, Matrices) and not may_be_aligned(operand.buffer)
+
+
+def _lines(axes: Group, out: Access, operand: Access | None) -> Group:
+    """Those of an operand's own axes that become its rows or columns. The others join the batch."""
+
+    def size(group: Group) -> int:
+        return size_or(length(group, out.extents), MANY)
+
+    def longest(accesses: list[Access]) -> Group:
+        groups = runs(axes, accesses)
+        contiguous = [group for group in groups if out.is_contiguous(group) and size(group) >= 16]
+        return max(contiguous or groups[::-1], key=size, default=())
+
+    if operand is not None and size(shared := longest([out, operand])) >= _ENOUGH_LINES:
+        return shared
+    return longest([out])
+
+
+def _runs_along(factor: Expr, group: Group) -> bool:
+    """Whether the group's last axis moves the last index of the factor's first read."""
+    loads = [load for load in ir.collect(factor, ir.Load) if len(load.indices)]
+    return bool(group and loads) and ir.mentions(loads[0].indices[-1], group[-1])
+
+
+def _is_stored_as_summed(formula: Formula, sum_dtype: str) -> bool:
+    """Whether the value is the total, with no more than the cast that a store makes."""
+    value = formula.value
+    if isinstance(value, tirx.Cast) and ir.dtype_of(value.value) == sum_dtype:
+        value = value.value
+    return bool(value.same_as(formula.total))

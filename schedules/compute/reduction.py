@@ -1,0 +1,113 @@
+"""A formula whose term reads its arrays by fixed strides, as a walk of `ReduceRange`s."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from tvm_tile import ir
+from tvm_tile.engines.addressing import may_be_aligned
+from tvm_tile.ir import Expr
+from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.plans import MANY
+from tvm_tile.schedules.reduce.kernel import Fold, Index, count_parts
+from tvm_tile.schedules.reduce.plan import plan_reduce
+from tvm_tile.schedules.reduce.reductions import State, named
+
+from .elementwise import elementwise, result_groups
+from .formula import Formula
+from .indices import Access, Group, accesses_in, length, runs
+from .space import Space
+
+WINDOW = 128
+"""Up to this many terms that lie in several runs are better merged by one thread."""
+
+
+def reduce_formula(formula: Formula, target: Any) -> None:
+    extents = formula.extents
+    reads = accesses_in(formula.term, extents)
+    moving = {load: access for load, access in reads.items() if ir.mentions(load, *formula.reduced)}
+    walked = {load: access for load, access in moving.items() if access is not None}
+    if not walked or len(walked) < len(moving):
+        elementwise(formula, target)
+        return
+    largest = max(walked.values(), key=lambda access: sum(access.moves([axis]) for axis in extents))
+    groups = runs(largest.in_memory_order(formula.reduced), list(walked.values()))
+    if len(groups) == 1:
+        _walk(formula, groups[0], walked, largest, target)
+    elif size_or(length(formula.reduced, extents), MANY) <= WINDOW:
+        elementwise(formula, target)
+    else:
+        longest = max(groups, key=lambda group: size_or(length(group, extents), MANY))
+        for each in _in_two(formula, longest):
+            reduce_formula(each, target)
+
+
+def _in_two(formula: Formula, first: Group) -> tuple[Formula, Formula]:
+    """A formula that merges the `first` axes into a workspace, and one that merges the rest."""
+    rest = tuple(axis for axis in formula.reduced if axis not in set(first))
+    kept = (*rest, *formula.spatial)
+    dtype = named(formula.merge, ir.dtype_of(formula.term), "int32").widen(ir.dtype_of(formula.term))
+    partial = op.workspace("partial", [formula.extents[axis] for axis in kept], dtype)
+    total = ir.Var("total", dtype)
+    return (
+        replace(formula, out=partial, position=kept, value=total, total=total, reduced=first),
+        replace(
+            formula, extents={axis: formula.extents[axis] for axis in kept}, term=partial[kept], reduced=rest
+        ),
+    )
+
+
+def _walk(formula: Formula, along: Group, walked: dict[Expr, Access], largest: Access, target: Any) -> None:
+    out, groups = result_groups(formula, largest)
+    groups = groups or [()]
+    perpendicular = largest.is_contiguous(groups[-1]) and not largest.is_contiguous(along)
+    axis = len(groups) - 1 if perpendicular else len(groups)
+    results = Space(groups, formula.extents)
+    terms = Space([*groups[:axis], along, *groups[axis:]], formula.extents)
+
+    loads = [load for n, load in enumerate(walked) if not any(ir.same(load, x) for x in list(walked)[:n])]
+    inputs = [walked[load].view(terms.groups) for load in loads]
+    elements = [ir.Var("element", ir.dtype_of(load)) for load in loads]
+
+    def element_for(read: Expr) -> Expr:
+        return next((var for load, var in zip(loads, elements, strict=True) if ir.same(load, read)), read)
+
+    term = terms.function(ir.rewrite(formula.term, ir.Load, element_for))
+    value = results.function(formula.value)
+    reduction = named(formula.merge, ir.dtype_of(formula.term), "int32")
+    dtype = reduction.widen(ir.dtype_of(formula.term))
+
+    def step(state: State, values: Sequence[Expr], coordinate: Expr, index: Index) -> State:
+        x = term(terms.clamped([*index[:axis], coordinate, *index[axis:]]))
+        x = ir.substitute(x, dict(zip(elements, values, strict=True)))
+        return list(reduction.step(state, ir.cast(dtype, x)))
+
+    def epilogue(state: State, index: Index) -> State:
+        return [formula.value_of(value(results.clamped(index)), reduction.finish(state, terms.shape[axis]))]
+
+    is_bare = isinstance(formula.term, ir.Load) and reduction.neutral is not None
+    neutral = [reduction.neutral(ir.dtype_of(formula.term))] if is_bare and reduction.neutral else None
+    fold = Fold(reduction.identity(dtype), step, reduction.merge, [*map(ir.dtype_of, loads)], neutral)
+    *outer, across = results.shape
+    plan = tuned.choose(
+        plan_reduce,
+        target,
+        dtype=ir.dtype_of(largest.buffer),
+        engine=None,
+        outer=size_or(prod(outer), 1),
+        length=size_or(terms.shape[axis], MANY),
+        across=size_or(across, MANY),
+        perpendicular=perpendicular,
+        aligned=all(map(may_be_aligned, inputs)),
+    )
+    outputs = [out.view(groups)]
+    if not plan.fill:
+        fold.walk(inputs, outputs, axis, plan, epilogue)
+        return
+    parts = count_parts(inputs[0], axis, plan)
+    states = fold.workspaces("partial", [parts, *results.shape])
+    fold.walk(inputs, states, axis, plan, parts=parts)
+    fold.merge_parts(states, outputs, plan.engine, epilogue, is_long=False)

@@ -1,0 +1,87 @@
+"""A formula's expressions as functions of a kernel's coordinates, one for each group of axes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from tvm import tirx
+
+from tvm_tile import ir
+from tvm_tile.ir import Expr
+from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.devices import size_or
+from tvm_tile.schedules.common.scalars import quotient, remainder
+from tvm_tile.tile.integers import define_integers
+
+from .formula import Axis, Extents
+from .indices import LONGEST, Group, accesses_in, length, narrowed
+
+Function = Callable[[Sequence[Expr]], Expr]
+"""From an int32 coordinate for each group of a space."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """Make it and its functions outside `tt.grid`."""
+
+    groups: Sequence[Group]
+    extents: Extents
+
+    def __post_init__(self) -> None:
+        for group in self.groups:
+            op.require(
+                length(group, self.extents) <= LONGEST, f"tt.compute: an axis is longer than {LONGEST}"
+            )
+
+    @property
+    def shape(self) -> list[Expr]:
+        return [ir.simplify(ir.i32(length(group, self.extents))) for group in self.groups]
+
+    def clamped(self, index: Sequence[Expr]) -> list[Expr]:
+        """The nearest coordinates inside, for a tile that overhangs."""
+        return [tirx.min(ir.i32(each), extent - 1) for each, extent in zip(index, self.shape, strict=True)]
+
+    def function(self, value: Expr) -> Function:
+        """`value` at coordinates that lie inside. A read that follows the groups needs no division."""
+        own = [ir.Var("coordinate", "int32") for _ in self.groups]
+        axes = {axis: ir.Var(axis.name, "int32") for group in self.groups for axis in group}
+        reads = {}
+        for load, access in accesses_in(value, self.extents).items():
+            if access is not None and all(map(access.follows, self.groups)):
+                moving = [n for n, group in enumerate(self.groups) if access.moves(group)]
+                view = access.view([self.groups[n] for n in moving] or [()])
+                reads[load] = view[tuple(own[n] for n in moving) or (0,)]
+        value = ir.rewrite(value, ir.Load, lambda load: reads.get(load, load))
+        value = ir.rewrite(value, ir.Load, self._flattened)
+        value = ir.substitute(value, {axis: ir.i64(var) for axis, var in axes.items()})
+        value = define_integers(narrowed(value, {var: self.extents[axis] for axis, var in axes.items()}))
+
+        def at(index: Sequence[Expr]) -> Expr:
+            values = dict(zip(own, map(ir.i32, index), strict=True))
+            for group, coordinate in zip(self.groups, index, strict=True):
+                values |= {
+                    axes[axis]: each for axis, each in self._unravel(group, ir.i32(coordinate)).items()
+                }
+            return ir.substitute(value, values)
+
+        return at
+
+    def _unravel(self, group: Group, coordinate: Expr) -> dict[Axis, Expr]:
+        found = {}
+        for axis in group[:0:-1]:
+            extent = tirx.max(ir.i32(self.extents[axis]), 1)
+            found[axis], coordinate = remainder(coordinate, extent), quotient(coordinate, extent)
+        return {**found, group[0]: coordinate} if group else {}
+
+    def _flattened(self, load: Expr) -> Expr:
+        """One index for an array's last axes, if groups cross them. Neighbours are then mostly a run."""
+        array, indices = load.source, list(load.indices)
+        sizes = [size_or(extent, LONGEST + 1) for extent in array.shape]
+        first = next((n for n in range(len(sizes)) if prod(sizes[n:]) <= LONGEST), len(sizes))
+        grouped = [axis for group in self.groups if len(group) > 1 for axis in group]
+        if len(array.strides) or sum(ir.mentions(index, *grouped) for index in indices[first:]) < 2:
+            return load
+        flat = sum(ir.i64(indices[n]) * prod(sizes[n + 1 :]) for n in range(first, len(sizes)))
+        shape = [*map(ir.i64, list(array.shape)[:first]), ir.i64(prod(sizes[first:]))]
+        strides = [prod(shape[n + 1 :], start=ir.i64(1)) for n in range(len(shape))]
+        return op.view(array, shape, strides)[(*indices[:first], flat)]
