@@ -54,7 +54,8 @@ class Writer:
         if op == "name":
             return at["ij".index(args[0])] if args[0] in ("i", "j") else self.names[args[0]]
         if op == "tile":
-            return self.names[args[0]][at[: len(self.names[args[0]].shape)]]
+            tile = self.names[args[0]]
+            return tile[at[-1:] if isinstance(tile, tt.ColumnWise) else at[: len(tile.shape)]]
         if op == "view":
             return self.view(*args)[at]
         if op in ("array", "staged"):
@@ -111,6 +112,30 @@ class Writer:
             method(into=self.names[rows])
         else:
             tt.reduce_rows([self.names[rows]], [tile], lambda a, b: [operation(merge, a[0], b[0])])
+
+    def write_columns(self, merge, columns, tile, is_new):
+        tile = self.names[tile]
+        method = {"max": tile.column_max, "add": tile.column_sum}.get(merge)
+        if is_new:
+            self.names[columns] = method()
+        elif method:
+            method(into=self.names[columns])
+        else:
+            tt.reduce_columns([self.names[columns]], [tile], lambda a, b: [operation(merge, a[0], b[0])])
+
+    def write_scan(self, merge, name, tile, axis, reverse, carry):
+        def join(earlier, later):
+            if merge == "latest":
+                return T.Select(T.Cast("bool", later), later, earlier)
+            return operation(merge, earlier, later)
+
+        tile, options = self.names[tile], {"carry": self.names.get(carry), "reverse": reverse}
+        self.names[name] = (
+            tile.cumsum(axis, **options) if merge == "add" else tt.scan(tile, join, axis, **options)
+        )
+
+    def write_merge(self, name, window, combine):
+        self.names[name].store(self.source(window), combine=combine)
 
     def write_argmax(self, *names):
         def merge(a, b):

@@ -16,11 +16,38 @@ class Undecided(Exception):
 def evaluate(program):
     """The bounds of each output."""
     arrays = {name: exactly(each).each(np.copy) for name, each in program.arrays.items()}
+    merged = {}
     with np.errstate(all="ignore"):
         for block in np.ndindex(program.grid):
             names = {f"b{n}": exactly(np.int32(each)) for n, each in enumerate(block)}
-            Block(program, arrays, names).run(program.body)
+            Block(program, arrays, names, merged).run(program.body)
+        for name, terms in merged.items():
+            # A GPU's atomic sums of float32 flush subnormals.
+            flushed = 2 * (len(terms) + 1) * float(np.finfo("float32").tiny)
+            dtype, terms = arrays[name].dtype, stacked([arrays[name], *terms])
+            arrays[name] = bounds.total(terms, dtype, least=flushed if dtype == "float32" else 0.0)
     return {name: arrays[name] for name in program.outputs}
+
+
+def stacked(values):
+    """Along a new last axis."""
+    return Bounds(*(np.stack(parts, -1) for parts in zip(*values, strict=True)))
+
+
+def unstacked(terms):
+    return [terms.each(lambda x, n=n: x[..., n]) for n in range(terms.low.shape[-1])]
+
+
+def reduced(merge, terms):
+    """Along the last axis. "latest" keeps the last term that is not zero."""
+
+    def join(a, b):
+        if merge != "latest":
+            return apply(merge, a, b)
+        chosen = where(b.low != 0, b, a)
+        return chosen._replace(open=chosen.open | b.open)
+
+    return bounds.total(terms, terms.dtype) if merge == "add" else reduce(join, unstacked(terms))
 
 
 def constant(value, dtype):
@@ -29,8 +56,9 @@ def constant(value, dtype):
 
 
 class Block:
-    def __init__(self, program, arrays, names):
-        self.program, self.arrays, self.names = program, arrays, names
+    def __init__(self, program, arrays, names, merged):
+        """`merged` gathers the terms that are added to each array, in no order."""
+        self.program, self.arrays, self.names, self.merged = program, arrays, names, merged
         self.tiles, self.roles = {}, {}
 
     def value(self, node, shape=()):
@@ -46,7 +74,8 @@ class Block:
             )
         if op == "tile":
             tile = self.tiles[args[0]]
-            return tile.each(lambda x: x[:, None]) if tile.low.ndim < len(shape) else tile
+            is_by_row = tile.low.ndim < len(shape) and self.roles.get(args[0]) != "ColumnWise"
+            return tile.each(lambda x: x[:, None]) if is_by_row else tile
         if op == "view":
             name, spans, is_transposed = args
             return self.tiles[name].each(lambda x: x[spans].T if is_transposed else x[spans])
@@ -114,14 +143,33 @@ class Block:
         self.tiles[c] = bounds.add_product(self.tiles[c], left, right, is_tf32)
 
     def run_reduce(self, merge, rows, tile, is_new):
-        terms = self.tiles[tile]
-        if not is_new:
-            terms = Bounds(*map(np.column_stack, zip(terms, self.tiles[rows], strict=True)))
-        if merge == "add":
-            self.tiles[rows] = bounds.total(terms, terms.dtype)
+        before = [] if is_new else [self.tiles[rows]]
+        self.tiles[rows] = reduced(merge, stacked([*unstacked(self.tiles[tile]), *before]))
+
+    def run_columns(self, merge, columns, tile, is_new):
+        before = [] if is_new else [self.tiles[columns]]
+        terms = unstacked(self.tiles[tile].each(np.transpose))
+        self.tiles[columns], self.roles[columns] = reduced(merge, stacked([*terms, *before])), "ColumnWise"
+
+    def run_scan(self, merge, name, tile, axis, reverse, carry):
+        order = -1 if reverse else 1
+        terms = unstacked(self.tiles[tile].each(lambda x: np.moveaxis(x, axis, -1)))[::order]
+        before = [self.tiles[carry]] if carry else []
+        states = [reduced(merge, stacked([*before, *terms[: n + 1]])) for n in range(len(terms))]
+        self.tiles[name] = stacked(states[::order]).each(lambda x: np.moveaxis(x, -1, axis))
+        self.roles[name] = self.roles.get(tile)
+        if carry:
+            self.tiles[carry] = states[-1]
+
+    def run_merge(self, name, window, combine):
+        array, (indices, inside) = self.arrays[window.array], self.places(window)
+        new = array.each(np.zeros_like if combine == "add" else np.copy)
+        for part, values in zip(new, self.source(name, window.shape, array.dtype), strict=True):
+            part[tuple(each[inside] for each in indices)] = values[inside]
+        if combine == "add":
+            self.merged.setdefault(window.array, []).append(new)
         else:
-            columns = (terms.each(lambda x, n=n: x[:, n]) for n in range(terms.low.shape[1]))
-            self.tiles[rows] = reduce(lambda a, b: apply(merge, a, b), columns)
+            self.arrays[window.array] = apply(combine, array, new)
 
     def run_argmax(self, rows, places, tile, columns):
         """The largest element and its first column, given what `rows` and `places` start from."""

@@ -18,6 +18,7 @@ UNARY = [
 ]
 BINARY = ["pow", "hypot", "fmod", "atan2", "copysign"]
 OPERANDS = ["float16"] * 6 + ["bfloat16"] * 3 + ["int8"] * 3 + [*FLOAT8, "float32", "float64"]
+MERGED = ["float16", "bfloat16", "float32", "float64", "int32", "uint32", "int64", "uint64"]
 TABLE = 160
 """The length of an array of row numbers."""
 
@@ -79,10 +80,12 @@ class Generator:
             self.block = affine(self.block, self.program.grid[1], name_of("b1"))
         self.small = self.add_array(self.numpy.integers(-3, 6, 8).astype("int32"))
         self.private = []
+        # Odd seeds also work along columns, scan and merge. Even ones keep their old bugs' kernels.
+        self.collectives = [self.reduce_columns, self.scan, self.merge] if seed % 2 else []
 
         steps = [self.statement] * self.pick(1, 1, 1, 1, 1, 2, 2, 3)
         steps.insert(0, self.accumulate if self.operand else self.declare)
-        for step in steps:
+        for step in steps + self.random.sample(self.collectives, 2 if self.collectives else 0):
             step()
         for tile in self.held():
             self.store(tile, is_whole=True)
@@ -201,6 +204,7 @@ class Generator:
     def element(self, dtype, place, reads_tiles):
         """An element of a tile or of an array."""
         tiles = [x for x in self.held() if reads_tiles and x.shape == place[: len(x.shape)]]
+        tiles += [x for x in self.tiles if reads_tiles and x.role == "ColumnWise" and x.shape == place[1:]]
         staged = [x for x in self.tiles if reads_tiles and place and x.role == "Staged"]
         view = self.view(place, dtype) if reads_tiles and len(place) == 2 and self.wants_view(0.3) else None
         if view:
@@ -336,7 +340,7 @@ class Generator:
 
     def statement(self, depth=0):
         kinds = [self.declare, self.load, self.load, self.reduce, self.reduce, self.store, self.scalar]
-        kinds += [self.stage] * self.chance(0.4) + [self.product] * bool(self.operand)
+        kinds += [self.stage] * self.chance(0.4) + [self.product] * bool(self.operand) + self.collectives
         if depth < 2 and self.chance(0.2):
             self.pick(self.loop, self.branch)(depth + 1)
         else:
@@ -383,7 +387,8 @@ class Generator:
                 sizes = [math.prod(self.program.grid), self.length(self.rows), self.length(self.widths[0])]
                 self.private.append(self.add_output(sizes, dtype))
             window = self.private_window(self.pick(*self.private), tile.shape, is_target=True)
-        value = self.expression(dtype, tile.shape, 2) if not is_whole and self.chance(0.6) else None
+        has_function = not is_whole and tile.role != "ColumnWise" and self.chance(0.6)
+        value = self.expression(dtype, tile.shape, 2) if has_function else None
         self.body.append(("store", tile.name, window, value))
 
     def reduce(self):
@@ -405,6 +410,61 @@ class Generator:
             rows = self.pick(*old) if old else None
             rows = rows or self.add_tile("RowWise", shape, tile.dtype, self.source(shape, tile.dtype))
         self.body.append(("reduce", merge, rows.name, tile.name, is_new))
+
+    def matrix(self):
+        tiles = [x for x in self.held() if len(x.shape) == 2]
+        return self.pick(*tiles) if tiles and self.chance(0.7) else self.declare("Tile")
+
+    def vector(self, role, length, dtype):
+        """One that is there, or else a new one."""
+        old = [x for x in self.tiles if (x.role, x.shape, x.dtype) == (role, (length,), dtype)]
+        if old and self.chance(0.7):
+            return self.pick(*old)
+        return self.add_tile(role, (length,), dtype, self.pick(1, self.window((length,), dtype)))
+
+    def merge_of(self, dtype):
+        if dtype == "bool":
+            return "max"
+        return self.pick("add", "add", "max", "xor" if dtype in INTEGERS else "min")
+
+    def reduce_columns(self):
+        tile = self.matrix()
+        merge = self.merge_of(tile.dtype)
+        is_new = merge in ("max", "add") and self.chance(0.5)
+        if is_new:
+            columns = Tile(self.fresh("t"), "ColumnWise", tile.shape[1:], tile.dtype)
+            self.tiles.append(columns)
+        else:
+            columns = self.vector("ColumnWise", tile.shape[1], tile.dtype)
+        self.body.append(("columns", merge, columns.name, tile.name, is_new))
+        self.store(columns)
+        self.body.append(("load", tile.name, self.expression(tile.dtype, tile.shape, 1)))
+
+    def scan(self):
+        vectors = [x for x in self.tiles if len(x.shape) == 1]
+        tile = self.pick(*vectors) if vectors and self.chance(0.3) else self.matrix()
+        axis, carry = self.random.randrange(len(tile.shape)), None
+        if len(tile.shape) == 2 and self.chance(0.5):
+            carry = self.vector("RowWise" if axis else "ColumnWise", tile.shape[1 - axis], tile.dtype)
+        merge = self.merge_of(tile.dtype)
+        if tile.dtype == "bool" or (tile.dtype in INTEGERS and self.chance(0.4)):
+            merge = "latest"  # It shows any change of order.
+        result = tile._replace(name=self.fresh("t"), role="Tile" if len(tile.shape) == 2 else tile.role)
+        self.body.append(
+            ("scan", merge, result.name, tile.name, axis, self.chance(0.3), carry and carry.name)
+        )
+        self.tiles.append(result)
+        for each in (result, carry):
+            if each and each.role == "ColumnWise":
+                self.store(each)
+
+    def merge(self):
+        """All blocks merge into one array, which nothing else touches."""
+        tile = self.pick(*(x for x in self.tiles if x in self.held() or x.role == "ColumnWise"))
+        array = self.add_output([self.length(extent) for extent in tile.shape], self.pick(*MERGED, "float32"))
+        origin = [self.start(8, False) for _ in tile.shape]
+        window = self.window_on(array, tile.shape, origin, range(len(tile.shape)), is_target=True)
+        self.body.append(("merge", tile.name, window, self.pick("add", "add", "max", "min")))
 
     def accumulator(self):
         dtype = {"int8": "int32", "float64": "float64"}.get(self.operand, "float32")

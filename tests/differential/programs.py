@@ -5,6 +5,8 @@ A statement is a tuple whose first item names it:
     ("tile", name, role, shape, dtype, source)      ("load", name, source)
     ("store", name, window, expression or None)     ("product", c, a, b)
     ("reduce", merge, rows, tile, is_new)           ("argmax", rows, places, tile, columns)
+    ("columns", merge, columns, tile, is_new)       ("merge", name, window, combine)
+    ("scan", merge, name, tile, axis, reverse, carry or None)
     ("scalar", name, expression)                    ("variable", name, expression)
     ("assign", name, expression)                    ("if", condition, body, otherwise)
     ("for", name, start, stop, stages or None, body)
