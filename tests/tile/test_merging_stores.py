@@ -1,6 +1,5 @@
 """`tile.store(window, combine=...)`."""
 
-import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
 import tvm

@@ -18,6 +18,7 @@ from tvm_tile.toolchain.archs import OLDEST, capability
 
 from . import operand_rewrites as rewrites
 from .addressing import Arrays
+from .column_layouts import column_layout
 from .intrinsics import Product
 from .layout import Layout
 from .storage import Dense, Registers, Shared, Storage
@@ -287,7 +288,10 @@ class CudaEngine(Engine):
         return across == 1 and not any(args.transpose_a for args in uses)
 
     def _in_registers(self, kernel: Kernel, warps: tuple[int, int], tile: TileInfo) -> Registers:
-        layout = self.layout(kernel, warps, tile.shape)
+        if tile.role == "ColumnWise":
+            layout = column_layout(kernel, tile.buffer.name, warps[0], partial(self.layout, kernel, warps))
+        else:
+            layout = self.layout(kernel, warps, tile.shape)
         if layout.registers * ir.itemsize(tile.dtype) > 1024:
             if kernel.options.warps:
                 advice = f"with warps={warps}; use a smaller tile or more warps"

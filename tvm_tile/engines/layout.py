@@ -49,7 +49,10 @@ class Layout:
     @property
     def warps_across(self) -> int:
         """How many warps share each row of a matrix."""
-        return prod(digit.extent for digit in self.axes[1] if digit.in_threads and digit.stride >= 32)
+        return self.warps_along(1)
+
+    def warps_along(self, axis: int) -> int:
+        return prod(digit.extent for digit in self.axes[axis] if digit.in_threads and digit.stride >= 32)
 
     def contains(self, part: "Layout", origin: Sequence[int]) -> bool:
         """Whether the same threads hold a part that starts at `origin` as `part` would give it to."""
@@ -91,6 +94,10 @@ class Layout:
     def rows(self) -> "Layout":
         """The layout of one value for each row, held by every thread that has part of the row."""
         return Layout(self.axes[:1]).compact()
+
+    def columns(self) -> "Layout":
+        """The same for each column."""
+        return self.T.rows()
 
     def tiled(self, pieces: "Layout") -> "Layout":
         """Copies of this layout, dealt out as `pieces` deals out elements."""

@@ -12,6 +12,7 @@ from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.ops import call
 from tvm_tile.tile.merging import Combine, merged
 from tvm_tile.tile.primitives import FILLED, PRINT_ELEMENT
+from tvm_tile.tile.scan_op import Scanned, scan_code
 
 from .errors import Unsupported
 from .tree import Node, Step, walk
@@ -121,6 +122,22 @@ class PrintStep(Step):
 
     def rewritten(self, change: Change) -> "PrintStep":
         return replace(self, value=change(self.value), where=change(self.where))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScanStep(Step):
+    """Merge each element of some tiles, in place, with all those before it along `axis`."""
+
+    parts: tuple[Scanned, ...]
+    axis: int
+    reverse: bool
+
+    @cached_property
+    def stmt(self) -> Stmt:
+        return scan_code(self.parts, self.position, self.axis, self.reverse)
+
+    def rewritten(self, change: Change) -> "ScanStep":
+        return replace(self, parts=tuple(replace(part, merged=change(part.merged)) for part in self.parts))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

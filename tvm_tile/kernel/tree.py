@@ -13,6 +13,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.ops import Arguments, arguments
 from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.primitives import spans_of
 
 from .jumps import ENDLESS, leave
 
@@ -54,6 +55,14 @@ class Step:
     def rewritten(self, change: Callable[[Any], Any]) -> "Step":
         """The step with `change` applied to each of its expressions."""
         raise NotImplementedError
+
+    def reads_own(self, tile: "TileInfo", load: Expr) -> bool:
+        """Whether a load from a tile is of the element at the step's position, in a tile of its extent."""
+        axes = tile.spans(len(self.shape))
+        if not all(axis in range(len(self.shape)) for axis in axes):
+            return False
+        is_alike = tile.shape == tuple(self.shape[axis] for axis in axes)
+        return is_alike and ir.same(list(load.indices), [self.position[axis] for axis in axes])
 
     def at(self, node: Any, *position: Expr) -> Any:
         """One of the step's expressions, for another element."""
@@ -170,6 +179,10 @@ class TileInfo:
     @property
     def dtype(self) -> str:
         return ir.dtype_of(self.buffer)
+
+    def spans(self, rank: int) -> tuple[int, ...]:
+        """The axes of a step of `rank` that the tile's own run along."""
+        return spans_of(self.role, rank)
 
 
 @dataclass

@@ -17,10 +17,11 @@ from tvm_tile.tile import merging
 from tvm_tile.tile.blocks import product_step
 from tvm_tile.tile.keys import STEP, TRUSTED, StepKind
 from tvm_tile.tile.parts import Part, split_offset
-from tvm_tile.tile.primitives import INSIDE, OPERANDS, PRINT_ELEMENT, READ_ONLY
+from tvm_tile.tile.primitives import INSIDE, MATRICES, OPERANDS, PRINT_ELEMENT, READ_ONLY, VECTORS
+from tvm_tile.tile.scan_op import Scanned
 
 from .errors import Unsupported
-from .steps import CopyStep, MapStep, PrintStep, Reduced, ReduceStep, StoreStep
+from .steps import CopyStep, MapStep, PrintStep, Reduced, ReduceStep, ScanStep, StoreStep
 from .tree import Kernel, Step
 
 Holds = Callable[[Part, tuple[int, ...]], bool]
@@ -53,7 +54,8 @@ def read_step(op: Any, nest: Stmt, kernel: Kernel, engine: str, reads_anywhere: 
         step = read(kernel, element) if element else None
         if step is None:
             raise _Mismatch(f"its block is not {form}")
-        _check_reads(kernel, step, reads_anywhere, holds)
+        if not isinstance(step, ScanStep):
+            _check_reads(kernel, step, reads_anywhere, holds)
     except _Mismatch as reason:
         raise Unsupported(f"{op.name} has no schedule on the engine {engine!r}, and {reason}") from None
     return step
@@ -153,25 +155,55 @@ def _read_store(kernel: Kernel, element: _Element) -> Step | None:
 def _read_reduction(kernel: Kernel, element: _Element) -> Step | None:
     if len(element.shape) != 2:
         return None
-    (row, column), body, valid = element.position, element.stmt, None
+    body, test = element.stmt, None
     if isinstance(body, tirx.IfThenElse) and body.else_case is None:
-        if not (isinstance(body.condition, tirx.LT) and body.condition.a.same_as(column)):
-            return None
-        body, valid = body.then_case, body.condition.b
+        body, test = body.then_case, body.condition
     code = ir.statements(body)
     count = len(code) // 3
-    if [type(stmt) for stmt in code] != [tirx.Bind] * 2 * count + [tirx.BufferStore] * count:
+    if not code or [type(stmt) for stmt in code] != [tirx.Bind] * 2 * count + [tirx.BufferStore] * count:
         return None
-    parts = []
+    axis = 0 if _role(kernel, code[-1].buffer) == "ColumnWise" else 1
+    if test is not None and not (isinstance(test, tirx.LT) and test.a.same_as(element.position[axis])):
+        return None
+    parts, kept = [], 1 - axis
     for load, merge, store in zip(code[:count], code[count : 2 * count], code[2 * count :], strict=True):
-        is_element = isinstance(load.value, ir.Load) and _role(kernel, load.value.source) == "BounceTile"
-        is_result = _role(kernel, store.buffer) == "RowWise" and ir.same(list(store.indices), [row])
-        if not (is_element and is_result and store.value.same_as(merge.var)):
+        is_element = isinstance(load.value, ir.Load) and _role(kernel, load.value.source) in MATRICES
+        is_result = _role(kernel, store.buffer) == VECTORS[kept]
+        is_own = ir.same(list(store.indices), [element.position[kept]])
+        if not (is_element and is_result and is_own and store.value.same_as(merge.var)):
             return None
         parts.append(Reduced(store.buffer, load.value.source, load.var, merge.value))
-    step = ReduceStep(parts=tuple(parts), valid=valid, **_common_fields(kernel, element))
+    valid = None if test is None else test.b
+    step = ReduceStep(parts=tuple(parts), valid=valid, axis=axis, **_common_fields(kernel, element))
     loads = [load.value for load in code[:count]]
     return step if ir.same(loads, [part.tile[element.position] for part in parts]) else None
+
+
+def _read_scan(kernel: Kernel, element: _Element) -> Step | None:
+    """The parts are taken on trust, and the code that they give must then be the block's."""
+    binds = ir.collect(element.stmt, tirx.Bind)
+    count = len(binds) // 3
+    reads, merges = binds[: 2 * count], binds[2 * count :]
+    if not binds or len(binds) % 3 or not all(isinstance(bind.value, ir.Load) for bind in reads):
+        return None
+    parts = []
+    for earlier, later, merge in zip(reads[::2], reads[1::2], merges, strict=True):
+        tile, before = later.value.source, earlier.value.source
+        if _role(kernel, tile) not in (*MATRICES, *VECTORS) or kernel.tiles[tile.name].shape != element.shape:
+            return None
+        if kernel.tiles_in(merge.value) or ir.mentions(merge.value, *element.position):
+            return None
+        parts.append(
+            Scanned(tile, earlier.var, later.var, merge.value, None if before.same_as(tile) else before)
+        )
+    carries = {None if part.carry is None else _role(kernel, part.carry) for part in parts}
+    for axis, reverse in product(range(len(element.shape)), (False, True)):
+        if carries != {None} and (len(element.shape) == 1 or carries != {VECTORS[1 - axis]}):
+            continue
+        step = ScanStep(parts=tuple(parts), axis=axis, reverse=reverse, **_common_fields(kernel, element))
+        if ir.same(step.stmt, element.stmt):
+            return step
+    return None
 
 
 def _read_print(kernel: Kernel, element: _Element) -> Step | None:
@@ -189,6 +221,7 @@ _READERS: dict[StepKind, tuple[str, Callable[[Kernel, _Element], Step | None]]] 
     "copy": ("`tile[i, j] = value` for every element of a read-only tile", _read_copy),
     "store": ("`if tt.inside(...): array[...] = value`", _read_store),
     "reduction": ("of the form that `tt.reduce_rows` has", _read_reduction),
+    "scan": ("of the form that `tt.scan` has", _read_scan),
     "print": ("`if condition: tt.print_element(value, label)`", _read_print),
 }
 """For each kind, the form of its block in words, and what reads that form."""
@@ -196,21 +229,23 @@ _READERS: dict[StepKind, tuple[str, Callable[[Kernel, _Element], Step | None]]] 
 
 def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool, holds: Holds) -> None:
     """A GPU's thread holds only its own elements of a tile, and no engine orders a step's own elements."""
+    vectors = [name for name in (*step.reads, *step.writes) if kernel.tiles[name].role in VECTORS]
     for load in ir.collect(step.stmt, ir.Load):
         if load.source.name not in step.reads or load.source.scope() == "global":
             continue
         tile = kernel.tiles[load.source.name]
-        rank = len(tile.shape)
-        is_own = tile.shape == step.shape[:rank] and ir.same(list(load.indices), list(step.position[:rank]))
+        is_own = step.reads_own(tile, load)
         if load.source.name in step.writes and not is_own:
             raise _Mismatch("it reads other elements of the tile that it writes; write a second tile")
         if reads_anywhere or tile.role == "Staged":
             continue
         if tile.role in OPERANDS:
             raise _Mismatch(f"it reads a {tile.role}, which only a product can")
+        if len(step.shape) == 1 and any(kernel.tiles[name].role != tile.role for name in vectors):
+            raise _Mismatch("it mixes a RowWise and a ColumnWise, whose elements other threads hold")
         part = Part.read_by(load, step.position)
         if not (is_own or (part and part.fits(step.shape) and holds(part, step.shape))):
             raise _Mismatch(
                 f"it reads elements of a {tile.role} that other threads hold; read a tile of the same shape "
-                "at [i, j], a RowWise at [i], or a Staged tile anywhere"
+                "at [i, j], a RowWise at [i], a ColumnWise at [j], or a Staged tile anywhere"
             )

@@ -23,7 +23,19 @@ from .keys import DESCRIBE, EXPAND, STEP, TRUSTED
 from .loops import edge, grid, pipeline, scalar
 from .reduce_range import ReduceRange
 from .sources import Filled, Strided
-from .tiles import BounceTile, Key, Query, RowWise, Staged, Tile, Value, reduce_rows
+from .tiles import (
+    BounceTile,
+    ColumnWise,
+    Key,
+    Query,
+    RowWise,
+    Staged,
+    Tile,
+    Value,
+    reduce_columns,
+    reduce_rows,
+    scan,
+)
 
 __all__ = [
     "DESCRIBE",
@@ -31,6 +43,7 @@ __all__ = [
     "STEP",
     "TRUSTED",
     "BounceTile",
+    "ColumnWise",
     "Filled",
     "Key",
     "Query",
@@ -54,6 +67,7 @@ __all__ = [
     "maximum",
     "minimum",
     "pipeline",
+    "reduce_columns",
     "reduce_rows",
     "rsqrt",
     "scalar",
@@ -62,4 +76,5 @@ __all__ = [
     "sqrt",
     "tanh",
     "where",
+    "scan",
 ]

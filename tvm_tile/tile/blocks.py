@@ -1,6 +1,6 @@
 """The TensorIR blocks that primitives mean. The engines' intrinsics are described by the same ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,15 +17,24 @@ def shape_of(tile: Buffer) -> tuple[int, ...]:
     return tuple(int(extent) for extent in tile.shape)
 
 
-def block(name: str, shape: Sequence[int], body: Callable[..., Code], reduce_last: bool = False) -> Stmt:
-    """A nest of loops over `shape` around one block, which runs `body(i, j, ...)`."""
+def block(
+    name: str,
+    shape: Sequence[int],
+    body: Callable[..., Code],
+    reduce_last: bool = False,
+    kinds: Mapping[int, int] | None = None,
+) -> Stmt:
+    """A nest of loops over `shape` around one block, which runs `body(i, j, ...)`.
+
+    `kinds` has the `IterVar` type of any other axis whose positions are not independent.
+    """
     counters = [ir.Var(letter, "int32") for letter in "ijk"[: len(shape)]]
-    kinds = [tirx.IterVar.DataPar] * len(shape)
+    types = [(kinds or {}).get(axis, tirx.IterVar.DataPar) for axis in range(len(shape))]
     if reduce_last:
-        kinds[-1] = tirx.IterVar.CommReduce
+        types[-1] = tirx.IterVar.CommReduce
     axes = [
         tirx.IterVar(tvm.ir.Range(extent), ir.Var("v" + counter.name, "int32"), kind)
-        for counter, extent, kind in zip(counters, shape, kinds, strict=True)
+        for counter, extent, kind in zip(counters, shape, types, strict=True)
     ]
     own = [axis.var for axis in axes]
     inner = ir.seq(body(*own))

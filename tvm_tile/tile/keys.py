@@ -21,7 +21,7 @@ class Describe(Protocol):
 EXPAND = AttrKey("tt.expand", Expand)
 DESCRIBE = AttrKey("tt.describe", Describe)
 
-StepKind = Literal["map", "copy", "store", "reduction", "product", "print"]
+StepKind = Literal["map", "copy", "store", "reduction", "scan", "product", "print"]
 STEP: AttrKey[StepKind] = AttrKey("tt.step", StepKind)  # type: ignore[arg-type]
 """The kind of step that a primitive's block is. It is a map by default."""
 

@@ -22,8 +22,10 @@ from .parts import Part
 
 OPERANDS = ("Query", "Key", "Value")
 MATRICES = ("Tile", "BounceTile")
+VECTORS = ("RowWise", "ColumnWise")
+"""By the axis of a matrix that each runs along."""
 READ_ONLY = (*OPERANDS, "Staged")
-ROLES = (*READ_ONLY, *MATRICES, "RowWise")
+ROLES = (*READ_ONLY, *MATRICES, *VECTORS)
 LARGEST_CLUSTER = 8
 """The most blocks in a cluster that every GPU with clusters can run."""
 
@@ -36,6 +38,11 @@ def role_of(buffer: Buffer) -> str | None:
     """The class of tile that a buffer is, if it is one."""
     role = str(buffer.scope()).removeprefix("local.")
     return role if role in ROLES else None
+
+
+def spans_of(role: str, rank: int) -> tuple[int, ...]:
+    """The axes of a step of `rank` that a tile's own run along, where it is read at the step's position."""
+    return {"RowWise": (0,), "ColumnWise": (rank - 1,)}.get(role, (0, 1))
 
 
 def pure(name: str, doc: str) -> OpDef:
@@ -111,7 +118,7 @@ VIEW = (
 )
 
 
-def _require(name: str, buffer: Buffer, *roles: str) -> None:
+def require_role(name: str, buffer: Buffer, *roles: str) -> None:
     if role_of(buffer) not in roles:
         found = f"a {role_of(buffer)}" if role_of(buffer) else "an ordinary buffer"
         raise TypeError(f"{name} must be a {' or a '.join(roles)}, not {found}")
@@ -135,22 +142,25 @@ def _check_value(tile: Buffer, value: Expr) -> None:
 
     for element in ir.collect(ir.replace_calls(value, VIEW, checked_view), ir.Load):
         role = role_of(element.source)
-        if role in (None, "Staged"):
+        if role is None or role == "Staged":
             continue
         other = shape_of(element.source)
         if role in OPERANDS:
             raise TypeError(f"a {role} is only an operand of a product; load a Tile to read elements")
-        if other != shape[: len(other)]:
+        if {role, role_of(tile)} == set(VECTORS):
+            raise TypeError(f"a {role_of(tile)} cannot read a {role}, which other threads hold; load it anew")
+        axes = spans_of(role, len(shape))
+        if other != tuple(shape[axis] for axis in axes if axis < len(shape)):
             raise ValueError(f"a {role} of shape {other} does not match the {role_of(tile)}'s shape {shape}")
-        if not all(map(ir.is_call, element.indices, (ROW, COLUMN))):
-            position = "[i, j]" if role in MATRICES else "[i]"
+        if not all(map(ir.is_call, element.indices, ((ROW, COLUMN)[axis] for axis in axes))):
+            position = {"RowWise": "[i]", "ColumnWise": "[j]"}.get(role, "[i, j]")
             raise ValueError(f"a {role} can be read only at {position}, the element being computed")
 
 
 def _check_load(roles: tuple[str, ...], args: Arguments) -> None:
     if role_of(args.tile) in set(READ_ONLY) - set(roles):
         raise TypeError(f"a {role_of(args.tile)} is read-only; make a new one from another source")
-    _require("tile", args.tile, *roles)
+    require_role("tile", args.tile, *roles)
     _check_value(args.tile, args.value)
 
 
@@ -167,18 +177,19 @@ def _loader(name: str, doc: str, *roles: str) -> Any:
 
 DECLARE = {
     "Tile": _loader("tt.tile", "Make a read-write matrix in registers.", "Tile"),
-    "BounceTile": _loader("tt.bounce_tile", "Make a matrix that also has row reductions.", "BounceTile"),
+    "BounceTile": _loader("tt.bounce_tile", "Make a matrix in registers, as `tt.tile` does.", "BounceTile"),
     "RowWise": _loader("tt.row_wise", "Make one value for each row.", "RowWise"),
+    "ColumnWise": _loader("tt.column_wise", "Make one value for each column.", "ColumnWise"),
     "Query": _loader("tt.query", "Make a product's left operand.", "Query"),
     "Key": _loader("tt.key", "Make a right operand that acts as its transpose.", "Key"),
     "Value": _loader("tt.value", "Make a product's right operand.", "Value"),
     "Staged": _loader("tt.staged", "Make a matrix that is loaded ahead and read anywhere.", "Staged"),
 }
-LOAD = _loader("tt.load", "Give every element of a tile a new value.", *MATRICES, "RowWise")
+LOAD = _loader("tt.load", "Give every element of a tile a new value.", *MATRICES, *VECTORS)
 
 
 def _check_store(args: Arguments) -> None:
-    _require("tile", args.tile, *MATRICES, "RowWise")
+    require_role("tile", args.tile, *MATRICES, *VECTORS)
     if not ir.is_call(args.target, STRIDED):
         raise TypeError("target must be a Strided window")
     refuse_effects(args.target)
@@ -225,9 +236,9 @@ def depth_of(product: Arguments) -> int:
 def _check_product(args: Arguments) -> None:
     if (args.a_origin, args.b_origin, args.depth) != (None, None, None):
         raise ValueError("a_origin, b_origin and depth are an engine's to set; make an operand of a view")
-    _require("the accumulator", args.c, *MATRICES)
-    _require("the left operand", args.a, "Query")
-    _require("the right operand", args.b, "Key", "Value")
+    require_role("the accumulator", args.c, *MATRICES)
+    require_role("the left operand", args.a, "Query")
+    require_role("the right operand", args.b, "Key", "Value")
     left = shape_of(args.a)[::-1] if args.transpose_a else shape_of(args.a)
     right = shape_of(args.b)[::-1] if args.transpose_b else shape_of(args.b)
     if left[1] != right[0] or (left[0], right[1]) != shape_of(args.c):
@@ -260,48 +271,52 @@ def _triples(args: Arguments) -> list[tuple[Buffer, Buffer, Expr]]:
     return list(zip(args.parts[::3], args.parts[1::3], args.parts[2::3], strict=True))
 
 
-def _check_reduce_rows(args: Arguments) -> None:
+def _check_reduction(axis: int, args: Arguments) -> None:
     if len({*args.parts[::3], *args.parts[1::3]}) != 2 * len(_triples(args)):
         raise ValueError("each tile and each result can appear only once")
-    for rows, tile, merged in _triples(args):
-        _require("the result", rows, "RowWise")
-        _require("the tile of a row reduction", tile, "BounceTile")
-        if ir.dtype_of(rows) != ir.dtype_of(tile):
-            raise TypeError(f"a {ir.dtype_of(tile)} tile cannot be reduced into {ir.dtype_of(rows)} rows")
+    for result, tile, merged in _triples(args):
+        require_role("the result", result, VECTORS[1 - axis])
+        require_role("the tile of a reduction", tile, *MATRICES)
+        if ir.dtype_of(result) != ir.dtype_of(tile):
+            lines = "rows" if axis else "columns"
+            raise TypeError(
+                f"a {ir.dtype_of(tile)} tile cannot be reduced into {ir.dtype_of(result)} {lines}"
+            )
         _check_value(tile, merged)
 
 
-def _reduce_rows_block(args: Arguments) -> Stmt:
+def _reduction_block(name: str, axis: int, args: Arguments) -> Stmt:
     shape = shape_of(args.parts[1])
 
-    def step(i: Expr, j: Expr) -> ir.Code:
+    def step(*position: Expr) -> ir.Code:
         elements = {tile: ir.Var("element", ir.dtype_of(tile)) for _, tile, _ in _triples(args)}
         # Every part is merged from the old values before any is written.
         merges, stores = [], []
-        for rows, _, merged in _triples(args):
-            value = ir.Var("merged", ir.dtype_of(rows))
-            merged = ir.rewrite(at(merged, i, j), ir.Load, lambda load: elements.get(load.source, load))
-            merges.append(tirx.Bind(value, ir.cast(ir.dtype_of(rows), merged)))
-            stores.append(ir.assign(rows[i], value))
-        code = [tirx.Bind(var, tile[i, j]) for tile, var in elements.items()], merges, stores
-        return code if ir.proves(args.valid >= shape[1]) else ir.when(j < args.valid, code)
+        for result, _, merged in _triples(args):
+            value = ir.Var("merged", ir.dtype_of(result))
+            merged = ir.rewrite(at(merged, *position), ir.Load, lambda load: elements.get(load.source, load))
+            merges.append(tirx.Bind(value, ir.cast(ir.dtype_of(result), merged)))
+            stores.append(ir.assign(result[position[1 - axis]], value))
+        code = [tirx.Bind(var, tile[position]) for tile, var in elements.items()], merges, stores
+        return code if ir.proves(args.valid >= shape[axis]) else ir.when(position[axis] < args.valid, code)
 
-    return block("reduce_rows", shape, step, reduce_last=True)
+    return block(name, shape, step, kinds={axis: tirx.IterVar.CommReduce})
 
 
-REDUCE_ROWS = (
-    primitive(
-        "tt.reduce_rows",
-        "Merge each row of tiles into RowWise values. Takes (rows, tile, merged) triples.",
-        "reduction",
-        _reduce_rows_block,
+def _reduction(name: str, axis: int, doc: str) -> Any:
+    doc += " Takes (result, tile, merged) triples."
+    return (
+        primitive(f"tt.{name}", doc, "reduction", partial(_reduction_block, name, axis))
+        .arg("valid", dtype="int32")
+        .variadic("parts", "any")
+        .returns("void")
+        .validate(partial(_check_reduction, axis))
+        .op()
     )
-    .arg("valid", dtype="int32")
-    .variadic("parts", "any")
-    .returns("void")
-    .validate(_check_reduce_rows)
-    .op()
-)
+
+
+REDUCE_ROWS = _reduction("reduce_rows", 1, "Merge each row of tiles into RowWise values.")
+REDUCE_COLUMNS = _reduction("reduce_columns", 0, "Merge each column of tiles into ColumnWise values.")
 
 
 PRINT_ELEMENT = (

@@ -19,10 +19,12 @@ from .merging import Combine, merged
 from .numbers import check_dtype, number
 from .parts import Part
 from .sources import Filled, Strided, as_window, check_shape
+from .scan_op import SCAN, earlier
 from .tracing import trace, trace_several
 
 Source: TypeAlias = "Filled | float | Elementwise | Callable[..., Expr]"
 Shape: TypeAlias = int | Sequence[int]
+Merge: TypeAlias = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 
 
 def emit(op: Any, *args: Any, **options: Any) -> None:
@@ -109,7 +111,7 @@ class AnyTile(Elementwise):
                 )
             return (source.T if self.transposed else source)[position]
         if isinstance(source, AnyTile):
-            return source[position[: source.rank]]
+            return source[position[-1:] if isinstance(source, ColumnWise) else position[: source.rank]]
         if not callable(source) or isinstance(source, tvm.ir.Expr):
             raise TypeError(
                 f"{self.role}: source must be a number, a window, a tile, a formula or a function, "
@@ -168,6 +170,15 @@ class AnyTile(Elementwise):
         if combine is not None:
             stored = merged(stored, combine, target.dtype)
         emit(primitives.STORE, self.tile, element, stored)
+
+    def cumsum(self, axis: int, carry: "AnyTile | None" = None, reverse: bool = False) -> Any:
+        """A new tile of the sums along `axis`, up to and with each element. `scan` explains the rest."""
+        self._refuse_bool("cumsum")
+        return scan(self, lambda a, b: a + b, axis, carry, reverse)
+
+    def _refuse_bool(self, name: str) -> None:
+        if self.dtype == "bool":
+            raise TypeError(f"{name}: a bool tile cannot hold a sum; make it with dtype='int32'")
 
     def print(self, label: str | None = None, where: Callable[..., Expr] | None = None) -> None:
         """Print a line for each element, or for those at which `where(i, j)` is true."""
@@ -254,12 +265,6 @@ def _bounds(span: slice, extent: int) -> range:
     return range(start, stop)
 
 
-class Tile(AnyTile):
-    """A read-write matrix, spread over the registers of a block's threads."""
-
-    role = "Tile"
-
-
 class RowWise(AnyTile):
     """One value for each row of a tile, held by every thread that has a part of that row."""
 
@@ -268,52 +273,141 @@ class RowWise(AnyTile):
     spans = (0,)
 
 
-class BounceTile(Tile):
-    """A Tile with row reductions. On WMMA it passes through shared memory to reach a known layout."""
+class ColumnWise(AnyTile):
+    """One value for each column of a tile, held by every thread that has a part of that column."""
 
-    role = "BounceTile"
+    role = "ColumnWise"
+    rank = 1
+    spans = (1,)
+
+
+class Tile(AnyTile):
+    """A read-write matrix, spread over the registers of a block's threads."""
+
+    role = "Tile"
 
     def row_max(self, into: RowWise | None = None, valid: Expr | None = None) -> Any:
         """The largest element of each row, as a new RowWise, or else merged into `into`."""
-        if self.dtype == "bool":
-            return self._reduce(tirx.Or, False, into, valid)
-        is_unbounded = "float" in self.dtype and self.dtype != "float8_e4m3fn"
-        return self._reduce(tirx.max, -math.inf if is_unbounded else tirx.min_value(self.dtype), into, valid)
+        return self._max(1, into, valid)
 
     def row_sum(self, into: RowWise | None = None, valid: Expr | None = None) -> Any:
         """The sum of each row, as a new RowWise, or else added to `into`."""
+        self._refuse_bool("row_sum")
+        return self._reduce(1, lambda a, b: a + b, 0, into, valid)
+
+    def column_max(self, into: ColumnWise | None = None, valid: Expr | None = None) -> Any:
+        """The largest element of each column, as a new ColumnWise, or else merged into `into`."""
+        return self._max(0, into, valid)
+
+    def column_sum(self, into: ColumnWise | None = None, valid: Expr | None = None) -> Any:
+        """The sum of each column, as a new ColumnWise, or else added to `into`."""
+        self._refuse_bool("column_sum")
+        return self._reduce(0, lambda a, b: a + b, 0, into, valid)
+
+    def _max(self, axis: int, into: AnyTile | None, valid: Expr | None) -> AnyTile | None:
         if self.dtype == "bool":
-            raise TypeError("row_sum: a bool tile cannot hold a sum; make it with dtype='int32'")
-        return self._reduce(lambda a, b: a + b, 0, into, valid)
+            return self._reduce(axis, tirx.Or, False, into, valid)
+        is_unbounded = "float" in self.dtype and self.dtype != "float8_e4m3fn"
+        least = -math.inf if is_unbounded else tirx.min_value(self.dtype)
+        return self._reduce(axis, tirx.max, least, into, valid)
 
     def _reduce(
-        self, merge: Callable[[Expr, Expr], Expr], identity: Expr, into: RowWise | None, valid: Expr | None
-    ) -> RowWise | None:
-        rows = RowWise(self.shape[0], Filled(identity), dtype=self.dtype) if into is None else into
-        reduce_rows([rows], [self], lambda a, b: [merge(a[0], b[0])], valid)
-        return rows if into is None else None  # TVMScript takes no value from a statement.
+        self,
+        axis: int,
+        merge: Callable[[Expr, Expr], Expr],
+        identity: Expr,
+        into: AnyTile | None,
+        valid: Expr | None,
+    ) -> AnyTile | None:
+        vector = RowWise if axis == 1 else ColumnWise
+        result = vector(self.shape[1 - axis], Filled(identity), dtype=self.dtype) if into is None else into
+        _reduce(axis, [result], [self], lambda a, b: [merge(a[0], b[0])], valid)
+        return result if into is None else None  # TVMScript takes no value from a statement.
+
+
+class BounceTile(Tile):
+    """A Tile whose rows are to be reduced, so that by default each stays within one warp."""
+
+    role = "BounceTile"
 
 
 def reduce_rows(
-    into: Sequence[RowWise],
-    tiles: Sequence[BounceTile],
-    merge: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]],
-    valid: Expr | None = None,
+    into: Sequence[RowWise], tiles: Sequence[Tile], merge: Merge, valid: Expr | None = None
 ) -> None:
     """Merge each row of `tiles` into `into`. `merge` joins two states, and must not depend on their order.
 
     `valid` promises that the columns from there on would change no result, so an engine may skip them.
     """
+    _reduce(1, into, tiles, merge, valid)
+
+
+def reduce_columns(
+    into: Sequence[ColumnWise], tiles: Sequence[Tile], merge: Merge, valid: Expr | None = None
+) -> None:
+    """The twin of `reduce_rows`. `valid` counts rows."""
+    _reduce(0, into, tiles, merge, valid)
+
+
+def _reduce(
+    axis: int, into: Sequence[AnyTile], tiles: Sequence[Tile], merge: Merge, valid: Expr | None
+) -> None:
+    op = primitives.REDUCE_ROWS if axis == 1 else primitives.REDUCE_COLUMNS
+    name, position = op.name.removeprefix("tt."), primitives.coordinates(2)
     if len(into) != len(tiles) or not all(isinstance(each, AnyTile) for each in (*into, *tiles)):
-        raise TypeError("reduce_rows: into must hold one RowWise for each BounceTile of tiles")
-    i, j = primitives.coordinates(2)
-    merged = trace_several("merge", merge, [rows[i] for rows in into], [tile[i, j] for tile in tiles])
-    if len(merged) != len(tiles):
-        raise TypeError(f"reduce_rows: merge gives {len(merged)} values for {len(tiles)} tiles")
-    merged = [number("merge", value, tile.dtype) for value, tile in zip(merged, tiles, strict=True)]
-    triples = zip((rows.tile for rows in into), (tile.tile for tile in tiles), merged, strict=True)
-    columns = ir.i32(tiles[0].shape[-1] if valid is None else valid)
-    emit(primitives.REDUCE_ROWS, columns, *(part for triple in triples for part in triple))
+        raise TypeError(f"{name}: into must hold one {primitives.VECTORS[1 - axis]} for each Tile of tiles")
+    states = [result[position[1 - axis]] for result in into], [tile[position] for tile in tiles]
+    values = _merged(name, merge, *states, tiles)
+    triples = zip((result.tile for result in into), (tile.tile for tile in tiles), values, strict=True)
+    extent = ir.i32(tiles[0].shape[axis] if valid is None else valid)
+    emit(op, extent, *(part for triple in triples for part in triple))
+
+
+def _merged(name: str, merge: Callable[..., Any], a: Any, b: Any, tiles: Sequence[AnyTile]) -> list[Expr]:
+    """What `merge` makes of two states: a value for each tile."""
+    values = trace_several("merge", merge, a, b)
+    if len(values) != len(tiles):
+        raise TypeError(f"{name}: merge gives {len(values)} values for {len(tiles)} tiles")
+    return [number("merge", value, tile.dtype) for value, tile in zip(values, tiles, strict=True)]
+
+
+def scan(
+    tiles: Any,
+    merge: Callable[[Any, Any], Any],
+    axis: int,
+    carry: AnyTile | Sequence[AnyTile] | None = None,
+    reverse: bool = False,
+) -> Any:
+    """New tiles in which each element is merged with all those before it along `axis`.
+
+    `merge(earlier, later)` joins two neighbouring states. They may be grouped in any way, but keep their
+    order. With a list of tiles, each state, `carry` and the result are lists. With one tile, they are single.
+
+    `carry` is the state before the first element, and becomes that after the last: a RowWise along axis 1,
+    and a ColumnWise along axis 0. With `reverse`, the scan starts from the far end.
+    """
+    is_list = isinstance(tiles, list | tuple)
+    sources = list(tiles) if is_list else [tiles]
+    if not sources or not all(hasattr(each, "shape") for each in sources):
+        raise TypeError("scan: tiles must be a tile, or a list of them")
+    carries = [carry] if isinstance(carry, AnyTile) else carry
+    if carries is not None and not (
+        isinstance(carries, list | tuple)
+        and len(carries) == len(sources)
+        and all(isinstance(each, AnyTile) for each in carries)
+    ):
+        raise TypeError("scan: carry must hold one RowWise or ColumnWise for each of tiles")
+    classes = {RowWise.spans: RowWise, ColumnWise.spans: ColumnWise}
+    results = [classes.get(getattr(each, "spans", None), Tile)(each) for each in sources]
+    rank = results[0].rank
+    before = [earlier(n, each.dtype) for n, each in enumerate(results)]
+    own = [each[primitives.coordinates(each.rank)] for each in results]
+    states = (before, own) if is_list else (before[0], own[0])
+    columns = [[each.tile for each in results], _merged("scan", merge, *states, results)]
+    if carries is not None:
+        columns.append([each.tile for each in carries])
+    parts = (part for group in zip(*columns, strict=True) for part in group)
+    emit(SCAN, axis + rank if axis in range(-rank, 0) else axis, reverse, carries is not None, *parts)
+    return tuple(results) if is_list else results[0]
 
 
 class _Operand(AnyTile):

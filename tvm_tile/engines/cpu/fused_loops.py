@@ -1,4 +1,4 @@
-"""The loops of maps, stores and row reductions, a vector at a time."""
+"""The loops of maps, stores and reductions, a vector at a time."""
 
 from collections.abc import Callable, Sequence
 from math import ceil, prod
@@ -17,7 +17,7 @@ from tvm_tile.kernel.steps import (
 from tvm_tile.kernel.tree import Step
 
 from .atomics import store_or_merge
-from .horizontal import RowReduction
+from .horizontal import Reduction
 from .interior import units_in
 from .live_extents import SHORT
 from .llvm import rolled
@@ -71,9 +71,9 @@ class FusedLoop:
         self.shape = steps[0].shape
         self.axis = memory.arrangement.axis % len(self.shape)
         self.lanes = memory.arrangement.lanes_in(self.shape[self.axis])
-        self.height = memory.arrangement.lanes_in(self.shape[0])
+        self.height = memory.arrangement.lanes_in(self.shape[0] if self.axis else self.shape[-1])
         self.reductions = {
-            step: RowReduction(memory, step, self.height, self.lanes)
+            step: Reduction(memory, step, self.height, self.lanes)
             for step in steps
             if isinstance(step, ReduceStep)
         }
@@ -81,25 +81,26 @@ class FusedLoop:
     def code(self, counts: Sequence[Expr]) -> Code:
         if len(self.shape) == 1:
             return each_vector(counts[0], self.lanes, lambda start: self._vector(start, [start]))
-        if self.axis == 0 or not self.reductions:
-            return rolled(counts[1 - self.axis], lambda line: self._line(line, counts[self.axis]), "line")
-        reductions = self.reductions.values()
+        length, lines = counts[self.axis], counts[1 - self.axis]
+        reductions = [each for each in self.reductions.values() if each.is_along]
+        if not reductions:
+            return rolled(lines, lambda line: self._line(line, length), "line")
 
         def band(first: Expr) -> Code:
-            def row(n: Expr) -> Code:
+            def one(n: Expr) -> Code:
                 line = ir.Var("line", "int32")
                 return (
                     tirx.Bind(line, first + n),
-                    self._line(line, counts[1]),
-                    [x.end_row(n) for x in reductions],
+                    self._line(line, length),
+                    [x.end_line(n) for x in reductions],
                 )
 
-            rows = tirx.min(counts[0] - first, self.height)
+            count = tirx.min(lines - first, self.height)
             start = [each.start_band(first) for each in reductions]
-            end = [each.end_band(first, rows) for each in reductions]
-            return start, rolled(rows, row, "row"), end
+            end = [each.end_band(first, count) for each in reductions]
+            return start, rolled(count, one, "line"), end
 
-        return each_vector(counts[0], self.height, band, unroll=False)
+        return each_vector(lines, self.height, band, unroll=False)
 
     def _line(self, line: Expr, count: Expr) -> Code:
         return each_vector(

@@ -1,4 +1,4 @@
-"""Row reductions on vectors."""
+"""Reductions on vectors."""
 
 from collections.abc import Sequence
 
@@ -18,20 +18,21 @@ from .vector.vectorizer import Vectorizer
 from .vector.vectors import broadcast, element_type, lanes_of, ramp
 
 
-class RowReduction:
-    """One `reduce_rows` step. Vectors that run down the columns are merged straight into its results.
+class Reduction:
+    """One reduction's step. Vectors that run across its axis are merged straight into its results.
 
-    Along a row, each of `width` lanes keeps a state. The lanes are merged for a band of `height` rows at
+    Along it, each of `width` lanes keeps a state. The lanes are merged for a band of `height` lines at
     once, so that every merge fills its vectors.
     """
 
     def __init__(self, memory: Memory, step: ReduceStep, height: int, width: int) -> None:
         self.memory, self.step, self.height, self.width = memory, step, height, width
+        self.is_along = memory.arrangement.axis == step.axis
         self.results = [part.result for part in step.parts]
         self.names = [each.name for each in self.results]
         self.dtypes = [held_dtype(ir.dtype_of(each)) for each in self.results]
         cell_types = [memory.arrangement.tiles[name].dtype for name in self.names]
-        self.row = [ir.buffer("row", (width,), dtype)[ramp(0, width)] for dtype in cell_types]
+        self.line = [ir.buffer("line", (width,), dtype)[ramp(0, width)] for dtype in cell_types]
         self.band = [ir.buffer("band", (2 * height * width,), dtype) for dtype in cell_types]
 
     def _merge(self, out: Vectorizer, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
@@ -48,26 +49,27 @@ class RowReduction:
     def take(self, out: Vectorizer, position: Sequence[Expr]) -> None:
         """Merge one vector of elements."""
         elements = [out.let(out.vector(part.tile[tuple(position)])) for part in self.step.parts]
-        if self.memory.arrangement.axis == 0:
-            results = self._cells(position[0], self.width)
+        if not self.is_along:
+            results = self._cells(position[1 - self.step.axis], self.width)
             out.code.append(_assign(results, self._merge(out, results, elements)))
             return
-        # A reduction names no identity, so a row's first vector is its first state.
-        pairs = zip(elements, self._merge(out, self.row, elements), strict=True)
-        out.code.append(_assign(self.row, [select(tirx.EQ(position[1], ir.i32(0)), *pair) for pair in pairs]))
+        # A reduction names no identity, so a line's first vector is its first state.
+        pairs = zip(elements, self._merge(out, self.line, elements), strict=True)
+        is_first = tirx.EQ(position[self.step.axis], ir.i32(0))
+        out.code.append(_assign(self.line, [select(is_first, *pair) for pair in pairs]))
 
     def start_band(self, first: Expr) -> Code:
         """Merges whose results are dropped still get real states, since a merge may divide by one."""
-        buffers = [tirx.AllocBuffer(each) for each in (*self.band, *(cell.source for cell in self.row))]
-        return buffers, _assign(self.row, [broadcast(each, self.width) for each in self._cells(first, 1)])
+        buffers = [tirx.AllocBuffer(each) for each in (*self.band, *(cell.source for cell in self.line))]
+        return buffers, _assign(self.line, [broadcast(each, self.width) for each in self._cells(first, 1)])
 
     def _states(self, start: Expr, count: int) -> list[Expr]:
         return [each[ramp(start, count)] for each in self.band]
 
-    def end_row(self, n: Expr) -> Code:
-        return _assign(self._states(n * self.width, self.width), self.row)
+    def end_line(self, n: Expr) -> Code:
+        return _assign(self._states(n * self.width, self.width), self.line)
 
-    def end_band(self, first: Expr, rows: Expr) -> Code:
+    def end_band(self, first: Expr, lines: Expr) -> Code:
         """Each round merges neighbouring states, and puts the results after all those before."""
         out, start, count = Vectorizer(self.memory), 0, self.height * self.width
 
@@ -77,7 +79,7 @@ class RowReduction:
             even, odd = ([tirx.Shuffle([x], [*range(n, 2 * lanes, 2)]) for x in both] for n in range(2))
             return inner.code, _assign(self._states(target, lanes), self._merge(inner, even, odd))
 
-        out.code.append(rolled(self.height - rows, lambda n: self.end_row(rows + n), "spare"))
+        out.code.append(rolled(self.height - lines, lambda n: self.end_line(lines + n), "spare"))
         if self.height > 1 and self.width > 1:
             lanes = max(self.height, self.width)
             merges = count // lanes - 1
@@ -88,7 +90,7 @@ class RowReduction:
             start, count = start + count, count // 2
         results = self._cells(first, self.height)
         merged = self._merge(out, results, self._states(ir.i32(start), self.height))
-        is_live = tirx.LT(ramp(0, self.height), broadcast(rows, self.height))
+        is_live = tirx.LT(ramp(0, self.height), broadcast(lines, self.height))
         kept = [
             select(is_live, convert(element_type(old), new), old)
             for new, old in zip(merged, results, strict=True)

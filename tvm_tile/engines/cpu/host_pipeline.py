@@ -17,6 +17,7 @@ from tvm_tile.kernel.steps import (
     CopyStep,
     MapStep,
     ProductStep,
+    ScanStep,
     StoreStep,
     TensorizedStep,
     emitter_for,
@@ -35,6 +36,7 @@ from .memory import Memory
 from .parallel import each_block
 from .products import emit_product
 from .scalar_steps import element_by_element, unvectorize
+from .scans import scan
 from .tile_layout import CpuArrangement, limits_of
 from .vector.vectorizer import Vectorizer
 
@@ -58,6 +60,7 @@ class _Block:
             MapStep: partial(packing.pack, memory, live),
             StoreStep: partial(packing.store_transposed, memory, live),
             ProductStep: partial(emit_product, memory, live, steps=every_step),
+            ScanStep: partial(scan, memory),
             TensorizedStep: lambda step: element_by_element(memory, step.code),
         }
         """For steps with loops of their own. `FusedLoop` has the emitters of those that share theirs."""
@@ -99,7 +102,11 @@ class _Block:
 
     def _loop_of(self, step: Step) -> Hashable | None:
         """What steps must agree in to share their loops, or None for a step with loops of another kind."""
-        if not step.shape or isinstance(step, CopyStep) or packing.is_transposed(self.memory, step):
+        if (
+            not step.shape
+            or isinstance(step, CopyStep | ScanStep)
+            or packing.is_transposed(self.memory, step)
+        ):
             return None
         if any(self.memory.arrangement.tiles[name].shares_cells for name in step.writes):
             return None

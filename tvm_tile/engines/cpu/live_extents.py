@@ -12,6 +12,7 @@ from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
     CopyStep,
     ReduceStep,
+    ScanStep,
     StoreStep,
     TensorizedStep,
     steps_in,
@@ -36,7 +37,7 @@ class _Axis:
 
     members: list[Hashable] = field(default_factory=list)
     limits: list[Expr] = field(default_factory=list)
-    """How far each store or row reduction along it reaches."""
+    """How far each store or reduction along it reaches."""
     is_whole: bool = False
     is_depth: bool = False
     count: Expr | None = None
@@ -49,10 +50,10 @@ class LiveExtents:
         self._steps = steps_in(self.kernel.body)
         self._definitions = self.kernel.definitions()
         for step in self._steps:
-            for axis in range(len(step.shape)):
-                tiles = [name for name in (*step.reads, *step.writes) if axis < len(self._shape(name))]
-                self._join((step, axis), *((name, axis) for name in tiles))
-            if isinstance(step, TensorizedStep):
+            for name in (*step.reads, *step.writes) if step.shape else ():
+                for own, axis in enumerate(self.kernel.tiles[name].spans(len(step.shape))):
+                    self._join((step, axis), (name, own))
+            if isinstance(step, TensorizedStep | ScanStep):
                 for name in (*step.reads, *step.writes):
                     self._join((name, 0)).is_whole = self._join((name, 1)).is_whole = True
         for args in (arguments(call) for call in arranged.calls.values() if ir.is_call(call, PRODUCT)):
@@ -62,9 +63,9 @@ class LiveExtents:
             self._join((a, int(not args.transpose_a)), (b, int(args.transpose_b))).is_depth = True
         for step in self._steps:
             if isinstance(step, ReduceStep):
-                # A row's first vector starts its state, so there must be one.
+                # A line's first vector starts its state, so there must be one.
                 valid = None if step.valid is None else tirx.max(step.valid, 1)
-                self._add_limit(step, 1, valid)
+                self._add_limit(step, step.axis, valid)
             elif isinstance(step, StoreStep):
                 self._add_store(step)
         self._keep_short_axes(memory.arrangement)

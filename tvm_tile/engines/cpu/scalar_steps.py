@@ -5,7 +5,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.printing import printf_arguments
 from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.kernel.steps import PrintStep, TensorizedStep
+from tvm_tile.kernel.steps import PrintStep, ScanStep, TensorizedStep
 from tvm_tile.kernel.tree import Kernel, Node, Step, map_nodes
 from tvm_tile.tile import merging
 from tvm_tile.tile.primitives import READ_ONLY
@@ -20,12 +20,11 @@ def unvectorize(memory: Memory, kernel: Kernel, nodes: list[Node]) -> list[Node]
     """`nodes`, with plain loops for each step that prints, or reads a tile away from its own position."""
 
     def is_at_hand(step: Step, load: Expr) -> bool:
-        tile, rank = kernel.tiles[load.source.name], len(load.indices)
-        is_alike = tile.role not in READ_ONLY and tile.shape == step.shape[:rank]
-        return is_alike and ir.same(list(load.indices), list(step.position[:rank]))
+        tile = kernel.tiles[load.source.name]
+        return tile.role not in READ_ONLY and step.reads_own(tile, load)
 
     def changed(node: Node) -> Node:
-        if not isinstance(node, Step) or not node.shape:
+        if not isinstance(node, Step) or isinstance(node, ScanStep) or not node.shape:
             return node
         if isinstance(node, PrintStep):
             template, values = printf_arguments(kernel, node)

@@ -174,6 +174,11 @@ class Memory:
             self.shared_bytes = start + nbytes
         return int(self._made[key, nbytes])
 
+    def per_team(self, key: Any, count: int, itemsize: int) -> Expr:
+        """The index of the first of `count` elements that belong to the running thread's team."""
+        start = self.reserve(key, self.teams * count * itemsize) // itemsize
+        return start + self.team * count if self.teams > 1 else start
+
     def per_warp(self, nbytes: int, alignment: int = 32, purpose: str = "workspace") -> Expr:
         """The offset of `nbytes` that belong to the running warp."""
         return self.reserve((purpose, alignment), nbytes * self.warps, alignment) + self.warp * nbytes

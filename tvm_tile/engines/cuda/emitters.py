@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.engine import CudaEngine
+from tvm_tile.engines.engine import CudaEngine, Unsupported
 from tvm_tile.engines.instructions import sync_warp
 from tvm_tile.engines.layout import Layout
 from tvm_tile.engines.printing import printf_arguments
@@ -17,6 +17,7 @@ from tvm_tile.kernel.steps import (
     PrintStep,
     ProductStep,
     ReduceStep,
+    ScanStep,
     StoreStep,
     TensorizedStep,
     emitter_for,
@@ -30,8 +31,9 @@ from .cluster import Cluster
 from .copies import to_tf32
 from .kernel_body import escaped
 from .maps import map_between_shared, map_in_registers, map_to_shared
-from .reductions import reduce_rows
+from .reductions import reduce
 from .running import OwnSums, TotalSums, own_sums, total_sums, unless_by_one
+from .scans import scan
 from .staged import map_with_matrices
 from .stores import store
 from .tma import TensorMaps, fence
@@ -50,12 +52,33 @@ class Context:
 
     def layout_of(self, step: Step) -> Layout:
         """Which thread handles which of a step's elements."""
+        columns = _column_layouts(self.memory, step)
+        if len(step.shape) == 1 and columns:
+            return columns[0]
         layout = self.engine.layout(self.memory.kernel, self.memory.arrangement.warps, step.shape)
         return layout.rows() if len(step.shape) == 1 else layout
 
 
+def _column_layouts(memory: Memory, step: Step) -> list[Layout]:
+    names = (name for name in (*step.reads, *step.writes) if memory.kernel.tiles[name].role == "ColumnWise")
+    return [memory.arrangement.layout(name) for name in names]
+
+
+def _check_columns(context: Context, step: Step) -> None:
+    columns = _column_layouts(context.memory, step)
+    if not (columns and step.shape):
+        return
+    own = context.layout_of(step)
+    if set(columns) != {own if len(step.shape) == 1 else own.columns()}:
+        raise Unsupported(
+            f"with warps={context.memory.arrangement.warps}, one ColumnWise meets tiles whose columns other "
+            "warps hold, as they differ in height; give each its own ColumnWise, or choose fewer warps down"
+        )
+
+
 def emit(context: Context, step: Step) -> Stmt:
     """The code for any step but a copy, which is the pipeline's to start and to wait for."""
+    _check_columns(context, step)
     return context.memory.lower(emitter_for(EMITTERS, step)(context, step))
 
 
@@ -63,8 +86,8 @@ def synchronises(memory: Memory, step: Step) -> bool:
     """Whether a step may wait for other warps."""
     if isinstance(step, MapStep):
         return memory.is_in_shared(step.writes[0])
-    if isinstance(step, ReduceStep):
-        return memory.arrangement.layout(step.parts[0].tile.name).warps_across > 1
+    if isinstance(step, ReduceStep | ScanStep):
+        return memory.arrangement.layout(step.parts[0].tile.name).warps_along(step.axis) > 1
     return isinstance(step, StoreStep)
 
 
@@ -136,7 +159,8 @@ EMITTERS: dict[type[Step], Callable[[Context, Any], Code]] = {
     MapStep: _map,
     StoreStep: _store,
     PrintStep: _print,
-    ReduceStep: lambda context, step: reduce_rows(context.memory, step, context.cluster),
+    ReduceStep: lambda context, step: reduce(context.memory, step, context.cluster),
+    ScanStep: lambda context, step: scan(context.memory, step),
     OwnSums: lambda context, step: own_sums(context.memory, step),
     TotalSums: lambda context, step: total_sums(context.memory, step),
     ProductStep: lambda _, step: step.code,

@@ -1,4 +1,7 @@
-"""Reduce a tile's rows: within each thread, then by shuffles, then across warps and a cluster's blocks."""
+"""Reduce a tile: within each thread, then by shuffles, then across warps and a cluster's blocks.
+
+A line is a row or a column, whichever becomes one result. `i` counts the lines, and `j` runs along one.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from math import ceil, gcd
@@ -18,24 +21,24 @@ from .cluster import Cluster, Exchange, from_word, to_word, word_dtype
 from .device_functions import reduce_warp
 
 FEW_PARTS = 8
-"""Every thread reads up to this many parts of a row itself. More are dealt out to a warp's lanes."""
+"""Every thread reads up to this many parts of a line itself. More are dealt out to a warp's lanes."""
 FEW_PARTIALS = 32
 
 State = Sequence[Expr]
 
 
-def reduce_rows(memory: Memory, step: ReduceStep, cluster: Cluster | None = None) -> Code:
+def reduce(memory: Memory, step: ReduceStep, cluster: Cluster | None = None) -> Code:
     reduction = Reduction(memory, step)
-    code = [[tirx.AllocBuffer(each) for each in reduction.partial], reduction.rows.each(reduction.in_warp)]
-    if cluster:
+    code = [[tirx.AllocBuffer(each) for each in reduction.partial], reduction.lines.each(reduction.in_warp)]
+    if cluster and step.axis == 1:  # A cluster's blocks share the columns out.
         return code, reduction.across_blocks(cluster)
     if reduction.parts > 1:
         return code, reduction.across_warps()
-    return code, reduction.rows.each(lambda i: reduction.merge(reduction.results(i), reduction.own(i)))
+    return code, reduction.lines.each(lambda i: reduction.merge(reduction.results(i), reduction.own(i)))
 
 
 class Reduction:
-    """Each warp that holds some of a row's columns makes one part of its result."""
+    """Each warp that holds some of a line makes one part of its result."""
 
     def __init__(self, memory: Memory, step: ReduceStep) -> None:
         self.memory = memory
@@ -44,23 +47,25 @@ class Reduction:
         self.tiles = [each.tile for each in step.parts]
         self.dtypes = [ir.dtype_of(target) for target in self.targets]
         layout = memory.arrangement.layout(self.tiles[0].name)
-        self.rows, self.columns = layout.rows(), Layout(layout.axes[1:])
-        self.partial = [ir.buffer("partial", (self.rows.registers,), dtype) for dtype in self.dtypes]
+        self.axis = step.axis
+        layout = layout if step.axis == 1 else layout.T
+        self.lines, self.along = layout.rows(), Layout(layout.axes[1:])
+        self.partial = [ir.buffer("partial", (self.lines.registers,), dtype) for dtype in self.dtypes]
 
         self.lane_bits: list[int] = []
-        """The bits of a lane's index that tell columns apart."""
+        """The bits of a lane's index that tell a line's elements apart."""
         self.parts, self.part = 1, ir.i32(0)
-        for digit in self.columns.axes[0]:
+        for digit in self.along.axes[0]:
             if digit.in_threads:
                 lanes = max(1, min(digit.extent, 32 // digit.stride))
                 self.lane_bits += [digit.stride << n for n in range(lanes.bit_length() - 1)]
                 self.part += digit.of_thread() // lanes * self.parts
                 self.parts *= digit.extent // lanes
-        self.partials = self.parts * step.shape[0]
+        self.partials = self.parts * self.lines.shape[0]
         self.runs_once = memory.runs_once(step)
 
     def own(self, i: Expr) -> State:
-        return [each[self.rows.register(i)] for each in self.partial]
+        return [each[self.lines.register(i)] for each in self.partial]
 
     def results(self, i: Expr) -> State:
         return [target[i] for target in self.targets]
@@ -99,24 +104,28 @@ class Reduction:
             code += [declarations, self.merge(self.own(i), others)]
         return code
 
-    def in_warp(self, i: Expr) -> Code:
+    def in_thread(self, i: Expr) -> Code:
         def take(j: Expr) -> Code:
-            return self.take(i, [tile[i, j] for tile in self.tiles], self.columns.register(j) == 0)
+            position = (i, j) if self.axis == 1 else (j, i)
+            return self.take(i, [tile[position] for tile in self.tiles], self.along.register(j) == 0)
 
-        return self.columns.each(take), self.shuffle(i, self.lane_bits)
+        return self.along.each(take)
+
+    def in_warp(self, i: Expr) -> Code:
+        return self.in_thread(i), self.shuffle(i, self.lane_bits)
 
     def shared(self, owner: Hashable, dtypes: Sequence[str], part: Expr, i: Expr) -> State:
-        """Where a part of row `i` waits, in the shared memory of `owner`."""
+        """Where a part of line `i` waits, in the shared memory of `owner`."""
         # Neighbouring threads keep the same register in neighbouring words, which are in different banks.
         holder, holders = ir.i32(0), 1
-        for digit in self.rows.axes[0]:
+        for digit in self.lines.axes[0]:
             if digit.in_threads:
                 holder, holders = holder * digit.extent + digit.of_thread(), holders * digit.extent
-        index = part * self.rows.shape[0] + self.rows.register(i) * holders + holder
+        index = part * self.lines.shape[0] + self.lines.register(i) * holders + holder
         found = []
         for n, dtype in enumerate(dtypes):
             size = ir.itemsize(dtype)
-            start = self.memory.reserve((owner, n, size), self.partials * size) // size
+            start = self.memory.per_team((owner, n, size), self.partials, size)
             found.append(self.memory.shared(dtype)[start + index])
         return found
 
@@ -124,11 +133,11 @@ class Reduction:
         """Merge `read(part, i)` of every part into the results, in an order that never changes."""
         if self.parts <= FEW_PARTS or len(self.lane_bits) < 5:
             return ir.loop(
-                self.parts, lambda part: self.rows.each(lambda i: self.merge(self.results(i), read(part, i)))
+                self.parts, lambda part: self.lines.each(lambda i: self.merge(self.results(i), read(part, i)))
             )
         lanes = gcd(self.parts, 32)
 
-        def row(i: Expr) -> Code:
+        def line(i: Expr) -> Code:
             return (
                 [
                     self.take(i, read(n * lanes + lane() % lanes, i), n == 0)
@@ -138,16 +147,16 @@ class Reduction:
                 self.merge(self.results(i), self.own(i)),
             )
 
-        return self.rows.each(row)
+        return self.lines.each(line)
 
     def across_warps(self) -> Code:
         # A small one that runs once has memory of its own, which no thread can still be reading.
         is_alone = self.runs_once and self.partials <= FEW_PARTIALS
 
         def shared(part: Expr, i: Expr) -> State:
-            return self.shared(self if is_alone else "rows", self.dtypes, part, i)
+            return self.shared(self if is_alone else "reduction", self.dtypes, part, i)
 
-        post = self.rows.each(lambda i: _assign(shared(self.part, i), self.own(i)))
+        post = self.lines.each(lambda i: _assign(shared(self.part, i), self.own(i)))
         is_first = thread() & sum(self.lane_bits) == 0
         sync = self.memory.sync()
         return None if is_alone else sync, ir.when(is_first, post), sync, self.gather(shared)
@@ -171,7 +180,7 @@ class Reduction:
 
         def send_all(n: Expr) -> Code:
             rank = n * senders + sender
-            return ir.when(rank < cluster.blocks, self.rows.each(lambda i: send(rank, i)))
+            return ir.when(rank < cluster.blocks, self.lines.each(lambda i: send(rank, i)))
 
         sends = ir.unrolled(ceil(cluster.blocks / senders), send_all)
         return exchange.run(sends, self.partials * sum(map(ir.itemsize, words))), self.gather(read)

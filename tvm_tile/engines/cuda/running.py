@@ -25,11 +25,11 @@ WORTH_A_BRANCH = 32
 
 
 class OwnSums(ReduceStep):
-    """The half of a row sum that stays in its loop: each thread adds its own columns."""
+    """The half of a sum that stays in its loop: each thread adds its own elements."""
 
 
 class TotalSums(ReduceStep):
-    """The half of a row sum that follows its loop: the threads add up their parts."""
+    """The half of a sum that follows its loop: the threads add up their parts."""
 
 
 def _as(step_class: type[ReduceStep], step: Step, **changes: Any) -> ReduceStep:
@@ -54,14 +54,16 @@ def unless_by_one(step: Step, layout: Layout, code: Code) -> Code:
     is_by_row = isinstance(factor, ir.Load) and factor.source.name in step.reads and len(factor.indices) == 1
     if not is_by_row or len(step.shape) == 1 or layout.registers < WORTH_A_BRANCH:
         return code
+    if not factor.indices[0].same_as(step.position[0]):  # It is a ColumnWise.
+        return code
     factors = [step.at(factor, i, 0) for (i,) in layout.rows().positions()]
     return ir.when(tirx.any(*(each != ir.cast(ir.dtype_of(each), 1) for each in factors)), code)
 
 
 def defer_sums(kernel: Kernel) -> list[Node]:
-    """A kernel's body, in which threads keep their own parts of a loop's row sums until it ends.
+    """A kernel's body, in which threads keep their own parts of a loop's sums until it ends.
 
-    That takes a sum that starts at 0, and that the loop only adds rows to and scales.
+    That takes a sum that starts at 0, and that the loop only adds rows or columns to and scales.
     """
     nodes: list[Node] = []
     for node in kernel.body:
@@ -79,8 +81,8 @@ def defer_sums(kernel: Kernel) -> list[Node]:
 def _can_wait(step: ReduceStep, loop: Loop, before: list[Node]) -> bool:
     if len(step.parts) != 1 or step.valid is not None:
         return False
-    (part,), (name,), (row, _) = step.parts, step.writes, step.position
-    is_sum = ir.same(part.merged, part.result[row] + part.element)
+    (part,), (name,), line = step.parts, step.writes, step.position[1 - step.axis]
+    is_sum = ir.same(part.merged, part.result[line] + part.element)
     earlier = [node for node in before if name in touched(node)]
     others = [each for each in steps_in([loop]) if each is not step and name in touched(each)]
     return (
@@ -93,27 +95,23 @@ def _can_wait(step: ReduceStep, loop: Loop, before: list[Node]) -> bool:
 
 
 def own_sums(memory: Memory, step: ReduceStep) -> Code:
-    """Add a thread's own columns to its parts of the sums."""
+    """Add a thread's own elements to its parts of the sums."""
     reduction = Reduction(memory, step)
-    (tile,) = reduction.tiles
 
-    def row(i: Expr) -> Code:
-        def take(j: Expr) -> Code:
-            return reduction.take(i, [tile[i, j]], reduction.columns.register(j) == 0)
+    def line(i: Expr) -> Code:
+        return reduction.in_thread(i), reduction.merge(reduction.results(i), reduction.own(i))
 
-        return reduction.columns.each(take), reduction.merge(reduction.results(i), reduction.own(i))
-
-    return tirx.AllocBuffer(*reduction.partial), reduction.rows.each(row)
+    return tirx.AllocBuffer(*reduction.partial), reduction.lines.each(line)
 
 
 def total_sums(memory: Memory, step: ReduceStep) -> Code:
     """Give every thread that holds a part of a sum the total of all its parts."""
     reduction = Reduction(memory, step)
 
-    def row(i: Expr) -> Code:
+    def line(i: Expr) -> Code:
         (own,), (total,) = reduction.own(i), reduction.results(i)
         whole = ir.cast(ir.dtype_of(own), 0) if reduction.parts > 1 else own
         return ir.assign(own, total), reduction.shuffle(i, reduction.lane_bits), ir.assign(total, whole)
 
     across = reduction.across_warps() if reduction.parts > 1 else None
-    return tirx.AllocBuffer(*reduction.partial), reduction.rows.each(row), across
+    return tirx.AllocBuffer(*reduction.partial), reduction.lines.each(line), across
