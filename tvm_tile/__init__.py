@@ -54,12 +54,12 @@ from .tile import (
     reduce_rows,
     rsqrt,
     scalar,
+    scan,
     sigmoid,
     sin,
     sqrt,
     tanh,
     where,
-    scan,
 )
 from .toolchain.report import report
 from .tuning import tune

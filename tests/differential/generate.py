@@ -52,11 +52,11 @@ def affine(term, factor, offset):
 
 
 def generate(seed):
-    return Generator(seed, has_views=seed % 6 == 0).program
+    return Generator(seed, has_views=seed % 6 == 0, has_collectives=seed % 2 == 1).program
 
 
 class Generator:
-    def __init__(self, seed, has_views):
+    def __init__(self, seed, has_views, has_collectives):
         self.has_views = has_views
         self.random, self.numpy = random.Random(seed), np.random.default_rng(seed)
         self.operand = self.pick(*OPERANDS) if self.chance(0.9) else None
@@ -80,8 +80,7 @@ class Generator:
             self.block = affine(self.block, self.program.grid[1], name_of("b1"))
         self.small = self.add_array(self.numpy.integers(-3, 6, 8).astype("int32"))
         self.private = []
-        # Odd seeds also work along columns, scan and merge. Even ones keep their old bugs' kernels.
-        self.collectives = [self.reduce_columns, self.scan, self.merge] if seed % 2 else []
+        self.collectives = [self.reduce_columns, self.scan, self.merge] if has_collectives else []
 
         steps = [self.statement] * self.pick(1, 1, 1, 1, 1, 2, 2, 3)
         steps.insert(0, self.accumulate if self.operand else self.declare)

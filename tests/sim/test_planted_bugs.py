@@ -164,3 +164,51 @@ def test_a_transpose_in_place_with_no_barrier_before_its_store() -> None:
     np.testing.assert_array_equal(x, normal((64, 64), "f4").T)
     with pytest.raises(sim.KernelError, match=r"race: this write of .* arg0 .* the read by `ld.global"):
         sim.load(module, ptx=loaded.ptx.replace("bar.sync", "// bar.sync"))(x)
+
+
+@pytest.mark.parametrize("collective", ["column_sum", "cumsum"])
+def test_warps_that_exchange_totals_with_no_barrier(collective: str) -> None:
+    @T.prim_func(s_tir=True)
+    def kernel(X: T.Buffer((2, 32, 16), "float32"), Y: T.Buffer((2, 16), "float32")):
+        for _ in tt.grid(1, engine="simt", warps=(4, 1), trusted=True):
+            for k in range(2):
+                x, sums = tt.Tile(tt.Strided(X, (k, 0, 0), (32, 16))), tt.ColumnWise(16)
+                if collective == "cumsum":
+                    _sums = x.cumsum(0, carry=sums)
+                else:
+                    x.column_sum(into=sums)
+                sums.store(tt.Strided(Y, (k, 0), 16))
+
+    module, x = build(kernel, "mma"), whole_numbers((2, 32, 16), "f4")
+
+    def is_right(ptx: str) -> bool:
+        y = np.zeros((2, 16), "f4")
+        sim.load(module, ptx=ptx)(x, y)
+        return np.array_equal(y, x.sum(1))
+
+    found = verdicts(dropped(launched(module, is_right)), is_right)
+    # Only the very first is spare, if the loop is unrolled: no warp has read anything yet.
+    assert len(found) >= 2 and set(list(found.values())[1:]) == {"race"}
+
+
+def test_merges_that_are_not_atomic_or_not_ordered_after_a_store() -> None:
+    @T.prim_func(s_tir=True)
+    def kernel(Own: T.Buffer((2, 32, 32), "float32"), Shared: T.Buffer((32, 32), "float32")):
+        for n in tt.grid(2, engine="simt"):
+            ones = tt.Tile((32, 32), tt.Filled(1))
+            ones.store(tt.Strided(Own, (n, 0, 0), (32, 32)))
+            ones.store(tt.Strided(Own, (n, 0, 0), (32, 32)).T, combine="add")
+            ones.store(tt.Strided(Shared, (0, 0), (32, 32)), combine="add")
+
+    module = build(kernel, "mma")
+
+    def is_right(ptx: str) -> bool:
+        own, shared = np.zeros((2, 32, 32), "f4"), np.zeros((32, 32), "f4")
+        sim.load(module, ptx=ptx)(own, shared)
+        return (own == 2).all() and (shared == 2).all()
+
+    ptx = launched(module, is_right)
+    with pytest.raises(sim.KernelError, match=r"race: this atomic of .* arg0 .* the write by `st.global"):
+        is_right(ptx.replace("bar.sync", "// bar.sync"))
+    with pytest.raises(sim.KernelError, match=r"race: this write of .* arg1 .* by block"):
+        is_right(ptx.replace("red.relaxed.gpu.global.add", "st.global"))

@@ -71,10 +71,10 @@ __all__ = [
     "reduce_rows",
     "rsqrt",
     "scalar",
+    "scan",
     "sigmoid",
     "sin",
     "sqrt",
     "tanh",
     "where",
-    "scan",
 ]

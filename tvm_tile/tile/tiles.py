@@ -18,8 +18,8 @@ from .formulas import Elementwise, Formula, broadcast
 from .merging import Combine, merged
 from .numbers import check_dtype, number
 from .parts import Part
-from .sources import Filled, Strided, as_window, check_shape
 from .scan_op import SCAN, earlier
+from .sources import Filled, Strided, as_window, check_shape
 from .tracing import trace, trace_several
 
 Source: TypeAlias = "Filled | float | Elementwise | Callable[..., Expr]"
@@ -356,15 +356,17 @@ def _reduce(
     if len(into) != len(tiles) or not all(isinstance(each, AnyTile) for each in (*into, *tiles)):
         raise TypeError(f"{name}: into must hold one {primitives.VECTORS[1 - axis]} for each Tile of tiles")
     states = [result[position[1 - axis]] for result in into], [tile[position] for tile in tiles]
-    values = _merged(name, merge, *states, tiles)
+    values = _merged(name, merge, states, tiles)
     triples = zip((result.tile for result in into), (tile.tile for tile in tiles), values, strict=True)
     extent = ir.i32(tiles[0].shape[axis] if valid is None else valid)
     emit(op, extent, *(part for triple in triples for part in triple))
 
 
-def _merged(name: str, merge: Callable[..., Any], a: Any, b: Any, tiles: Sequence[AnyTile]) -> list[Expr]:
+def _merged(
+    name: str, merge: Callable[..., Any], states: tuple[Any, Any], tiles: Sequence[AnyTile]
+) -> list[Expr]:
     """What `merge` makes of two states: a value for each tile."""
-    values = trace_several("merge", merge, a, b)
+    values = trace_several("merge", merge, *states)
     if len(values) != len(tiles):
         raise TypeError(f"{name}: merge gives {len(values)} values for {len(tiles)} tiles")
     return [number("merge", value, tile.dtype) for value, tile in zip(values, tiles, strict=True)]
@@ -386,8 +388,8 @@ def scan(
     and a ColumnWise along axis 0. With `reverse`, the scan starts from the far end.
     """
     is_list = isinstance(tiles, list | tuple)
-    sources = list(tiles) if is_list else [tiles]
-    if not sources or not all(hasattr(each, "shape") for each in sources):
+    sources = [as_window(each) for each in (tiles if is_list else [tiles])]
+    if not sources or not all(isinstance(each, Elementwise) for each in sources):
         raise TypeError("scan: tiles must be a tile, or a list of them")
     carries = [carry] if isinstance(carry, AnyTile) else carry
     if carries is not None and not (
@@ -396,13 +398,13 @@ def scan(
         and all(isinstance(each, AnyTile) for each in carries)
     ):
         raise TypeError("scan: carry must hold one RowWise or ColumnWise for each of tiles")
-    classes = {RowWise.spans: RowWise, ColumnWise.spans: ColumnWise}
-    results = [classes.get(getattr(each, "spans", None), Tile)(each) for each in sources]
+    classes: dict[Any, type[AnyTile]] = {RowWise.spans: RowWise, ColumnWise.spans: ColumnWise}
+    results = [classes.get(each.spans, Tile)(each) for each in sources]
     rank = results[0].rank
     before = [earlier(n, each.dtype) for n, each in enumerate(results)]
     own = [each[primitives.coordinates(each.rank)] for each in results]
     states = (before, own) if is_list else (before[0], own[0])
-    columns = [[each.tile for each in results], _merged("scan", merge, *states, results)]
+    columns = [[each.tile for each in results], _merged("scan", merge, states, results)]
     if carries is not None:
         columns.append([each.tile for each in carries])
     parts = (part for group in zip(*columns, strict=True) for part in group)

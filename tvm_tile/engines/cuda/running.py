@@ -51,10 +51,12 @@ def _factor(step: Step) -> Expr | None:
 def unless_by_one(step: Step, layout: Layout, code: Code) -> Code:
     """A map's `code`. If it scales each row, it is skipped by a thread whose factors are all 1."""
     factor = _factor(step)
-    is_by_row = isinstance(factor, ir.Load) and factor.source.name in step.reads and len(factor.indices) == 1
+    is_by_row = (
+        isinstance(factor, ir.Load)
+        and factor.source.name in step.reads
+        and ir.same(list(factor.indices), [step.position[0]])
+    )
     if not is_by_row or len(step.shape) == 1 or layout.registers < WORTH_A_BRANCH:
-        return code
-    if not factor.indices[0].same_as(step.position[0]):  # It is a ColumnWise.
         return code
     factors = [step.at(factor, i, 0) for (i,) in layout.rows().positions()]
     return ir.when(tirx.any(*(each != ir.cast(ir.dtype_of(each), 1) for each in factors)), code)

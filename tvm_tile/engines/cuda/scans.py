@@ -31,7 +31,7 @@ def scan(memory: Memory, step: ScanStep) -> Code:
 
 def _by_reach(digit: Digit) -> list[Digit]:
     """A digit as several, the highest first: any part that counts warps, then each bit of the lane."""
-    bits = []
+    bits: list[Digit] = []
     while digit.in_threads and digit.stride < WARP and digit.extent > 1:
         bits.insert(0, replace(digit, extent=2))
         digit = replace(digit, extent=digit.extent // 2, stride=digit.stride * 2)
