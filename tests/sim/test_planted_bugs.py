@@ -212,3 +212,38 @@ def test_merges_that_are_not_atomic_or_not_ordered_after_a_store() -> None:
         is_right(ptx.replace("bar.sync", "// bar.sync"))
     with pytest.raises(sim.KernelError, match=r"race: this write of .* arg1 .* by block"):
         is_right(ptx.replace("red.relaxed.gpu.global.add", "st.global"))
+
+
+@pytest.mark.parametrize("engine", ["mma", "wgmma"])
+def test_a_computed_operand_without_its_barriers_or_its_fence(engine: str) -> None:
+    """One barrier waits for the last product's reads, and one for the writes. Only wgmma needs the fence."""
+
+    @T.prim_func(s_tir=True)
+    def kernel(X: T.Buffer((64, 64), "float16"), Y: T.Buffer((64, 64), "float32"), steps: T.int32):
+        for _ in tt.grid(1, engine=engine, warps=(4, 2)):
+            x = tt.Query(tt.Strided(X, (0, 0), (64, 64)))
+            y = tt.Tile((64, 64), tt.Filled(1))
+            for _ in range(steps):
+                y.add_product(x, tt.Value(y.T, dtype="float16"))
+            y.store(tt.Strided(Y, (0, 0), (64, 64)))
+
+    module, x = build(kernel.with_attr("tt.unaligned", []), engine), np.eye(64, k=1, dtype="f2")
+    expected = np.ones((64, 64), "f4")
+    for _ in range(4):
+        expected = expected + x @ expected.T
+
+    def is_right(ptx: str) -> bool:
+        y = np.zeros((64, 64), "f4")
+        sim.load(module, ptx=ptx)(x, y, 4)
+        return np.array_equal(y, expected)
+
+    ptx = launched(module, is_right)
+    loop = main_loop(ptx)
+    bugs = [
+        (name, bug)
+        for name, bug in dropped(ptx)
+        if name.startswith(("bar.sync", "fence")) and int(name.rpartition(":")[2]) in loop
+    ]
+    found = verdicts(iter(bugs), is_right)
+    assert sum(name.startswith("bar.sync") for name in found) >= 2
+    assert set(found.values()) == ({"race", "missing fence"} if engine == "wgmma" else {"race"})

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import tvm
 from numpy.testing import assert_array_equal
 from tvm.script import tirx as T
 
 import tvm_tile as tt
+from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.runtime import Runner
 
 HALF = "float16"
@@ -15,14 +17,18 @@ def whole(seed, *shape, dtype=HALF):
     return np.random.default_rng(seed).integers(-1, 2, shape).astype(dtype)
 
 
+def long(*engines):
+    return [pytest.param(engine, marks=pytest.mark.long) for engine in engines]
+
+
 def wide(*arrays):
     return [each.astype("float64") for each in arrays]
 
 
 def run(engine, kernel, inputs, *output_shapes, dtype="float32"):
-    """The outputs, and how many bytes of each input were read if that was counted."""
+    """The outputs of a kernel that must read its inputs only once."""
     runner, outputs = Runner(engine), [np.full(shape, 99, dtype) for shape in output_shapes]
-    runner.build(kernel)(*inputs, *outputs)
+    runner.build(kernel.with_attr(UNALIGNED, []))(*inputs, *outputs)
     if runner.launches:
         (launch,) = runner.launches
         assert sum(launch.bytes_read.values()) <= sum(each.nbytes for each in inputs), "read more than once"
@@ -56,6 +62,7 @@ def gradients(engine, keys=128, queries=120, **options):
     return kernel
 
 
+@pytest.mark.parametrize("engine", ["wgmma", "wmma", "cpu", *long("mma", "simt")])
 def test_each_load_serves_several_roles(engine):
     q, k = whole(0, 120, 64), whole(1, 128, 64)
     dq, dk = run(engine, gradients(engine, warps=(8, 1)), [q, k], q.shape, k.shape)
@@ -89,6 +96,7 @@ def latent(engine, width=64, extra=16, length=80, **options):
     return kernel
 
 
+@pytest.mark.parametrize("engine", ["wgmma", "mma", "simt", *long("wmma", "cpu")])
 def test_warps_across_share_a_cache_and_its_slice(engine):
     q, cache = whole(0, 64, 80), whole(1, 80, 80)
     (y,) = run(engine, latent(engine, warps=(4, 2)), [q, cache], (64, 64))
@@ -121,10 +129,10 @@ def recurrence(engine, dtype=HALF, blocks_run=1, **options):
 @pytest.mark.parametrize(
     "engine, dtype, options",
     [
-        ("wmma", HALF, {}),
+        pytest.param("wmma", HALF, {}, marks=pytest.mark.long),
         ("mma", "int8", {}),
         ("wgmma", HALF, {"blocks": 1, "pingpong": True}),
-        ("wgmma", "float32", {"precision": "tf32"}),
+        pytest.param("wgmma", "float32", {"precision": "tf32"}, marks=pytest.mark.long),
         ("cpu", "bfloat16", {}),
     ],
 )
@@ -157,3 +165,10 @@ def test_views_as_sources(engine):
     x = np.pad(x, ((0, 2), (0, 0)), constant_values=7)
     assert_array_equal(a[:16, :16], np.where(x.T > 0, x.T, x)[3:19, 5:21])
     assert_array_equal(b, (x[:, :16] - x[:, 16:]).T)
+
+
+@pytest.mark.long
+def test_latent_attention_at_full_size_does_not_spill():
+    module = tvm.tirx.build(latent("wgmma", 512, 64, 256).with_attr(UNALIGNED, []), Runner("wgmma").target)
+    (kernel,) = tt.report(module).kernels
+    assert (kernel.threads, kernel.spill_store_bytes, kernel.warnings) == (384, 0, ())

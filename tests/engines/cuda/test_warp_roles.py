@@ -146,3 +146,15 @@ def test_rows_past_an_arrays_end_stay_zero_when_only_the_others_are_loaded():
         expected = [(a.astype(float) @ b[first : first + 32].T).sum(axis=1) for first in (32, 0, 32, 64)]
         np.testing.assert_array_equal(sums, expected)
     assert "B_short_map" in tt.toolchain.cuda_source(tvm.tirx.build(kernel, run.target))
+
+
+def test_sums_stay_in_registers_when_a_guard_leaves_one_column():
+    @T.prim_func(s_tir=True)
+    def kernel(
+        A: T.Buffer((2, 2000), "float16"), B: T.Buffer((2000, 24), "float16"), C: T.Buffer((2, 24), "float32")
+    ):
+        T.tt.matmul(A, B, C, engine="wgmma")
+
+    c = np.zeros((2, 24), "float32")
+    Runner("wgmma").build(kernel)(np.ones((2, 2000), "float16"), np.ones((2000, 24), "float16"), c)
+    np.testing.assert_array_equal(c, 2000)

@@ -20,6 +20,7 @@ from tvm_tile.kernel.steps import (
 from tvm_tile.kernel.tree import Kernel, Step
 from tvm_tile.ops import arguments
 from tvm_tile.tile.primitives import STRIDED
+from tvm_tile.toolchain.archs import limits
 
 SHARED_ALIGNMENT = 1024
 TEAM_BARRIER = 15
@@ -55,10 +56,11 @@ class Region:
 class Memory:
     """All that one variant of a kernel allocates."""
 
-    def __init__(self, kernel: Kernel, arrangement: Arrangement, arrays: Arrays) -> None:
+    def __init__(self, kernel: Kernel, arrangement: Arrangement, arrays: Arrays, arch: str) -> None:
         self.kernel, self.arrangement, self.arrays = kernel, arrangement, arrays
         self.definitions = kernel.definitions()
         self.shared_bytes = 0
+        self.most_bytes = limits(arch).shared_per_block
         self.clustered = False
         self.regions: dict[str, Region] = {}
         self.slot_counts: dict[str, int] = {}
@@ -70,6 +72,8 @@ class Memory:
         """How many sets of `arrangement.threads` threads compute, each on tiles of its own."""
         self.staging_bytes: int | None = None
         """On wgmma, the size of the one area that all of a warp's stores pass through."""
+        self.piece_bytes: int | None = None
+        """Elsewhere, the most that a warp's store passes through shared memory at once."""
         self._base = ir.buffer("tile_memory", (0,), "uint8", "shared.dyn", data_alignment=SHARED_ALIGNMENT)
         self._views: dict[str, Buffer] = {}
         self._made: dict[Any, Any] = {}

@@ -32,7 +32,7 @@ from .loops import iterate
 
 def lower(arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
     assert isinstance(arranged.engine, CudaEngine)
-    kernel, memory = arranged.kernel, Memory(arranged.kernel, arranged.arrangement, arrays)
+    kernel, memory = arranged.kernel, Memory(arranged.kernel, arranged.arrangement, arrays, str(target.arch))
     block = ir.Var("block", "int32")
     pipeline = _Pipeline(memory, arranged.engine, is_async=capability(str(target.arch)) >= 80)
     blocks = arranged.arrangement.cluster

@@ -10,13 +10,12 @@ from tvm_tile.engines.addressing import Window
 from tvm_tile.engines.instructions import elect, lane, ptx, sync_warp, view
 from tvm_tile.engines.layout import MMA, Layout, moved
 from tvm_tile.engines.storage import Shared
-from tvm_tile.ir import Code, Expr
+from tvm_tile.ir import Code, Expr, Stmt
 from tvm_tile.kernel.steps import (
     StoreStep,
     steps_in,
 )
 from tvm_tile.tile.merging import Combine
-from tvm_tile.toolchain.archs import limits
 
 from . import tma
 from .allocation import SHARED_ALIGNMENT, Memory, Region, round_up
@@ -37,12 +36,12 @@ GROUP_BARRIER = 4
 def staging_room(memory: Memory, ring_bytes: int) -> int:
     """The shared memory that rings of this size leave to each warp."""
     taken = BARRIER_BYTES + round_up(ring_bytes, SHARED_ALIGNMENT)
-    return (limits("sm_90a").shared_per_block - taken) // memory.warps
+    return (memory.most_bytes - taken) // memory.warps
 
 
 def staging_bytes(memory: Memory) -> int:
     """How much of what the rings leave each warp takes for its stores. With none, they are not staged."""
-    most, kernel = limits("sm_90a").shared_per_block, memory.kernel
+    most, kernel = memory.most_bytes, memory.kernel
     room = staging_room(memory, memory.shared_bytes)
     # TMA reads one piece while the warp writes another.
     wanted = 2 * PIECE_BYTES
@@ -71,10 +70,8 @@ def store(
         staged = _store_via_shared(memory, step, layout, window, maps)
         if staged is not None:
             return staged
-    has_whole_rows = len(step.shape) == 2 and layout.warps_across == 1
-    box = (
-        _transposed_box(memory, step, window, maps) if maps and has_whole_rows and not step.combine else None
-    )
+    may_transpose = len(step.shape) == 2 and layout.warps_across == 1 and not step.combine
+    box = _transposed_box(memory, step, window, maps) if maps and may_transpose else None
     if box:
         return _store_transposed(memory, step, layout, window, box)
     run = run if window.has_vectors(memory.arrays, axis, run) else 1
@@ -90,7 +87,19 @@ def store(
             code = write_run(target, run, value)
         return ir.when(step.at(window.inside, *at), code)
 
-    return ir.when(len(step.shape) == 2 or layout.is_first_holder(), layout.each_run(axis, run, write))
+    code = ir.when(len(step.shape) == 2 or layout.is_first_holder(), layout.each_run(axis, run, write))
+    lengths = [ir.constant(extent) for extent in window.array.shape]
+    is_tiny = any(length is not None and length < max(step.shape) for length in lengths[-len(step.shape) :])
+    return ir.rewrite(code, tirx.For, _written_out) if is_tiny and memory.has_producers else code
+
+
+def _written_out(loop: Stmt) -> Stmt:
+    """A loop as copies of its body.
+
+    A short axis can make a guard an equation, which NVRTC solves for the counter before it unrolls. The sums
+    are then indexed at run time, and so move to local memory while wgmma is still writing them.
+    """
+    return ir.seq([ir.substitute(loop.body, {loop.loop_var: ir.i32(n)}) for n in range(int(loop.extent))])
 
 
 def _store_via_shared(
@@ -99,7 +108,7 @@ def _store_via_shared(
     """None for a merging store that TMA cannot make. Threads merge as well from their registers."""
     dtype = ir.dtype_of(window.array)
     size = ir.itemsize(dtype)
-    on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or PIECE_BYTES
+    on_hopper, area = memory.staging_bytes is not None, memory.staging_bytes or _piece_bytes(memory)
     width = gcd(step.shape[1] // layout.warps_across, min(area, PIECE_BYTES) // BAND // size)
     storage = Shared((BAND, width), size, swizzled=True)
     box = _store_box(maps, window, step.shape, storage, step.combine) if maps else None
@@ -149,6 +158,16 @@ def _store_via_shared(
 
     # TMA may still be reading what an earlier store left in the area.
     return [_wait_for_reads(0), sync_warp()] if on_hopper else None, pieces.compact().each(piece)
+
+
+def _piece_bytes(memory: Memory) -> int:
+    """Without producers a warp stages one piece, which is halved if the operands leave no room for it."""
+    if memory.piece_bytes is None:
+        fits = (
+            round_up(memory.shared_bytes, SHARED_ALIGNMENT) + memory.warps * PIECE_BYTES <= memory.most_bytes
+        )
+        memory.piece_bytes = PIECE_BYTES if fits else PIECE_BYTES // 2
+    return memory.piece_bytes
 
 
 def _guarded_value(step: StoreStep, window: Window) -> Expr:

@@ -40,6 +40,8 @@ class Shares(NamedTuple):
 REGISTERS = {256: Shares(40, 232), 384: Shares(32, 160)}
 """For a number of consumer threads, how the register file is shared."""
 COPYING_REGISTERS = {256: Shares(56, 224), 384: Shares(56, 152)}
+MOST_REGISTERS = Shares(24, 240)
+"""For two warpgroups that need all that they can get, beside a producer that only drives TMA."""
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
 OTHER_REGISTERS = 28
@@ -49,7 +51,7 @@ OTHER_REGISTERS = 28
 def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     assert isinstance(arranged.engine, CudaEngine)
     kernel = arranged.kernel
-    memory, maps = Memory(kernel, arranged.arrangement, arrays), tma.TensorMaps(arrays)
+    memory, maps = Memory(kernel, arranged.arrangement, arrays, "sm_90a"), tma.TensorMaps(arrays)
     memory.has_producers = True
     memory.teams = TEAMS if kernel.options.pingpong else 1
     # The shuffle tells the compiler that the value is the same across a warp.
@@ -138,4 +140,6 @@ def _register_shares(memory: Memory, copying: bool) -> Shares | None:
     needed = sum(held.get(name, 0) for name in multiplied) + OTHER_REGISTERS
     if copying and needed <= COPYING_REGISTERS[consumers].consumer:
         return COPYING_REGISTERS[consumers]
+    if not copying and consumers == 256 and needed > REGISTERS[consumers].consumer:
+        return MOST_REGISTERS
     return REGISTERS[consumers]
