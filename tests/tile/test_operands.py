@@ -96,7 +96,7 @@ def latent(engine, width=64, extra=16, length=80, **options):
     return kernel
 
 
-@pytest.mark.parametrize("engine", ["wgmma", "mma", "simt", *long("wmma", "cpu")])
+@pytest.mark.parametrize("engine", ["wgmma", "mma", *long("wmma", "simt", "cpu")])
 def test_warps_across_share_a_cache_and_its_slice(engine):
     q, cache = whole(0, 64, 80), whole(1, 80, 80)
     (y,) = run(engine, latent(engine, warps=(4, 2)), [q, cache], (64, 64))

@@ -39,13 +39,14 @@ from .scalar_steps import element_by_element, unvectorize
 from .scans import scan
 from .tile_layout import CpuArrangement, limits_of
 from .vector.vectorizer import Vectorizer
+from .view_copies import ViewCopy, copy_view, find_view_copies
 
 
 def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     kernel, arrangement = arranged.kernel, arranged.arrangement
     assert isinstance(arrangement, CpuArrangement)
     memory = Memory(kernel, arrangement, arrays)
-    kernel = replace(kernel, body=unvectorize(memory, kernel, kernel.body))
+    kernel = replace(kernel, body=unvectorize(memory, kernel, find_view_copies(kernel)))
     live = LiveExtents(replace(arranged, kernel=kernel), memory)
     start = live.at_start()
     body = ir.seq(start, _Block(memory, live, steps_in(kernel.body)).code(kernel.body, runs_once=True))
@@ -62,6 +63,7 @@ class _Block:
             ProductStep: partial(emit_product, memory, live, steps=every_step),
             ScanStep: partial(scan, memory),
             TensorizedStep: lambda step: element_by_element(memory, step.code),
+            ViewCopy: partial(copy_view, memory),
         }
         """For steps with loops of their own. `FusedLoop` has the emitters of those that share theirs."""
 

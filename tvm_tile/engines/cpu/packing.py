@@ -61,7 +61,7 @@ def _transposed(code: list[Code], vectors: list[Expr]) -> list[Expr]:
     ]
 
 
-def _transposing(
+def transposing(
     dtype: str,
     axis: int,
     sizes: Sequence[int],
@@ -110,7 +110,7 @@ def store_transposed(memory: Memory, live: LiveExtents, step: StoreStep) -> Code
         return lanes.code
 
     dtype = ir.dtype_of(memory.array(step.array))
-    return _transposing(dtype, axis, sizes, [live.count(step, n) for n in range(2)], read, write, True)
+    return transposing(dtype, axis, sizes, [live.count(step, n) for n in range(2)], read, write, True)
 
 
 def cells_of(
@@ -174,7 +174,7 @@ def pack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
         return cells_of(memory, step, 1 - axis, sizes[1 - axis], start, line)
 
     if is_transposed(memory, step):
-        return _transposing(layout.dtype, 1 - axis, sizes, counts, read_across, write, False)
+        return transposing(layout.dtype, 1 - axis, sizes, counts, read_across, write, False)
     if layout.in_place:
         return choice, ir.when(is_in_place, None, line_by_line([step]))
     return with_interior(memory, [step], reach_of(memory, live, name), line_by_line)

@@ -92,9 +92,9 @@ def synchronises(memory: Memory, step: Step) -> bool:
 
 
 def _map_to_shared(context: Context, step: MapStep) -> Code:
-    memory, engine, (name,) = context.memory, context.engine, step.writes
-    products = [each for each in steps_in(memory.kernel.body) if isinstance(each, ProductStep)]
-    tile, may_be_read = memory.kernel.tiles[name], not (context.follows_barrier or memory.runs_once(step))
+    memory, engine = context.memory, context.engine
+    tile = memory.kernel.tiles[step.writes[0]]
+    may_be_read = not (context.follows_barrier or memory.runs_once(step))
     if engine.reads_shared and tile.dtype == "float32" and tile.role in OPERANDS:
         step = replace(step, value=to_tf32(step.value))
     layout: Layout | None = None
@@ -103,16 +103,19 @@ def _map_to_shared(context: Context, step: MapStep) -> Code:
     elif tile.role == "Query":
         layout = engine.layout_if_any(memory.kernel, memory.arrangement.warps, step.shape)
     code = map_to_shared(step, layout) if layout else map_between_shared(step, memory.arrangement.threads)
-    is_transposed = any(each.left == name and each.transpose_a for each in products)
-    has_whole_rows = layout is not None and layout.warps_across == 1
-    if tile.role == "Query" and has_whole_rows and not is_transposed and not engine.reads_shared:
-        return sync_warp(), code, sync_warp()  # Its rows are read only by the warps that wrote them.
-    return (
-        memory.sync() if may_be_read else None,
-        code,
-        fence() if engine.reads_shared else None,
-        memory.sync(),
-    )
+    if layout and _is_read_by_its_writers(context, step.writes[0], layout):
+        return sync_warp(), code, sync_warp()
+    before = memory.sync() if may_be_read else None
+    return before, code, fence() if engine.reads_shared else None, memory.sync()
+
+
+def _is_read_by_its_writers(context: Context, name: str, layout: Layout) -> bool:
+    """Whether each warp reads just the rows of a computed tile that it wrote."""
+    kernel = context.memory.kernel
+    if kernel.tiles[name].role != "Query" or layout.warps_across > 1 or context.engine.reads_shared:
+        return False
+    products = [each for each in steps_in(kernel.body) if isinstance(each, ProductStep)]
+    return not any(each.left == name and each.transpose_a for each in products)
 
 
 def _map(context: Context, step: MapStep) -> Code:
