@@ -84,7 +84,8 @@ def _row_factor(kernel: Kernel, step: Primitive) -> Expr | None:
     if not ir.is_call_of(step.stmt, primitives.LOAD):
         return None
     args = arguments(step.stmt.value)
-    if not isinstance(args.value, tirx.Mul) or ir.dtype_of(args.value) != "float32":
+    is_product = isinstance(args.value, tirx.Mul) and ir.dtype_of(args.value) == "float32"
+    if not is_product or len(args.tile.shape) != 2:
         return None
     for element, factor in permutations((args.value.a, args.value.b)):
         roles = {kernel.tiles[name].role for name in kernel.tiles_in(factor)}
