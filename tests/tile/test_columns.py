@@ -63,6 +63,22 @@ def test_an_argmax_down_the_columns_of_a_tile_that_reaches_past_its_array(run, t
     assert_array_equal(rows, x.argmax(0))
 
 
+@pytest.mark.parametrize("engine", ["mma"])
+def test_an_operand_that_the_engine_turns_reads_a_column_wise(run):
+    def body(_, a, scales, out):
+        c, x = tt.Tile((64, 64), dtype="int32"), tt.Tile(a[0:64, 0:64])
+        c.add_product(a[0:64, 0:64], tt.Value(x * tt.ColumnWise(scales[0:64])))
+        c.store(out[0:64, 0:64])
+
+    a, scales, out = (
+        whole_numbers(64, 64, dtype="int8"),
+        whole_numbers(64, dtype="int8"),
+        np.zeros((64, 64), "int32"),
+    )
+    run.build(function_of(body, [a, scales, out], engine=run.engine))(a, scales, out)
+    assert_array_equal(out, a.astype(int) @ (a * scales))
+
+
 @pytest.mark.parametrize("engine", ["wgmma"])
 def test_two_teams_reduce_and_scan_apart(run):
     x, sums, scanned = (

@@ -97,10 +97,19 @@ def put_depth_last(kernel: Kernel, must_turn: Callable[[TileInfo], bool]) -> Non
                 turned[operand] = Part(buffer, transposed=True)
 
     def turn(call: Expr) -> list[Expr]:
-        call = _with_parts(call, turned)
+        call, before = _with_parts(call, turned), []
         if declared_by(call) in turned:
-            call = _call(call.op, call.args[0], primitives.moved_to(call.args[1], *coordinates(2)[::-1]))
-        return [ir.substitute(call, {old: new.tile for old, new in turned.items()})]
+            tile, value = call.args
+            if any(kernel.tiles[name].role in primitives.VECTORS for name in kernel.tiles_in(value)):
+                # Threads hold a RowWise or a ColumnWise only along its own axis.
+                unturned = kernel.add_tile(
+                    f"{tile.name}_unturned", shape_of(tile), ir.dtype_of(tile), "Staged"
+                )
+                before, value = [_call(DECLARE["Staged"], unturned, value)], unturned[coordinates(2)]
+            call = _call(call.op, tile, primitives.moved_to(value, *coordinates(2)[::-1]))
+        return [
+            ir.substitute(each, {old: new.tile for old, new in turned.items()}) for each in (*before, call)
+        ]
 
     if turned:
         rewrite_calls(kernel, turn)
