@@ -162,20 +162,11 @@ class TensorizedStep(CodeStep):
 class ProductStep(CodeStep):
     """`accumulator += left @ right`, tensorized onto an engine's intrinsic. The three are names of tiles."""
 
+    accumulator: str
+    left: str
+    right: str
     transpose_a: bool
     transpose_b: bool
-
-    @property
-    def accumulator(self) -> str:
-        return self.writes[0]
-
-    @property
-    def left(self) -> str:
-        return self.reads[1]
-
-    @property
-    def right(self) -> str:
-        return self.reads[-1]
 
 
 def emitter_for(emitters: Mapping[type[Any], Emitter], step: Step) -> Emitter:

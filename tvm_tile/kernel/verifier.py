@@ -61,16 +61,18 @@ def read_step(op: Any, nest: Stmt, kernel: Kernel, engine: str, reads_anywhere: 
     return step
 
 
-def read_product(op: Any, nest: Stmt) -> tuple[bool, bool]:
-    """Whether a product's block transposes its left and its right operand. An engine then replaces it."""
+def read_product(op: Any, nest: Stmt) -> dict[str, Any]:
+    """The fields of a `ProductStep`, from its block, which an engine then replaces."""
     element = _element_of(nest)
     operands = [load.source for load in ir.collect(nest, ir.Load)]
     if element and len(element.shape) == len(operands) == 3 and all(len(x.shape) == 2 for x in operands):
         # Where an operand starts in its tile makes no difference.
         stmt = ir.rewrite(element.stmt, tirx.Add, lambda index: split_offset(index)[0])
-        for transposes in product((False, True), repeat=2):
-            if ir.same(stmt, product_step(*operands, *transposes, *element.position)):
-                return transposes[0], transposes[1]
+        c, a, b = operands
+        for transpose_a, transpose_b in product((False, True), repeat=2):
+            if ir.same(stmt, product_step(c, a, b, transpose_a, transpose_b, *element.position)):
+                tiles = {"accumulator": c.name, "left": a.name, "right": b.name}
+                return tiles | {"transpose_a": transpose_a, "transpose_b": transpose_b}
     raise Unsupported(f"{op.name} declares a product, and its block is not `c[i, j] += a[i, k] * b[k, j]`")
 
 

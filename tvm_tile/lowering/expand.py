@@ -15,8 +15,8 @@ from tvm_tile.tile.keys import EXPAND, STEP, TRUSTED
 
 GRID = "tt.grid"
 """The annotation of a kernel's outermost loop. Its value names the kernel's block."""
-TRANSPOSES = "tt.transposes"
-"""The annotation of a product's block: whether it transposes its left and its right operand."""
+PRODUCT_FIELDS = "tt.product"
+"""The annotation of a product's block: the names of its tiles, and which it transposes."""
 
 
 def expand(kernel: Kernel, name: str, host_loops: set[Expr]) -> tuple[Stmt, dict[str, Expr]]:
@@ -69,7 +69,7 @@ def _wrap(nest: Stmt, label: str, op: Any, loop_vars: set[Expr]) -> Stmt:
     ]
     annotations: dict[str, Any] = {OP: op.name}
     if STEP.get(op) == "product":  # Its block will not outlast scheduling.
-        annotations[TRANSPOSES] = [int(flag) for flag in read_product(op, nest)]
+        annotations[PRODUCT_FIELDS] = read_product(op, nest)
     nest = ir.substitute(nest, dict(zip(outer, inner, strict=True)))
     block = s_tir.SBlock(axes, *_regions(nest, set()), label, nest, annotations=annotations)
     return s_tir.SBlockRealize(outer, True, block)

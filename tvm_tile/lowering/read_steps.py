@@ -19,7 +19,7 @@ from tvm_tile.tile.integers import define_integers
 from tvm_tile.tile.keys import TRUSTED
 
 from .engine_rules import TENSORIZED
-from .expand import TRANSPOSES
+from .expand import PRODUCT_FIELDS
 
 
 def read_steps(kernel: Kernel, engine: Engine, nest: Stmt) -> Kernel:
@@ -53,11 +53,19 @@ def _step(kernel: Kernel, engine: Engine, realize: Stmt) -> Step:
     reads = tuple(kernel.tiles_in([region.source for region in block.reads]))
     writes = tuple(kernel.tiles_in([region.source for region in block.writes]))
     code = ir.rewrite(ir.rewrite(realize, s_tir.SBlockRealize, _open_block), tirx.For, _bind_threads)
-    if TRANSPOSES not in block.annotations:
+    if PRODUCT_FIELDS not in block.annotations:
         return TensorizedStep(code=code, reads=reads, writes=writes)
-    transpose_a, transpose_b = map(bool, block.annotations[TRANSPOSES])
+    fields = block.annotations[PRODUCT_FIELDS]
+    renamed = {kernel.tiles[name].buffer.name: name for name in reads}  # `set_scope` renames a tile.
     return ProductStep(
-        code=code, reads=reads, writes=writes, transpose_a=transpose_a, transpose_b=transpose_b
+        code=code,
+        reads=reads,
+        writes=writes,
+        accumulator=renamed[fields["accumulator"]],
+        left=renamed[fields["left"]],
+        right=renamed[fields["right"]],
+        transpose_a=bool(fields["transpose_a"]),
+        transpose_b=bool(fields["transpose_b"]),
     )
 
 
