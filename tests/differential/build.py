@@ -8,8 +8,9 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tvm_tile import ir
 from tvm_tile.lowering.launcher import UNALIGNED
+from tvm_tile.tile.formulas import Elementwise
 
-from .programs import Node, Window
+from .programs import FLOAT8, Node, Window
 
 OPERATIONS = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "xor")},
@@ -17,6 +18,11 @@ OPERATIONS = {
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert, "div": operator.truediv},
     **{"shl": operator.lshift, "shr": operator.rshift, "floormod": operator.mod},
     **{"select": T.Select, "edge": tt.edge, "fabs": T.abs},
+}
+ON_TILES = {
+    **{name: each for name, each in OPERATIONS.items() if name not in ("select", "edge", "fabs")},
+    **{name: getattr(tt, name) for name in ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "floor")},
+    **{"select": tt.where, "min": tt.minimum, "max": tt.maximum, "abs": abs, "fabs": tt.abs},
 }
 
 
@@ -31,7 +37,8 @@ def build(program, engine):
             names[name] = ir.builder.arg(name, ir.buffer(name, shape, str(array.dtype), "global"))
         with tt.grid(*program.grid, engine=engine, **program.options) as axes:
             axes = axes if len(program.grid) > 1 else [axes]
-            Writer(names | {f"b{n}": axis for n, axis in enumerate(axes)}).write(program.body)
+            writer = TerseWriter if program.is_terse else Writer
+            writer(names | {f"b{n}": axis for n, axis in enumerate(axes)}).write(program.body)
     if not program.has_one_variant:
         return builder.get()
     unaligned = [name for name, array in program.arrays.items() if array.shape[-1] * array.itemsize % 16]
@@ -161,6 +168,18 @@ class Writer:
         with tt.pipeline(*span, stages=stages) if stages else ir.builder.serial(*span) as self.names[name]:
             self.write(body)
 
+    def write_while(self, name, start, stop, body):
+        counter, end = f"{name}_next", tt.scalar(self.value(stop), "end")
+        self.write_variable(counter, start)
+        with ir.builder.While(self.names[counter] < end):
+            self.names[name] = tt.scalar(self.names[counter], name)
+            ir.builder.buffer_store(self.cells[counter], self.names[name] + 1, [0])
+            self.write(body)
+
+    def write_jump(self, condition, kind):
+        with ir.builder.If(self.value(condition)), ir.builder.Then():
+            T.evaluate(T.break_loop() if kind == "break" else T.continue_loop())
+
     def write_if(self, condition, body, otherwise):
         with ir.builder.If(self.value(condition)):
             with ir.builder.Then():
@@ -168,3 +187,39 @@ class Writer:
             if otherwise:
                 with ir.builder.Else():
                     self.write(otherwise)
+
+
+class TerseWriter(Writer):
+    def source(self, source):
+        if isinstance(source, Node):
+            return self.formula(source)
+        if not isinstance(source, Window):
+            return super().source(source) if isinstance(source, str) else source
+        is_plain = not (source.gathers or any(source.valid) or source.fill)
+        if not is_plain or list(source.axes) != sorted(source.axes):
+            return super().source(source)
+        starts, lengths = (
+            [self.value(each) for each in source.origin],
+            dict(zip(source.axes, source.shape, strict=True)),
+        )
+        indices = [slice(at, at + lengths[n]) if n in lengths else at for n, at in enumerate(starts)]
+        return self.names[source.array][tuple(indices)]
+
+    def formula(self, node):
+        """A matrix's formula where the node has one, and else a function of the position."""
+        op, dtype, args = node
+        if op == "tile" and len(self.names[args[0]].shape) == 2:
+            return self.names[args[0]]
+        # Formulas compute 8-bit floats in float32.
+        if (op == "cast" or op in ON_TILES) and not any(each.dtype in FLOAT8 for each in (node, *args)):
+            operands = [self.formula(each) for each in args]
+            if any(isinstance(each, Elementwise) for each in operands):
+                operands = [self.shorter(*pair) for pair in zip(args, operands, strict=True)]
+                return operands[0].astype(dtype) if op == "cast" else ON_TILES[op](*operands)
+        return lambda *at: self.value(node, *at)
+
+    def shorter(self, node, operand):
+        """What may stand for an operand beside a matrix of its own dtype."""
+        if node.op == "number":
+            return node.args[0]
+        return self.names[node.args[0]] if node.op == "tile" else operand

@@ -13,6 +13,10 @@ class Undecided(Exception):
     """A branch hangs on a value that the manual leaves open."""
 
 
+class Jump(Exception):
+    """A "break" or a "continue"."""
+
+
 def evaluate(program):
     """The bounds of each output."""
     arrays = {name: exactly(each).each(np.copy) for name, each in program.arrays.items()}
@@ -185,7 +189,18 @@ class Block:
     def run_for(self, name, start, stop, stages, body):
         for n in range(self.integer(start), self.integer(stop)):
             self.names[name] = exactly(np.int32(n))
-            self.run(body)
+            try:
+                self.run(body)
+            except Jump as jump:
+                if jump.args == ("break",):
+                    break
+
+    def run_while(self, name, start, stop, body):
+        self.run_for(name, start, stop, None, body)
+
+    def run_jump(self, condition, kind):
+        if self.integer(condition):
+            raise Jump(kind)
 
     def run_if(self, condition, body, otherwise):
         self.run(body if self.integer(condition) else otherwise)

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from .programs import DTYPES, FLOAT8, FLOATS, INTEGERS, Node, Program, Window
+from .variations import vary
 
 UNARY = [
     *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid", "erf"),
@@ -52,7 +53,8 @@ def affine(term, factor, offset):
 
 
 def generate(seed):
-    return Generator(seed, has_views=seed % 6 == 0, has_collectives=seed % 2 == 1).program
+    program = Generator(seed, has_views=seed % 6 == 0, has_collectives=seed % 2 == 1).program
+    return program if 1 <= seed % 10 <= 5 else vary(program, seed)
 
 
 class Generator:

@@ -10,6 +10,7 @@ A statement is a tuple whose first item names it:
     ("scalar", name, expression)                    ("variable", name, expression)
     ("assign", name, expression)                    ("if", condition, body, otherwise)
     ("for", name, start, stop, stages or None, body)
+    ("while", name, start, stop, body)              ("jump", condition, "break" or "continue")
 
 A source is a Window, a tile's name, a Node for a function of the coordinates, or a number to fill with.
 """
@@ -60,4 +61,6 @@ class Program:
     """Whether the engines that can run on sm_75 do."""
     has_one_variant: bool = False
     """Whether the function says which arrays are aligned, which halves the time to compile it."""
+    is_terse: bool = False
+    """Whether it is written with operators on tiles, and with slices, wherever those can say the same."""
     body: list = field(default_factory=list)

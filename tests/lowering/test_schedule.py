@@ -9,6 +9,7 @@ from tvm import s_tir
 from tvm.script import tirx as T
 
 import tvm_tile as tt
+from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.runtime import Runner
 
 X = np.random.default_rng(0).integers(-4, 5, (64, 64)).astype("float16")
@@ -22,7 +23,7 @@ def gram(engine):
             c.add_product(tt.Query(A[:, :]), tt.Key(A[:, :]))
             c.store(Y[:, :])
 
-    return gram
+    return gram.with_attr(UNALIGNED, [])
 
 
 def between_blocks(engine):

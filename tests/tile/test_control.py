@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from tvm.script import tirx as T
 
 import tvm_tile as tt
+from tvm_tile.lowering.launcher import UNALIGNED
 
 X = np.random.default_rng(0).integers(-3, 4, (6, 64, 32)).astype("float16")
 GRAMS = X.astype(float) @ X.transpose(0, 2, 1)
@@ -42,7 +43,7 @@ def test_jumps_among_loads_and_products(run):
                 total.store(Y[x, n])
 
     links, y = np.int32([3, 0, -1, 5, 0, 1]), np.zeros((6, 2, 64, 64), "float32")
-    run.build(kernel)(X, links, y)
+    run.build(kernel.with_attr(UNALIGNED, []))(X, links, y)
     visited = {0: [0, 5, 1], 1: [1], 2: [2], 3: [5, 1], 5: [5, 1]}
     for x, nodes in visited.items():
         assert_array_equal(y[x, 0], sum(GRAMS[n] + (n != 1) for n in nodes))

@@ -12,8 +12,10 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.references import normal
 from tests.tile.test_misuse import build
+from tvm_tile.lowering.launcher import UNALIGNED
 
 
+@pytest.mark.parametrize("engine", ["wgmma", "wmma", "cpu"])
 def test_online_softmax_reads_like_its_formula(run):
     @T.prim_func(s_tir=True)
     def attend(
@@ -41,7 +43,7 @@ def test_online_softmax_reads_like_its_formula(run):
             y.store(Y[h, rows], y / total)
 
     q, k, y = normal(0, 2, 100, 64), normal(1, 2, 100, 64), np.zeros((2, 100, 64), "float32")
-    run.build(attend)(q, k, y, 0.125)
+    run.build(attend.with_attr(UNALIGNED, []))(q, k, y, 0.125)
     weights = np.tril(np.exp(q.astype(float) @ k.transpose(0, 2, 1) / 8))
     np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ k, atol=2e-3)
 
