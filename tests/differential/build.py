@@ -208,6 +208,8 @@ class TerseWriter(Writer):
     def formula(self, node):
         """A matrix's formula where the node has one, and else a function of the position."""
         op, dtype, args = node
+        if op == "view":
+            return self.view(*args)
         if op == "tile" and len(self.names[args[0]].shape) == 2:
             return self.names[args[0]]
         # Formulas compute 8-bit floats in float32.
