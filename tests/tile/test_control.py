@@ -13,6 +13,7 @@ X = np.random.default_rng(0).integers(-3, 4, (6, 64, 32)).astype("float16")
 GRAMS = X.astype(float) @ X.transpose(0, 2, 1)
 
 
+@pytest.mark.parametrize("engine", ["wgmma", "wmma", "cpu"])
 def test_jumps_among_loads_and_products(run):
     """Each block follows its own linked list of tiles, and then takes a pipeline as far as its start."""
 

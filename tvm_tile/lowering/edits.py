@@ -22,7 +22,7 @@ _LAYOUT_ANNOTATIONS = {"buffer_dim_align": "storage_align", "double_buffer_scope
 
 
 @py_class("tvm_tile.Source", structural_eq="tree")
-class Source(tvm_ffi.Object):
+class Source(tvm_ffi.Object):  # type: ignore[misc]
     """What a function was scheduled from. TVM can print, save and parse it, unlike a bare PrimFunc."""
 
     func: tirx.PrimFunc
@@ -33,12 +33,14 @@ def name_of(target: Any) -> str:
     return str(target.attrs.get("arch") or target.attrs.get("mcpu") or target.kind.name)
 
 
-def check_kernels(edited: Any, scheduled: Any, target: Any) -> None:
-    """Refuse `edited` unless it has the kernels of `scheduled`: its source, scheduled for `target`."""
+def with_checked_kernels(edited: Any, scheduled: Any, target: Any) -> Any:
+    """`edited`, if it has the kernels of `scheduled`: its source, scheduled for `target`."""
     then, now = edited.attrs[SOURCE].target, name_of(target)
     found, wanted = take_nests(edited)[1], take_nests(scheduled)[1]
+    tiles: dict[Buffer, Buffer] = {}
     for name in sorted({*found, *wanted}):
         if name in found and name in wanted and _is_same(found[name], wanted[name]):
+            tiles.update(zip(_tiles(found[name]), _tiles(wanted[name]), strict=True))
             continue
         part = _first_difference(found.get(name), wanted.get(name))
         hint = "" if then == now else f" It was scheduled for {then}, not {now}."
@@ -47,14 +49,16 @@ def check_kernels(edited: Any, scheduled: Any, target: Any) -> None:
             "layouts and on the order of its steps, so schedule only the function's other blocks, and "
             f"change the kernel by its plan or its text.{hint}"
         )
+    # The later stages know tiles by their names, which a replayed trace need not give again.
+    return edited.with_body(ir.substitute(edited.body, tiles))
 
 
 def _is_same(a: Stmt, b: Stmt) -> bool:
-    def tile_names(node: Stmt) -> list[str]:  # The later stages know tiles by name.
-        buffers = filter(tirx.is_buffer_var, ir.collect(node, ir.Var))
-        return [each.name for each in buffers if each.scope() != "global"]
+    return bool(tvm_ffi.structural_equal(a, b, map_free_vars=True))
 
-    return bool(tvm_ffi.structural_equal(a, b, map_free_vars=True)) and tile_names(a) == tile_names(b)
+
+def _tiles(nest: Stmt) -> list[Buffer]:
+    return [buffer for block in ir.collect(nest, s_tir.SBlock) for buffer in block.alloc_buffers]
 
 
 def _first_difference(found: Stmt | None, wanted: Stmt | None) -> str:

@@ -147,7 +147,7 @@ def run_stages(func: Any, target: Any, until: str = "launch") -> Lowering:
 def _resume(func: Any, target: Any) -> Lowering:
     """The state after scheduling, for a function that `tt.schedule` gave and that a user may have changed."""
     state = run_stages(func.attrs[SOURCE].func, target, until="schedule")
-    edits.check_kernels(func, state.func, target)
+    func = edits.with_checked_kernels(func, state.func, target)
     return replace(state, func=func, schedule=s_tir.Schedule(func))
 
 

@@ -21,7 +21,7 @@ from .tiles import AnyTile
 from .tracing import in_kernel, is_tracing
 from .values import as_now
 
-_IN_PLACE = {
+_IN_PLACE: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.iadd,
     ast.Sub: operator.isub,
     ast.Mult: operator.imul,
@@ -176,10 +176,8 @@ def _let_slices_be_windows() -> None:
 
     for name in (*BINARY, *(f"r{name}" for name in BINARY), *_COMPARISONS, "neg", "invert"):
         setattr(tvm.ir.TensorRegion, f"__{name}__", forward(f"__{name}__"))
-    for name in ("T", "astype"):
-        setattr(
-            tvm.ir.TensorRegion, name, property(lambda region, name=name: getattr(as_window(region), name))
-        )  # type: ignore[misc]
+    tvm.ir.TensorRegion.T = property(lambda region: as_window(region).T)
+    tvm.ir.TensorRegion.astype = lambda region, dtype: as_window(region).astype(dtype)
 
 
 def _defer_to_tiles(method: str) -> None:
