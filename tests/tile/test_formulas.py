@@ -99,11 +99,12 @@ def test_a_formula_and_a_slice_keep_their_scalars(run):
             rows, window = slice(n, n + 8), X[:, n : n + 8]
             formula = (n < X[rows] * n) + window.T * (n == X[rows])
             n = 5
-            tt.Tile(formula).store(Y[n : n + 8])
+            (formula - (formula * 2).row_max()).store(Y[n : n + 8])
 
     x, y = (np.arange(256).reshape(16, 16) % 7).astype(ml_dtypes.bfloat16), np.zeros((16, 16), "float32")
     run.build(kernel)(x, y)
-    assert_array_equal(y[5:13], (x[1:9] > 1) + x[:, 1:9].T.astype("float32") * (x[1:9] == 1))
+    value = (x[1:9] > 1) + x[:, 1:9].T.astype("float32") * (x[1:9] == 1)
+    assert_array_equal(y[5:13], value - 2 * value.max(1, keepdims=True))
 
 
 def stale(x, y):

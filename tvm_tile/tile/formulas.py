@@ -156,6 +156,19 @@ class Elementwise(ScriptValue):
         raise TypeError("a product adds to a tile: write c.add_product(a, b)")
 
 
+def _of_its_tile(name: str) -> Callable[..., Any]:
+    """A tile's method, for a formula. It puts the formula in a new tile first."""
+
+    def method(formula: "Formula", *args: Any, **options: Any) -> Any:
+        from .tiles import ColumnWise, RowWise, Tile  # Tiles are built on this module.
+
+        vector = ColumnWise if formula.spans == (1,) else RowWise
+        tile = Tile(formula) if len(formula.shape) == 2 else vector(formula)
+        return getattr(tile, name)(*args, **options)
+
+    return method
+
+
 class Formula(Elementwise):
     """A source that is computed from others, wherever it is used. It takes no memory."""
 
@@ -180,6 +193,10 @@ class Formula(Elementwise):
         if len(position) != len(self.shape) or any(isinstance(index, slice) for index in position):
             raise IndexError("a formula is read at one position; put it in a tile to take a view")
         return self.element(*position)
+
+    row_max, row_sum = _of_its_tile("row_max"), _of_its_tile("row_sum")
+    column_max, column_sum = _of_its_tile("column_max"), _of_its_tile("column_sum")
+    cumsum, store, print = _of_its_tile("cumsum"), _of_its_tile("store"), _of_its_tile("print")
 
     def __bool__(self) -> bool:
         raise refuse("a formula is neither true nor false; use tt.where, &, | and ~")
