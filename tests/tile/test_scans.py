@@ -8,6 +8,7 @@ from tvm.script import tirx as T
 
 import tvm_tile as tt
 from tests.tile.kernels import function_of, launch, ones_product
+from tvm_tile import sim
 
 
 def integers(*shape):
@@ -56,7 +57,11 @@ def test_a_recurrence_runs_on_from_chunk_to_chunk(run, axis, reverse):
 
     x, y = integers(*shape), np.zeros(shape, "int32")
     decays = x[::-1] | 1  # Odd, so that no product of them forgets what came before.
-    run.build(tvm.script.from_source(kernel.script()))(decays, x, y)
+    module = tvm.tirx.build(tvm.script.from_source(kernel.script()), target=run.target)
+    run.module(module, decays, x, y)
+    assert (
+        run.engine == "cpu" or ".local" not in sim.load(module).ptx
+    )  # Every register's index is a constant.
     decays, x, y = (np.moveaxis(each, axis, 0)[:: -1 if reverse else 1] for each in (decays, x, y))
     assert_array_equal(y, recurrence(decays, x))
 
