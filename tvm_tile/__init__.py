@@ -10,6 +10,7 @@ from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
 from .runtime.attention import attention, merge_attention
 from .runtime.call.array_call import array_call
+from .runtime.jit import jit
 from .runtime.matmul import matmul
 from .runtime.quantize import QuantizedWeights, pack_weights, quantize
 from .runtime.reduce import reduce
@@ -99,6 +100,7 @@ __all__ = [
     "exp2",
     "floor",
     "grid",
+    "jit",
     "layer_norm",
     "log",
     "log2",

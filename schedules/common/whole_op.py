@@ -230,7 +230,8 @@ def _fields_of(cls: type[WholeOp]) -> dict[str, Field]:
     """Those of its bases, and then its own."""
     fields = dict(getattr(cls, "fields", {}))
     for name, annotation in inspect.get_annotations(cls, eval_str=True).items():
-        if get_origin(annotation) is ClassVar:
+        origin: Any = get_origin(annotation)
+        if origin is ClassVar:
             continue
         if name not in ("engine", "plan") and (hasattr(WholeOp, name) or name in WholeOp.__annotations__):
             raise TypeError(f"{cls.__name__} cannot have a field called {name!r}, which WholeOp uses")

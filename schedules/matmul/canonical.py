@@ -49,7 +49,7 @@ def fold_batch(a: View, b: View, outputs: Outputs) -> tuple[View, View, Outputs]
     """The same product with the fewest batch axes. Those along which b repeats become more rows."""
     shape = outputs["C"].shape
     batch, is_batched = shape[:-2], b.ndim > 2
-    wanted = [(each, (*batch, *each.shape[-2:])) for each in (a, b)]
+    wanted: list[tuple[View, Sequence[Expr]]] = [(each, (*batch, *each.shape[-2:])) for each in (a, b)]
     wanted += [(each, broadcast_shape(name, shape)) for name, each in outputs.items()]
     if not all(view.broadcasts_to(full) for view, full in wanted):
         return a, b, outputs  # Only the sizes at run time will tell which axes repeat.

@@ -17,7 +17,7 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.plans import MOST, by_length
 from tvm_tile.schedules.common.scalars import quotient, unravel
-from tvm_tile.schedules.reduce.op import reduce_axis
+from tvm_tile.schedules.reduce.axes import reduce_axis
 from tvm_tile.schedules.reduce.plan import ReducePlan
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 

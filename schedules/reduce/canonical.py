@@ -22,7 +22,7 @@ def arrange(x: View, along: int) -> list[int | None]:
     step, beside = (abs(x.strides[n]) if x.shape[n] > 1 else 0 for n in (along, across))
     if 0 < beside < (step or 2):
         # Always as many axes, so that a batch of one needs no kernel of its own.
-        return [*(outer or [None]), along, across]
+        return [*outer, along, across] if outer else [None, along, across]
     return [*outer, across, along]
 
 

@@ -147,8 +147,10 @@ class Reduce(WholeOp, name="tt.reduce", trusted=True):
         if self.along is not None or not (self.X.is_known and self.Y.is_known):
             return self
         reduction = self.reduction
-        is_traced = isinstance(reduction, Traced)
-        keeps_order = custom.needs_coordinates(reduction) if is_traced else reduction.needs_coordinates
+        if isinstance(reduction, Traced):
+            keeps_order = custom.needs_coordinates(reduction)
+        else:
+            keeps_order = reduction.needs_coordinates
         x, y, axes, along = for_reduction(self.X, self._kept, axes_of(self.axis, self.X), keeps_order)
         return self.replace(X=x, Y=y, axis=axes, along=along, keepdims=None)
 

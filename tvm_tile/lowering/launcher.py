@@ -52,7 +52,7 @@ def pipeline_kernel(arranged: Arranged, nest: Stmt, func: Any, target: Any) -> P
     used = [region.source for region in (*nest.block.reads, *nest.block.writes)]
     used += [load.source for load in ir.collect(arranged.kernel.extents, ir.Load)]
     arrays = [each for each in dict.fromkeys(used) if each.scope() == "global"]
-    roots = _roots(func, arrays)
+    roots = roots_of(func, arrays)
     _check_overlap(arranged, nest.block, roots)
     pointers: dict[Buffer, Expr] = {}
     params = set(func.params)
@@ -96,7 +96,7 @@ def _lower_source(call: Expr) -> Expr:
     return lowering(call)
 
 
-def _roots(func: Any, arrays: list[Buffer]) -> dict[Buffer, Buffer]:
+def roots_of(func: Any, arrays: list[Buffer]) -> dict[Buffer, Buffer]:
     """For each array, the buffer whose memory it is a view of."""
     parents = {}
     for decl in ir.collect(func.body, tirx.DeclBuffer):

@@ -67,7 +67,7 @@ def attention(
     `return_lse` also returns the log of each row's denominator, in float32. `return_blocks` also returns the
     map of the blocks that the masks keep, which a call with the same masks and lengths takes as `blocks`.
     """
-    return _attention(locals())
+    return _attention.run(locals())
 
 
 @_merge_attention.public
@@ -78,4 +78,4 @@ def merge_attention(
 
     Give two lists with an array for each part, or two arrays whose first axis counts the parts.
     """
-    return _merge_attention(locals())
+    return _merge_attention.run(locals())

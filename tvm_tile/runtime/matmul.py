@@ -37,9 +37,9 @@ def matmul(
             "only b can be quantised weights; for `w @ x`, quantise `w.T` and multiply `x.T` by it"
         )
     if type(b) is not QuantizedWeights:
-        return _matmul(locals())
+        return _matmul.run(locals())
     if scale_a is not None or scale_b is not None or precision != "full":
         raise ValueError("scale_a, scale_b and precision do not apply to quantised weights")
-    return _quantized_matmul(
+    return _quantized_matmul.run(
         locals() | {"b": b.packed, "b.scales": b.scales, "depth": b.depth, "group": b.group}
     )

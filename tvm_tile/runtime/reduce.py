@@ -25,4 +25,4 @@ def reduce(
 
     Axes, result dtypes, NaN, ties and empty axes are as in NumPy.
     """
-    return _reduce(locals())
+    return _reduce.run(locals())

@@ -14,7 +14,7 @@ def softmax(
     x: Any, axis: int = -1, *, out: Any = None, engine: str | None = None, plan: RowPlan | None = None
 ) -> Any:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
-    return _softmax(locals())
+    return _softmax.run(locals())
 
 
 @_rms_norm.public
@@ -28,7 +28,7 @@ def rms_norm(
     plan: RowPlan | None = None,
 ) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis."""
-    return _rms_norm(locals())
+    return _rms_norm.run(locals())
 
 
 @_layer_norm.public
@@ -43,7 +43,7 @@ def layer_norm(
     plan: RowPlan | None = None,
 ) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last axis."""
-    return _layer_norm(locals())
+    return _layer_norm.run(locals())
 
 
 @_topk.public
@@ -60,4 +60,4 @@ def topk(
 
     NaN is the largest, and of equal elements the first comes first. `out` is a pair of arrays.
     """
-    return _topk(locals())
+    return _topk.run(locals())

@@ -46,10 +46,13 @@ class OpenCall:
     def on_device(self, plan: Any, libraries: Sequence[Path], site: device.Site, folder: Path) -> device.Call:
         """The call for a worker to make. The inputs' bytes are written to `folder`, once."""
         job = self._job(plan)
-        inputs = {name: job.arrays[name][1] for name in job.inputs}
-        written = {name: view for name, (_, view) in job.arrays.items() if name not in inputs}
-        views = (tuple(each.views().values()) for each in job.calls)
-        call = device.Call(site, folder, inputs, written, tuple(map(device.Step, libraries, views)))
+        inputs = {name: job.arrays[name][1] for name in (*job.inputs, *job.updated)}
+        written = {name: view for name, (_, view) in job.arrays.items() if name not in job.inputs}
+        steps = []
+        for library, each in zip(libraries, job.calls, strict=True):
+            arguments = (job.numbers[x] if isinstance(x, str) else x for x in each.parameters())
+            steps.append(device.Step(library, tuple(arguments)))
+        call = device.Call(site, folder, inputs, written, tuple(steps))
         for name, view in inputs.items():
             if not (file := device.input_file(call, name)).exists():
                 low, high = byte_span(view)

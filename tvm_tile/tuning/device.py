@@ -41,7 +41,11 @@ class Site(NamedTuple):
 
 class Step(NamedTuple):
     library: Path
-    views: tuple[View, ...]
+    arguments: tuple[View | float, ...]
+
+    @property
+    def views(self) -> list[View]:
+        return [each for each in self.arguments if isinstance(each, View)]
 
 
 class Call(NamedTuple):
@@ -80,11 +84,15 @@ def measure(call: Call) -> float:
     device = _session(remote).cpu() if gpu is None else _session(remote).cuda(gpu)
     # These bytes are NaN in every float type, so an element that is never written shows.
     memory = {name: np.full(np.ptp(byte_span(view)), 0xFF, np.uint8) for name, view in call.written.items()}
+    for name in call.written.keys() & call.inputs.keys():
+        memory[name] = np.fromfile(input_file(call, name), np.uint8)
 
     def written(view: View) -> NDArray[Any]:
         return _array(memory[view.source], call.written[view.source], view)
 
-    def tensor(view: View) -> Any:
+    def tensor(view: View | float) -> Any:
+        if not isinstance(view, View):
+            return view
         if view.source in call.written:
             return _send(written(view), device)
         key = input_file(call, view.source), view
@@ -98,10 +106,10 @@ def measure(call: Call) -> float:
         _inputs.clear()
     runs = []
     for step in call.steps:
-        module, tensors = _load(remote, step.library), list(map(tensor, step.views))
+        module, tensors = _load(remote, step.library), list(map(tensor, step.arguments))
         module["main"](*tensors)
-        for view, each in zip(step.views, tensors, strict=True):
-            if view.source in call.written:
+        for view, each in zip(step.arguments, tensors, strict=True):
+            if isinstance(view, View) and view.source in call.written:
                 written(view)[...] = each.numpy()
         runs.append((module, tensors))
 

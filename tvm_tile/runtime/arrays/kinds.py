@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,7 @@ from tvm_tile.engines.addressing import ALIGNMENT
 from tvm_tile.schedules.common.views import View
 
 from .dtypes import dtype_name
-from .pointers import describer
-from .torch_modes import tracer_finder
+from .torch_modes import tracer_finder, tracing_test
 
 
 class Kind(ABC):
@@ -28,12 +27,13 @@ class Kind(ABC):
     lends = False
     """Whether kernels borrow its CPU threads, and on a GPU its allocator, which knows of streams."""
 
+    note_write: Callable[[Any], None] | None = None
+    """Tells the library that an array of the caller's has changed."""
+    pointer: Callable[[Any], int]
+
     @abstractmethod
     def signature(self, array: Any) -> Hashable:
         """All that the other methods see in an array, but for its address. Every call pays for this."""
-
-    @abstractmethod
-    def pointer(self, array: Any) -> int: ...
 
     @abstractmethod
     def device(self, array: Any) -> Device: ...
@@ -56,12 +56,13 @@ class Kind(ABC):
     def is_writable(self, array: Any) -> bool:
         return True
 
-    def note_write(self, array: Any) -> None:  # noqa: B027
-        """Tell the library that an array of the caller's has changed."""
+    def passer(self, view: View, whole: View, device: Device) -> Callable[[dict[str, Any]], Any] | None:
+        """A function from a call's arguments to `view` as a kernel takes it. None if its address will do."""
+        return None
 
-    def passer(self, view: View, whole: View, device: Device) -> Callable[[Any], Any] | None:
-        """A function from an array laid out as `whole` to a kernel's argument. None passes it as it is."""
-        return describer(view, device, self.pointer)
+    def tracer_check(self, names: list[str]) -> Callable[[dict[str, Any]], None] | None:
+        """A function that refuses these of a call's arguments if the library is tracing them."""
+        return None
 
     def guarded(self, kernel: Callable[..., Any], device: Device) -> Callable[..., Any]:
         """`kernel`, made to leave the library's current device as it was."""
@@ -72,17 +73,21 @@ class Kind(ABC):
         return View(name, dtype_name(name, array.dtype), tuple(array.shape), self.strides(array), is_aligned)
 
 
-_read_address = ctypes.c_size_t.from_address
-_OBJECT_HEAD = object.__basicsize__
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_AFTER_HEADS = memoryview((ctypes.c_char * 2**62).from_address(object.__basicsize__)).cast("B").cast("N")
+"""At `id(x) // _WORD` is the first field of the object x. For an ndarray that is what PyArray_DATA reads."""
+
+
+def _numpy_pointer(array: Any) -> int:
+    return _AFTER_HEADS[id(array) // _WORD]  # `array.ctypes.data` takes ten times as long.
 
 
 class _NumPy(Kind):
-    def signature(self, array: Any) -> Hashable:
-        return array.dtype, array.shape, array.strides, array.flags.num, self.pointer(array) % ALIGNMENT
+    def __init__(self) -> None:
+        self.pointer = _numpy_pointer
 
-    def pointer(self, array: Any) -> int:
-        # What the C API's PyArray_DATA reads. `array.ctypes.data` takes five times as long.
-        return _read_address(id(array) + _OBJECT_HEAD).value
+    def signature(self, array: Any) -> Hashable:
+        return array.dtype, array.shape, array.strides, array.flags.num, _numpy_pointer(array) % ALIGNMENT
 
     def device(self, array: Any) -> Device:
         return CPU, 0
@@ -118,18 +123,30 @@ class _Torch(Kind):
 
     def __init__(self, torch: Any) -> None:
         self.torch = torch
-        self.find_tracer = tracer_finder(torch)
+        self.find_tracer, self.may_be_tracing = tracer_finder(torch), tracing_test(torch)
+        self.pointer, self.note_write = torch.Tensor.data_ptr, torch.autograd.graph.increment_version
 
     def signature(self, array: Any) -> Hashable:
-        if tracer := self.find_tracer(array):
-            return tracer
-        needs_grad = array.requires_grad and self.torch.is_grad_enabled()
         address = array.data_ptr()
-        where = array.device, address % ALIGNMENT if address else None
-        return array.dtype, array.shape, array.stride(), where, needs_grad, array.is_neg()
+        return (
+            array.dtype,
+            array.shape,
+            array.stride(),
+            array.is_cpu or array.device,
+            address % ALIGNMENT if address else None,
+            array.requires_grad and self.torch.is_grad_enabled(),
+            array.is_neg(),
+        )
 
-    def pointer(self, array: Any) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+    def tracer_check(self, names: list[str]) -> Callable[[dict[str, Any]], None]:
+        may_be_tracing = self.may_be_tracing
+
+        def check(arguments: dict[str, Any]) -> None:
+            if may_be_tracing():
+                for name in names:
+                    self.admit(name, arguments[name])
+
+        return check
 
     def device(self, array: Any) -> Device:
         return (CUDA, array.device.index) if array.is_cuda else (CPU, 0)
@@ -163,9 +180,6 @@ class _Torch(Kind):
     def _device(self, device: Device) -> Any:
         return self.torch.device("cuda", device[1]) if device[0] == CUDA else self.torch.device("cpu")
 
-    def note_write(self, array: Any) -> None:
-        self.torch.autograd.graph.increment_version(array)
-
     def guarded(self, kernel: Callable[..., Any], device: Device) -> Callable[..., Any]:
         if device[0] != CUDA or self.torch.cuda.device_count() == 1:
             return kernel
@@ -176,11 +190,13 @@ class _Torch(Kind):
 
         return call
 
-    def passer(self, view: View, whole: View, device: Device) -> Callable[[Any], Any] | None:
+    def passer(self, view: View, whole: View, device: Device) -> Callable[[dict[str, Any]], Any] | None:
+        if device[0] != CUDA:
+            return None
         # Given a torch tensor, tvm-ffi runs the call on torch's current stream.
         if (view.shape, view.strides) == (whole.shape, whole.strides):
-            return None
-        return methodcaller("as_strided", view.shape, view.strides)
+            return itemgetter(view.source)
+        return lambda arguments: arguments[view.source].as_strided(view.shape, view.strides)
 
 
 class _TorchWrapper(_Torch):
@@ -194,12 +210,12 @@ class _TorchWrapper(_Torch):
 
 
 class _Tvm(Kind):
+    def __init__(self) -> None:
+        self.pointer = methodcaller("data_ptr")
+
     def signature(self, array: Any) -> Hashable:
         where = array.__dlpack_device__(), array.data_ptr() % ALIGNMENT
         return str(array.dtype), array.shape, array.strides, where
-
-    def pointer(self, array: Any) -> int:
-        return int(array.data_ptr())
 
     def device(self, array: Any) -> Device:
         kind, index = array.__dlpack_device__()
@@ -224,3 +240,20 @@ def _kind_of(cls: Any) -> Kind | None:
 
 
 kind_of: Callable[[Any], Kind | None] = lru_cache(maxsize=256)(_kind_of)
+
+
+def _constant_signature(value: Any) -> Hashable:
+    return type(value), value
+
+
+class _Signers(dict[type, Callable[[Any], Hashable]]):
+    def __missing__(self, cls: type) -> Callable[[Any], Hashable]:
+        if len(self) >= 256:  # A program may make classes without end.
+            self.clear()
+        kind = kind_of(cls)
+        signer = self[cls] = _constant_signature if kind is None else kind.signature
+        return signer
+
+
+SIGNERS = _Signers()
+"""For each class, the function from an argument to its part of a call's key."""

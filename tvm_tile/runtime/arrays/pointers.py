@@ -1,6 +1,5 @@
 """A view at an address, in the forms that TVM and NumPy take."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,21 +18,6 @@ def _description(view: View, device: Device, address: int) -> DLTensor:
 def tensor_at(view: View, device: Device, address: int) -> Any:
     """A TVM tensor on memory that it does not own."""
     return dlpack.to_tvm(_description(view, device, address))
-
-
-def describer(view: View, device: Device, pointer: Callable[[Any], int]) -> Callable[[Any], Any]:
-    """A function from an array to `view` of it, as a built function's argument.
-
-    NumPy's own DLPack export would refuse bfloat16 and read-only arrays, and TVM's tensors have no views.
-    """
-    template, copy = _description(view, device, 0), DLTensor.from_buffer_copy
-
-    def describe(array: Any) -> Any:
-        tensor = copy(template)  # Threads may share the template.
-        tensor.data = pointer(array)
-        return tensor
-
-    return describe
 
 
 def alias(view: View, address: int, writable: bool = False) -> NDArray[Any]:

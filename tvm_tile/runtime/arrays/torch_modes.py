@@ -6,20 +6,34 @@ from functools import cache
 from typing import Any
 
 
-def tracer_finder(torch: Any) -> Callable[[Any], str | None]:
-    """A function from a tensor to the name of what would miss a kernel's work on it, if there is any."""
+def tracing_test(torch: Any) -> Callable[[], bool]:
+    """A quick function that is false unless `tracer_finder`'s may find something."""
     internals, forward_ad = torch._C, torch.autograd.forward_ad
     is_jit_tracing, is_transformed = internals._is_tracing, internals._are_functorch_transforms_active
     dispatch_modes, function_modes = internals._len_torch_dispatch_stack, internals._len_torch_function_stack
+    return lambda: (
+        is_jit_tracing()
+        or is_transformed()
+        or dispatch_modes()
+        or function_modes()
+        or forward_ad._current_level >= 0
+    )
+
+
+def tracer_finder(torch: Any) -> Callable[[Any], str | None]:
+    """A function from a tensor to the name of what would miss a kernel's work on it, if there is any."""
+    forward_ad, may_be_tracing = torch.autograd.forward_ad, tracing_test(torch)
 
     def find(tensor: Any) -> str | None:
-        if is_jit_tracing():
+        if not may_be_tracing():
+            return None
+        if torch._C._is_tracing():
             return "torch.jit.trace"
-        if is_transformed():
+        if torch._C._are_functorch_transforms_active():
             return "a torch.func transform"
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             return "forward-mode AD"
-        return _tracing_mode(torch) if dispatch_modes() or function_modes() else None
+        return _tracing_mode(torch)
 
     return find
 

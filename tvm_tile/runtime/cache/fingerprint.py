@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ def foreign_lowerings(function: Any, target: Target) -> tuple[Any, ...]:
 
 def _is_in_package(rule: Any) -> bool:
     """Whether a function is defined in this package, whose source is part of every fingerprint."""
+    if isinstance(rule, partial):
+        return _is_in_package(rule.func) and not any(map(callable, (*rule.args, *rule.keywords.values())))
     return inspect.isfunction(rule) and rule.__module__.partition(".")[0] == "tvm_tile"
 
 

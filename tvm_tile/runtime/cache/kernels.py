@@ -10,7 +10,7 @@ import tvm
 from tvm_tile import sim, thread_pool
 from tvm_tile.lowering.aliasing import DISJOINT
 from tvm_tile.lowering.describe import describe
-from tvm_tile.runtime.call.op_call import OpCall
+from tvm_tile.runtime.call.job import Call
 from tvm_tile.runtime.call.targets import Target
 from tvm_tile.runtime.call.workspaces import Workspaces
 from tvm_tile.runtime.openmp import on_torch_threads
@@ -33,7 +33,7 @@ _compiling = threading.RLock()
 
 
 def kernel_for(
-    call: OpCall, target: Target, lend: bool, validate: Callable[[], None]
+    call: Call, target: Target, lend: bool, validate: Callable[[], None]
 ) -> tuple[Kernel, Sequence[View]]:
     """The kernel for `call`, and the workspaces that it takes last if the caller will `lend` them.
 
@@ -44,7 +44,7 @@ def kernel_for(
     if workspaces is None:
         validate()
         function = _described(call, target)
-        # Without a key, what a hook captured is known only from the IR that it has just made.
+        # Without a key, what a user function captured is known only from the IR that it has just made.
         key = key or (tvm.ir.save_json(function), foreign_lowerings(function, target))
         workspaces = _functions.get((key, target)) or _functions.add((key, target), Workspaces(function))
 
@@ -60,13 +60,13 @@ def kernel_for(
     return kernel, views if lend else []
 
 
-def function_for(call: OpCall, target: Target) -> Any:
+def function_for(call: Call, target: Target) -> Any:
     """The function that `kernel_for` builds when no workspace is lent."""
     workspaces = Workspaces(_described(call, target))
     return workspaces.function(workspaces.views(list(call.views().values())), lent=False)
 
 
-def _described(call: OpCall, target: Target) -> Any:
+def _described(call: Call, target: Target) -> Any:
     return describe(call.function(target.is_gpu), target.tvm)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ class ArrayCall:
 
     def __init__(self, declaration: type[WholeOp]) -> None:
         self.declaration = declaration
+        self._prepare = partial(self.prepare)  # It is in every key, and is quicker to compare than a method.
         fields = [field for field in declaration.fields.values() if field.only != "script"]
         self.given = [field for field in fields if field.role != "output"]
         self.outputs = [field for field in fields if field.role == "output"]
@@ -51,15 +53,16 @@ class ArrayCall:
         return inspect.Signature(parameters)
 
     def public(self, function: F) -> F:
-        """Mark the op's function. A built-in's is written out, for editors, and returns `self(locals())`."""
+        """Mark the op's function. A built-in's is written out for editors, and calls `run(locals())`."""
         vars(function)["array_call"] = self
         _functions[self.declaration] = function
         return function
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
+    def run(self, arguments: dict[str, Any]) -> Any:
         """A call's key has an entry for each array, so those in lists and in functions are brought out."""
-        if self._functions:
-            arguments = lift(arguments, *self._functions)
+        for name in self._functions:
+            if callable(arguments[name]):
+                arguments = lift(arguments, name)
         for name in self._lists:
             if isinstance(arguments[name], list | tuple):
                 arguments = arguments | _numbered(name, arguments[name]) | {name: (len(arguments[name]),)}
@@ -70,7 +73,7 @@ class ArrayCall:
                 count = "a pair of" if len(names) == 2 else f"a tuple of {len(names)}"
                 raise TypeError(f"out must be {count} arrays, for the {' and the '.join(names)}")
             arguments = arguments | _numbered("out", out) | {"out": None}
-        return run(self.prepare, arguments)
+        return run(self._prepare, arguments)
 
     def prepare(self, job: Job) -> Results:
         call = self.declaration(**{field.name: _read(job, field) for field in self.given}).traced()
@@ -132,7 +135,7 @@ def array_call(declaration: type[WholeOp]) -> Callable[..., Any]:
         signature = call.signature()
         arguments = ", ".join(f"{name!r}: {name}" for name in signature.parameters)
         name = declaration.name.rpartition(".")[-1]
-        function = make_function(name, signature, [f"return _call({{{arguments}}})"], {"_call": call})
+        function = make_function(name, signature, [f"return _call({{{arguments}}})"], {"_call": call.run})
         function.__doc__, function.__module__ = declaration.__doc__, declaration.__module__
         call.public(function)
     return _functions[declaration]

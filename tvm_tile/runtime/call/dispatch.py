@@ -1,6 +1,6 @@
 """The path that every array call takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import tvm
 
 from tvm_tile import sim
 from tvm_tile.process import undisturbed
-from tvm_tile.runtime.arrays.kinds import kind_of
+from tvm_tile.runtime.arrays.kinds import SIGNERS
 from tvm_tile.runtime.arrays.torch_modes import uncompiled
 from tvm_tile.runtime.cache.kernels import function_for
 from tvm_tile.runtime.cache.recent import Recent
@@ -17,68 +17,61 @@ from tvm_tile.schedules import tuned
 
 from .job import Job
 from .op_call import is_constant
-from .program import Program, Results, validate
+from .program import Results, make_program, validate
 from .targets import Target
 
 Prepare = Callable[[Job], Results]
+Program = Callable[[dict[str, Any]], Any]
 
 _programs: Recent[Program] = Recent(1024)
 _TRACE: ContextVar[tuple[Target | None, list[Job]] | None] = ContextVar("tvm_tile.trace", default=None)
+_find_program, _tracing, _simulation = _programs.get, _TRACE.get, sim.current
 
 
-def run(prepare: Prepare, arguments: dict[str, Any]) -> Any:
-    """Run an op on `arguments`, its `locals()`, which must include `engine`.
+def run(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, Any] | None = None) -> Any:
+    """Run an op on `arguments`, which must include `engine`, and which it may change.
 
-    `prepare` is called only for layouts and constants that have not been seen lately.
+    `prepare` is called only for layouts and constants that have not been seen lately. The kernel's `numbers`
+    are not among those.
     """
-    simulation = sim.current()
-    signature: list[Any] = [prepare, simulation and simulation.arch]
+    simulation = _simulation()
+    signature = [prepare, simulation and simulation.arch]
     key: tuple[Any, ...] | None
     try:
         for value in arguments.values():
-            if value is None:
-                signature.append(None)
-            else:
-                kind = kind_of(type(value))
-                signature.append((type(value), value) if kind is None else kind.signature(value))
+            signature.append(None if value is None else SIGNERS[type(value)](value))
         key = tuple(signature)
-        program = _programs.get(key)
+        program = _find_program(key)
     except (TypeError, RuntimeError):  # A list, or a tensor without strides. The job deals with both.
         key = program = None
-    if program is not None and _TRACE.get() is None:
-        return program(arguments.copy())
-    return uncompiled(tuned.or_default)(partial(_run_anew, prepare, arguments, key))
+    if program is None or _tracing() is not None:
+        return uncompiled(tuned.or_default)(partial(_run_anew, prepare, arguments, numbers or {}, key))
+    if numbers:
+        arguments.update(numbers)
+    return program(arguments)
 
 
-def _run_anew(prepare: Prepare, arguments: dict[str, Any], key: tuple[Any, ...] | None) -> Any:
-    with undisturbed():
-        job, program = _prepare_anew(prepare, arguments, key)
-    return program and program(job.arguments)
-
-
-def _prepare_anew(
-    prepare: Prepare, arguments: dict[str, Any], key: tuple[Any, ...] | None
-) -> tuple[Job, Program | None]:
-    """The job, and unless it is only traced, its program."""
+def _run_anew(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, Any], key: Hashable) -> Any:
     target, traced = _TRACE.get() or (None, None)
-    job = Job(arguments, target)
-    try:
-        results = prepare(job)
-    except Exception:
-        validate(job.checks)
-        raise
-    if traced is not None:
-        validate([*job.checks, *job.calls])
-        traced.append(job)
-        return job, None
-    program = Program(job, results)
-    is_repeatable = all(
-        value is job.arguments[name] and (name in job.arrays or is_constant(value))
-        for name, value in arguments.items()
-    )
-    if key is not None and is_repeatable:
-        _programs.add(key, program)
-    return job, program
+    job = Job(arguments, numbers, target)
+    with undisturbed():
+        try:
+            results = prepare(job)
+        except Exception:
+            validate(job.checks)
+            raise
+        if traced is not None:
+            validate([*job.checks, *job.calls])
+            traced.append(job)
+            return None
+        program = make_program(job, results)
+        is_repeatable = all(
+            value is job.arguments[name] and (name in job.arrays or is_constant(value))
+            for name, value in arguments.items()
+        )
+        if key is not None and is_repeatable:
+            _programs.add(key, program)
+    return program(job.arguments | numbers)
 
 
 def jobs(target: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job]:

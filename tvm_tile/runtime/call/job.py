@@ -1,6 +1,6 @@
 """What an op's `prepare` function works with: it reads the arguments, and lists results and calls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,26 +12,35 @@ from tvm_tile.runtime.arrays.kinds import Kind, kind_of
 from tvm_tile.runtime.arrays.pointers import may_repeat
 from tvm_tile.schedules.common.views import View
 
+from .function_call import FunctionCall
 from .op_call import OpCall
 from .targets import Target, show, target_for
+
+Call = OpCall | FunctionCall
 
 
 class Job:
     """One call. `prepare` sees no data, so what it decides serves every call with the same layouts."""
 
+    kind: Kind
     target: Target
-    """Known once the first array has been read."""
+    """These are known once the first array has been read."""
 
-    def __init__(self, arguments: dict[str, Any], target: Target | None = None) -> None:
+    def __init__(self, arguments: dict[str, Any], numbers: Mapping[str, Any], target: Target | None) -> None:
         self.arguments = dict(arguments)
         self.device: Device = CPU, 0
         self.arrays: dict[str, tuple[Kind, View]] = {}
         self.inputs: list[str] = []
         self.outs: list[str] = []
         """The caller's arrays that are written."""
+        self.updated: list[str] = []
+        """Those of them that are also read."""
+        self.numbers = dict(numbers)
+        """The arguments that a kernel takes as it is launched, so that they decide nothing."""
         self.made: list[str] = []
         self.checks: list[OpCall] = []
-        self.calls: list[OpCall] = []
+        self.calls: list[Call] = []
+        self._first: str | None = None
         self._given_target = target
 
     def __getitem__(self, name: str) -> Any:
@@ -44,7 +53,7 @@ class Job:
         return kind_of(type(self.arguments.get(name))) is not None
 
     def array(self, name: str) -> View:
-        """An input. The first one decides where the call runs, and the kind of its results."""
+        """An input."""
         if name not in self.arrays:
             if isinstance(self.arguments[name], list | tuple | int | float | np.generic):
                 self.arguments[name] = self._beside_arrays(name, np.asarray(self.arguments[name]))
@@ -55,25 +64,38 @@ class Job:
 
     def result(self, name: str, shape: Sequence[int], dtype: str) -> View:
         """The caller's array `name` if there is one, and else a new one. Temporaries are made so too."""
-        array = self.arguments.get(name)
-        if array is None:
+        if self.arguments.get(name) is None:
             self.made.append(name)
-            self.arrays[name] = self.arrays[self.inputs[0]][0], View.dense(name, dtype, shape)
+            self.arrays[name] = self.kind, View.dense(name, dtype, shape)
             return self.arrays[name][1]
-        kind = self._kind(name)
-        if kind.admit(name, array) is not array:
-            raise ValueError(f"{name} must hold its elements as they are: aligned, and in native byte order")
-        view = self._add(name)
+        view = self.output(name)
         if view.shape != tuple(shape):
             raise ValueError(f"{name} must have the shape {tuple(shape)}, not {view.shape}")
         if view.dtype != dtype:
             raise TypeError(f"{name} must have the dtype {dtype}, not {view.dtype}")
+        return view
+
+    def output(self, name: str, is_read: bool = False) -> View:
+        """An array of the caller's that is written."""
+        kind, array = self._kind(name), self.arguments[name]
+        if kind.admit(name, array) is not array:
+            raise ValueError(f"{name} must hold its elements as they are: aligned, and in native byte order")
+        view = self._add(name)
         if not kind.is_writable(array):
             raise ValueError(f"{name} is read-only")
         if may_repeat(view):
             raise ValueError(f"{name} overlaps itself: its shape is {view.shape}, its strides {view.strides}")
         self.outs.append(name)
+        if is_read:
+            self.updated.append(name)
         return view
+
+    def locate(self, name: str) -> None:
+        """Let this array decide where the call runs, and the kind of its results."""
+        kind = self._kind(name)
+        engine = self["engine"] or getattr(self.arguments.get("plan"), "engine", None)
+        self._first, self.kind, self.device = name, kind, kind.device(self.arguments[name])
+        self.target = self._given_target or target_for(name, self.device, engine)
 
     def check(self, op: Any, /, **arguments: Any) -> None:
         """Have the op's validators explain any later failure, with the shapes as the caller knows them.
@@ -104,11 +126,9 @@ class Job:
 
     def _add(self, name: str) -> View:
         kind, array = self._kind(name), self.arguments[name]
-        device = kind.device(array)
-        if not self.arrays:
-            engine = self["engine"] or getattr(self.arguments.get("plan"), "engine", None)
-            self.device, self.target = device, self._given_target or target_for(name, device, engine)
-        elif device != self.device:
-            raise ValueError(f"{name} is on {show(device)}, but {self.inputs[0]} is on {show(self.device)}")
+        if self._first is None:
+            self.locate(name)
+        elif (device := kind.device(array)) != self.device:
+            raise ValueError(f"{name} is on {show(device)}, but {self._first} is on {show(self.device)}")
         self.arrays[name] = kind, kind.view(name, array)
         return self.arrays[name][1]

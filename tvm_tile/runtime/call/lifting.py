@@ -40,17 +40,16 @@ def _labels(name: str, captures: Captures) -> dict[str, Any]:
     return arrays
 
 
-def lift(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
-    """A call's arguments, in which a function is a constant if all that it captures is known.
+def lift(arguments: dict[str, Any], name: str) -> dict[str, Any]:
+    """A call's arguments, in which the function `name` is a constant if all that it captures is known.
 
     A later call with the same code and captures then skips tracing. Other functions are traced every time.
     """
-    for name in names:
-        if callable(arguments[name]):
-            captures = Captures(name, arguments[name])
-            if (key := captures.key()) is not None:
-                arguments = {**arguments, **_labels(name, captures), name: _Lifted(key, [captures])}
-    return arguments
+    captures = Captures(name, arguments[name])
+    key = captures.key()
+    return (
+        arguments if key is None else {**arguments, **_labels(name, captures), name: _Lifted(key, [captures])}
+    )
 
 
 def traced(job: Job, call: WholeOp, name: str, extents: Sequence[int]) -> tuple[Any, ...]:

@@ -18,8 +18,11 @@ class OpCall:
     """A declaration, or a function that makes a `tvm.ir.Call`."""
     arguments: dict[str, Any]
 
+    def parameters(self) -> list[View | str]:
+        return list(self.views().values())
+
     def views(self) -> dict[str, View]:
-        """The function's parameters, in order. Their strides are those that the function expects."""
+        """The function's arrays, in order. Their strides are those that the function expects."""
         found: dict[str, View] = {}
         self._with(lambda name, view: found.setdefault(name, view.tidied()))
         return found
@@ -51,7 +54,7 @@ class OpCall:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         arguments = {name: filled_in(value) for name, value in arguments.items()}
-        return (self.op.call if isinstance(self.op, type) else self.op)(**arguments)
+        return getattr(self.op, "call", self.op)(**arguments)
 
     def _with(self, change: Callable[[str, View], Any]) -> dict[str, Any]:
         def walk(name: str, value: Any) -> Any:

@@ -1,89 +1,66 @@
 """A prepared job with its kernels: all that is left to do when the arrays arrive."""
 
 from collections.abc import Callable, Sequence
+from ctypes import addressof, c_void_p
 from functools import partial
 from itertools import combinations, product
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from tvm_tile import dlpack
+from tvm_tile.runtime.arrays.kinds import Kind
 from tvm_tile.runtime.arrays.pointers import alias, byte_span
 from tvm_tile.runtime.cache.kernels import Kernel, kernel_for
 from tvm_tile.schedules.common.views import View
 
-from .job import Job
-from .op_call import OpCall
+from .job import Call, Job
 
 Results = View | tuple[View, ...]
-Passer = Callable[[Any], Any] | None
+Step = Callable[[dict[str, Any]], None]
+"""Something to do with a call's arguments, by name."""
+Parameter = View | str
+"""An array as a kernel sees it, or the name of a number."""
 
 
-class Program:
-    """It keeps no array of the call that it was made for."""
+def make_program(job: Job, results: Results) -> Callable[[dict[str, Any]], Any]:
+    """A function from the arguments, to which it adds the arrays that it makes, to the results.
 
-    def __init__(self, job: Job, results: Results) -> None:
-        self._arrays = job.arrays
-        self._validate = partial(validate, [*job.checks, *job.calls])
-        self._results = (
-            results.source if isinstance(results, View) else tuple(each.source for each in results)
-        )
-        self._outs = [(name, job.arrays[name][0].note_write) for name in job.outs]
-        self._pairs = [
-            self._pair(*names)
-            for names in (*product(job.outs, job.inputs), *combinations(job.outs, 2))
-            if all(job.arrays[name][1].size for name in names)
-        ]
-        has_work = any(job.arrays[name][1].size for name in (*job.outs, *job.made))
-        if not has_work:
-            self._validate()
-        self._steps = [self._step(job, call) for call in job.calls] if has_work else []
-        self._allocators = [
-            (name, kind.allocator(view, job.device))
-            for name, (kind, view) in job.arrays.items()
-            if name in job.made
-        ]
+    It keeps no array of the call that it was made for.
+    """
+    explain = partial(validate, [*job.checks, *job.calls])
+    written = [job.arrays[name][1] for name in (*job.outs, *job.made)]
+    launches = []
+    if written and not any(view.size for view in written):
+        explain()
+    else:
+        launches = [_launch(job, call, explain) for call in job.calls]
+    checks = [*_tracer_checks(job), *_overlap_checks(job)]
+    made = [(name, job.kind.allocator(job.arrays[name][1], job.device)) for name in job.made]
+    noted = [(name, note) for name in job.outs if (note := job.arrays[name][0].note_write)]
+    only = results.source if isinstance(results, View) else None
+    names = [] if isinstance(results, View) else [each.source for each in results]
 
-    def __call__(self, arrays: dict[str, Any]) -> Any:
-        for check in self._pairs:
-            check(arrays)
-        for name, allocate in self._allocators:
-            arrays[name] = allocate()
+    def program(arguments: dict[str, Any]) -> Any:
+        for check in checks:
+            check(arguments)
+        for name, allocate in made:
+            arguments[name] = allocate()
         try:
-            for kernel, passers in self._steps:
-                kernel(
-                    *[arrays[name] if passer is None else passer(arrays[name]) for name, passer in passers]
-                )
+            for launch in launches:
+                launch(arguments)
         except ValueError:
-            self._validate()
+            explain()
             raise
-        for name, note_write in self._outs:
-            note_write(arrays[name])
-        results = self._results
-        return arrays[results] if isinstance(results, str) else tuple(arrays[name] for name in results)
+        for name, note_write in noted:
+            note_write(arguments[name])
+        return arguments[only] if only else tuple(map(arguments.get, names))
 
-    def _step(self, job: Job, call: OpCall) -> tuple[Kernel, list[tuple[str, Passer]]]:
-        kind = job.arrays[job.inputs[0]][0]
-        kernel, workspaces = kernel_for(call, job.target, kind.lends, self._validate)
-        views = list(call.views().values())
-        views += [job.result(f"workspace {len(job.made)}", [each.size], each.dtype) for each in workspaces]
-        return kind.guarded(kernel, job.device), [(view.source, _passer(job, view)) for view in views]
-
-    def _pair(self, out: str, other: str) -> Callable[[dict[str, Any]], None]:
-        """A check that two arrays share no memory."""
-        (out_kind, out_view), (kind, view) = self._arrays[out], self._arrays[other]
-        (out_low, out_high), (low, high) = byte_span(out_view), byte_span(view)
-
-        def check(arrays: dict[str, Any]) -> None:
-            first, second = out_kind.pointer(arrays[out]), kind.pointer(arrays[other])
-            meet = low - out_high < first - second < high - out_low
-            # NumPy's exact test reads no element, so it serves for device addresses too.
-            if meet and np.shares_memory(alias(out_view, first), alias(view, second)):
-                raise ValueError(f"{out} overlaps {other}, which writing it would corrupt")
-
-        return check
+    return program
 
 
-def validate(calls: Sequence[OpCall]) -> None:
+def validate(calls: Sequence[Call]) -> None:
     """Raise the first complaint of the ops' validators, in place of any exception being handled."""
     for call in calls:
         try:
@@ -92,9 +69,97 @@ def validate(calls: Sequence[OpCall]) -> None:
             raise error from None
 
 
-def _passer(job: Job, view: View) -> Passer:
-    kind, whole = job.arrays[view.source]
-    if not job.target.simulated:
-        return kind.passer(view, whole, job.device)
-    writable = view.source not in job.inputs
-    return lambda array: alias(view, kind.pointer(array), writable)
+def _launch(job: Job, call: Call, explain: Callable[[], None]) -> Step:
+    kernel, workspaces = kernel_for(call, job.target, job.kind.lends, explain)
+    kernel, parameters = job.kind.guarded(kernel, job.device), call.parameters()
+    parameters += [job.result(f"workspace {len(job.made)}", [each.size], each.dtype) for each in workspaces]
+    passers = [_passer(job, each) for each in parameters]
+    if not any(passers):
+        return _launch_by_address(job, kernel, parameters)
+    described = [passer or _describer(job, each) for passer, each in zip(passers, parameters, strict=True)]
+
+    def launch(arguments: dict[str, Any]) -> None:
+        kernel(*[passer(arguments) for passer in described])
+
+    return launch
+
+
+def _passer(job: Job, parameter: Parameter) -> Callable[[dict[str, Any]], Any] | None:
+    """How to pass an array whose address is not enough."""
+    if isinstance(parameter, str):
+        return itemgetter(parameter) if job.target.simulated else None
+    name, (kind, whole) = parameter.source, job.arrays[parameter.source]
+    if job.target.simulated:
+        writable = name not in job.inputs
+        return lambda arguments: alias(parameter, kind.pointer(arguments[name]), writable)
+    return kind.passer(parameter, whole, job.device)
+
+
+def _describer(job: Job, parameter: Parameter) -> Callable[[dict[str, Any]], Any]:
+    if isinstance(parameter, str):
+        return itemgetter(parameter)
+    view, pointer, device = parameter, job.arrays[parameter.source][0].pointer, job.device
+    return lambda arguments: dlpack.describe(
+        view.dtype, view.shape, view.strides, device, pointer(arguments[view.source])
+    )
+
+
+def _launch_by_address(job: Job, kernel: Kernel, parameters: Sequence[Parameter]) -> Step:
+    """A call writes only the addresses into descriptions that it reuses. Calls at once each have their own.
+
+    NumPy's own DLPack export would refuse bfloat16 and read-only arrays, and TVM's tensors have no views.
+    """
+    views = [(n, x, job.arrays[x.source][0].pointer) for n, x in enumerate(parameters) if isinstance(x, View)]
+    numbers = [(n, x) for n, x in enumerate(parameters) if isinstance(x, str)]
+    device, idle = job.device, []
+
+    def describe() -> tuple[list[Any], list[Any]]:
+        tensors, passed = [], list[Any](parameters)
+        for n, view, pointer in views:
+            tensor = dlpack.describe(view.dtype, view.shape, view.strides, device, 0)
+            tensors.append((tensor, view.source, pointer))
+            passed[n] = c_void_p(addressof(tensor))
+        return tensors, passed
+
+    def launch(arguments: dict[str, Any]) -> None:
+        try:
+            tensors, passed = own = idle.pop()
+        except IndexError:
+            tensors, passed = own = describe()
+        for tensor, name, pointer in tensors:
+            tensor.data = pointer(arguments[name])
+        for n, name in numbers:
+            passed[n] = arguments[name]
+        kernel(*passed)
+        idle.append(own)
+
+    return launch
+
+
+def _tracer_checks(job: Job) -> list[Step]:
+    names: dict[Kind, list[str]] = {}
+    for name in (*job.inputs, *job.outs):
+        names.setdefault(job.arrays[name][0], []).append(name)
+    return [check for kind, own in names.items() if (check := kind.tracer_check(own))]
+
+
+def _overlap_checks(job: Job) -> list[Step]:
+    """That no array which is written shares memory with another."""
+
+    def checker(out: str, other: str) -> Step:
+        (out_kind, out_view), (kind, view) = job.arrays[out], job.arrays[other]
+        (out_low, out_high), (low, high) = byte_span(out_view), byte_span(view)
+        out_pointer, pointer, least, most = out_kind.pointer, kind.pointer, low - out_high, high - out_low
+
+        def check(arguments: dict[str, Any]) -> None:
+            first, second = out_pointer(arguments[out]), pointer(arguments[other])
+            # NumPy's exact test reads no element, so it serves for device addresses too.
+            if least < first - second < most and np.shares_memory(
+                alias(out_view, first), alias(view, second)
+            ):
+                raise ValueError(f"{out} overlaps {other}, which writing it would corrupt")
+
+        return check
+
+    pairs = [*product(job.outs, job.inputs), *combinations(job.outs, 2)]
+    return [checker(*pair) for pair in pairs if all(job.arrays[name][1].size for name in pair)]

@@ -16,21 +16,26 @@ class Workspaces:
     def __init__(self, function: Any) -> None:
         self._function = function
         allocated = (alloc.buffer for alloc in ir.collect(function.body, tirx.AllocBuffer))
-        self._buffers = [buffer for buffer in allocated if buffer.scope() == "global"]
+        buffers = [buffer for buffer in allocated if buffer.scope() == "global"]
         bound: dict[ir.Expr, ir.Expr] = {}
-        for bind in ir.collect(function.body, tirx.Bind) if self._buffers else ():
+        for bind in ir.collect(function.body, tirx.Bind) if buffers else ():
             bound[bind.var] = ir.substitute(bind.value, bound)
-        self._shapes = [[ir.substitute(extent, bound) for extent in each.shape] for each in self._buffers]
+        shapes = {each: [ir.substitute(extent, bound) for extent in each.shape] for each in buffers}
+        self._arrays = [param for param in function.params if tirx.is_buffer_var(param)]
+        lengths = {size for param in self._arrays for size in param.shape}
+        # One whose size depends on more than the arrays' lengths is left for the function to allocate.
+        self._buffers = [each for each in buffers if lengths.issuperset(ir.collect(shapes[each], ir.Var))]
+        self._shapes = [shapes[each] for each in self._buffers]
 
     def views(self, arguments: Sequence[View]) -> list[View]:
         """The arrays that a call with these arguments needs."""
         if not self._buffers:
             return []
         analyzer = ir.Analyzer()
-        for param, view in zip(self._function.params, arguments, strict=True):
+        for param, view in zip(self._arrays, arguments, strict=True):
             for size, value in zip(param.shape, view.shape, strict=True):
                 if isinstance(size, ir.Var):
-                    analyzer.bind(size, ir.i64(value))
+                    analyzer.bind(size, ir.cast(ir.dtype_of(size), value))
         return [
             View.dense(str(buffer.name), ir.dtype_of(buffer), [int(analyzer.simplify(e)) for e in shape])
             for buffer, shape in zip(self._buffers, self._shapes, strict=True)
@@ -42,7 +47,9 @@ class Workspaces:
         A framework's allocator has memory in hand that the driver's could not use.
         """
         function = self._function
-        unaligned = [*function.attrs[UNALIGNED], *(view.source for view in views if not view.is_aligned)]
+        if UNALIGNED in function.attrs:
+            unaligned = [view.source for view in views if not view.is_aligned]
+            function = function.with_attr(UNALIGNED, [*function.attrs[UNALIGNED], *unaligned])
         if lent:
             flat = {
                 each: ir.buffer(each.name, [ir.Var(f"workspace{n}", "int64")], ir.dtype_of(each), "global")
@@ -55,4 +62,4 @@ class Workspaces:
 
             body = ir.rewrite(function.body, tirx.AllocBuffer, borrow)
             function = tirx.PrimFunc([*function.params, *flat.values()], body, attrs=function.attrs)
-        return function.with_attr(UNALIGNED, unaligned)
+        return function
