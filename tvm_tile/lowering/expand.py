@@ -25,11 +25,12 @@ def expand(kernel: Kernel, name: str, host_loops: set[Expr]) -> tuple[Stmt, dict
     `host_loops` are the variables of the loops around the kernel.
     """
     calls: dict[str, Expr] = {}
-    loop_vars = {
-        *host_loops,
-        *kernel.axes,
-        *(node.var for node in walk(kernel.body) if isinstance(node, Loop)),
+    loops = [node for node in walk(kernel.body) if isinstance(node, Loop)]
+    ranges = {var: _any_value(var) for var in host_loops}
+    ranges |= {
+        axis: _range(axis, 0, extent) for axis, extent in zip(kernel.axes, kernel.extents, strict=True)
     }
+    ranges |= {loop.var: _range(loop.var, loop.start, loop.count) for loop in loops}
 
     def write(node: Assign | Primitive) -> Stmt:
         # A kernel that is not trusted has all its reads guarded already.
@@ -44,7 +45,7 @@ def expand(kernel: Kernel, name: str, host_loops: set[Expr]) -> tuple[Stmt, dict
         nest = meaning(arguments(stmt.value))
         if not (TRUSTED.get(op) or kernel.options.trusted):
             nest = guard_primitive(kernel, node.stmt.value, nest)
-        return _wrap(nest, label, op, loop_vars)
+        return _wrap(nest, label, op, ranges)
 
     body = ir.seq([tirx.AllocBuffer(each) for each in kernel.scalars], to_code(kernel.body, write))
     tiles = [tile.buffer for tile in kernel.tiles.values()]
@@ -53,17 +54,29 @@ def expand(kernel: Kernel, name: str, host_loops: set[Expr]) -> tuple[Stmt, dict
     return kernel.in_grid(s_tir.SBlockRealize([], True, block), {GRID: name}), calls
 
 
+def _any_value(var: Expr) -> Any:
+    return tvm.ir.Range(tirx.max_value(ir.dtype_of(var)))
+
+
+def _range(var: Expr, start: Expr, count: Expr) -> Any:
+    """A loop's range if it is constant. Some of TVM's schedule steps overflow on any other."""
+    first, length = ir.constant(start), ir.constant(count)
+    if first is None or length is None or length < 1:
+        return _any_value(var)
+    return tvm.ir.Range.from_min_extent(first, length)
+
+
 def _regions(body: Stmt, private: set[Any]) -> tuple[list[Any], list[Any]]:
     read = dict.fromkeys(load.source for load in ir.collect(body, ir.Load))
     written = dict.fromkeys(store.buffer for store in ir.collect(body, tirx.BufferStore))
     return [ir.whole(b) for b in read if b not in private], [ir.whole(b) for b in written if b not in private]
 
 
-def _wrap(nest: Stmt, label: str, op: Any, loop_vars: set[Expr]) -> Stmt:
+def _wrap(nest: Stmt, label: str, op: Any, ranges: dict[Expr, Any]) -> Stmt:
     """Put a step in a block of its own, so that scheduling it moves nothing else."""
-    outer = [var for var in dict.fromkeys(ir.collect(nest, ir.Var)) if var in loop_vars]
+    outer = [var for var in dict.fromkeys(ir.collect(nest, ir.Var)) if var in ranges]
     inner = [ir.Var("v" + var.name, var.ty) for var in outer]
-    domains = [tvm.ir.Range(tirx.max_value(ir.dtype_of(var))) for var in outer]
+    domains = [ranges[var] for var in outer]
     axes = [
         tirx.IterVar(domain, var, tirx.IterVar.Opaque) for domain, var in zip(domains, inner, strict=True)
     ]
