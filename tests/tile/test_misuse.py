@@ -98,8 +98,8 @@ CASES = {
     "bounds 16:48 must be in order, within an axis of 32": lambda x, y: tt.Tile((32, 32))[:, 16:48],
     "has no step": lambda x, y: tt.Tile((32, 32))[:, ::2],
     "bounds must be known at build time": lambda x, y: tt.Tile((32, 32))[: x[0, 0].astype("int32")],
-    "tile of a row reduction must be a BounceTile": lambda x, y: tt.reduce_rows(
-        [tt.RowWise(32)], [tt.Tile((32, 32))], lambda a, b: a
+    "tile of a reduction must be a Tile or a BounceTile, not a Staged": lambda x, y: tt.reduce_rows(
+        [tt.RowWise(32)], [tt.Staged((32, 32))], lambda a, b: a
     ),
     r"only at \[i, j\]": reads_another_element,
     "only an operand of a product": reads_an_operand,
