@@ -29,8 +29,8 @@ from .fragments import Side, sides_of
 Order = Literal["nn", "nt", "tn", "tt"]
 IndexMap = Callable[..., tuple[Expr, ...]]
 _SHARED = ("shared", "shared.dyn")
-_ALIGNMENT = 16
-"""The bytes to which each row of a matrix in memory must be aligned."""
+_ALIGNMENTS = {"wmma": 32, "mma": 16}
+"""The bytes to which a matrix in memory must be aligned."""
 
 
 @dataclass(frozen=True)
@@ -143,14 +143,15 @@ class _Piece:
     dtype: str
     scope: str
     layout: Layout | None = None
+    alignment: int = 16
 
     def parameter(self, is_strided: bool) -> Buffer:
         if self.layout:
             shape = WARP_SIZE, self.layout.registers
             return ir.buffer(self.name, shape, self.dtype, self.scope, offset_factor=1)
         strides = [ir.Var(f"{self.name}_pitch", "int32"), 1] if is_strided else None
-        factor = _ALIGNMENT // ir.itemsize(self.dtype)
-        return ir.buffer(self.name, self.shape, self.dtype, self.scope, strides=strides, offset_factor=factor)
+        aligned = {"data_alignment": self.alignment, "offset_factor": 16 // ir.itemsize(self.dtype)}
+        return ir.buffer(self.name, self.shape, self.dtype, self.scope, strides=strides, **aligned)
 
     def fragment(self) -> Fragment:
         rows, columns = self.shape
@@ -182,13 +183,13 @@ def _register_all(
         return load_block(target, lambda i, j: ir.cast(c.dtype, 0))
 
     def load(side: Side, piece: _Piece) -> str:
-        source = _Piece("source", piece.shape, piece.dtype, load_scope)
+        source = _Piece("source", piece.shape, piece.dtype, load_scope, alignment=_ALIGNMENTS[kind])
         order = "t" if side.is_transposed else "n"
         name = f"tt_{kind}_load_{side.name}_{piece.dtype}_{order}_{load_scope}"
         return _register(name, [piece, source], copy, partial(code["load"], side))
 
     left, right = sides_of(product)
-    target = _Piece("target", c.shape, c.dtype, store_scope)
+    target = _Piece("target", c.shape, c.dtype, store_scope, alignment=_ALIGNMENTS[kind])
     add_product = partial(product_block, transpose_a=product.transpose_a, transpose_b=product.transpose_b)
     return Intrinsics(
         fill=_register(f"tt_{kind}_fill_{c.dtype}", [c], zero, code["fill"]),
