@@ -53,8 +53,12 @@ def _assign(parser: Any, node: Any, stock: Any) -> None:
     for target in map(doc.from_doc, node.targets):
         for part in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
             # In an inner scope, the name would mean a new tile that ends with that scope.
-            is_local = isinstance(part, ast.Name) and parser.var_table.contains_in_current_frame(part.id)
-            if not is_local or part.id in read:
+            is_fresh = (
+                isinstance(part, ast.Name)
+                and part.id not in read
+                and parser.var_table.contains_in_current_frame(part.id)
+            )
+            if not is_fresh:
                 _refuse_change(parser, part)
         is_store = isinstance(target, ast.Subscript) and tirx.is_buffer_var(_named(parser, target.value))
         if is_store and isinstance(value, ast.Name) and isinstance(_named(parser, value), AnyTile):
