@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import product
 from numbers import Integral, Real
 from typing import Any
@@ -16,7 +17,7 @@ from tvm_tile.engines import ENGINES
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common.search import Search, changed, size_changes
 
-from .call.dispatch import run
+from .call.dispatch import entry, run
 from .call.function_call import OPTIONS, Function, FunctionCall
 from .call.generated import make_function
 from .call.job import Job
@@ -57,24 +58,23 @@ class _Kernel:
         func, buffers = self.default.func, self.default.buffers
         parameters = [_Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD) for name in self.default.params]
         parameters += [_Parameter(name, _Parameter.KEYWORD_ONLY, default=None) for name in self.options]
-        names: dict[str, Any] = {"_run": run, "_prepare": self.prepare}
-        keyed = ", ".join(f"{name!r}: {name}" for name in (*buffers, *self.options))
-        numbers = []
-        for name, param in self.default.params.items():
-            if name not in buffers:
-                names[f"_as_{name}"] = _number_reader(name, ir.dtype_of(param))
-                numbers.append(f"{name!r}: _as_{name}({name})")
-        line = f"_run(_prepare, {{{keyed}}}, {{{', '.join(numbers)}}})"
-        symbol = ir.identifier(str((func.attrs or {}).get("global_symbol", "main")))
-        function = make_function("kernel", inspect.Signature(parameters), [line], names)
-        function.__name__ = function.__qualname__ = symbol
+        prepare, params = partial(self.prepare), self.default.params
+        numbers = {
+            name: _number_reader(name, ir.dtype_of(params[name])) for name in params if name not in buffers
+        }
+
+        def run_anew(**arguments: Any) -> None:
+            run(prepare, arguments, {name: read(arguments.pop(name)) for name, read in numbers.items()})
+
+        function = entry(prepare, inspect.Signature(parameters), run_anew, buffers, numbers)
+        function.__name__ = ir.identifier(str((func.attrs or {}).get("global_symbol", "main")))
         vars(function)["func"] = func
         return function
 
     def choose(self, job: Job) -> Function:
         return self.default
 
-    def prepare(self, job: Job) -> tuple[()]:
+    def prepare(self, job: Job) -> None:
         engine = job["engine"]
         if engine is not None and engine not in ENGINES:
             raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, not {engine!r}")
@@ -90,7 +90,6 @@ class _Kernel:
         if job.target.is_gpu:
             call.check_alignment()
         job.calls.append(call)
-        return ()
 
 
 class _TunableKernel(_Kernel):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
+from torch._library.autograd import Info, make_autograd_impl
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
@@ -83,10 +84,10 @@ class CustomOp:
         """The op `name`, which sets these `return_<name>` flags."""
         outputs = [*self._required, *(self._optional[flag] for flag in flags)]
         results = ", ".join("Tensor" for _ in outputs)
-        returned = dict.fromkeys(flags, True)
+        returned, run = dict.fromkeys(flags, True), self.kernel_function()
 
         def kernel(*args: Any) -> Any:
-            return self.run(self._decoded(name, args) | returned)
+            return run(**self._decoded(name, args), **returned)
 
         def fake(*args: Any) -> Any:
             # One meta tensor among real ones brings a call here, and its result would be real and unwritten.
@@ -101,11 +102,15 @@ class CustomOp:
         self._library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
         self._library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(f"tvm_tile::{name}", fake, lib=self._library)
-        torch.library.register_autograd(f"tvm_tile::{name}", partial(_no_gradient, name), lib=self._library)
-        return getattr(torch.ops.tvm_tile, name).default
+        op = getattr(torch.ops.tvm_tile, name).default
+        self._library.impl(
+            name, _above_autograd(op, kernel, partial(_no_gradient, name)), "Autograd", with_keyset=True
+        )
+        return op
 
-    def run(self, arguments: dict[str, Any]) -> Any:
-        return self._array_function(**arguments)
+    def kernel_function(self) -> Callable[..., Any]:
+        """What runs the op, given the array call's arguments by name."""
+        return self._array_function
 
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
         defaults = {name: each.default for name, each in self._signature.parameters.items()}
@@ -153,6 +158,28 @@ def custom_op(declaration: type[WholeOp], *, autocast: Sequence[str] = ()) -> Ca
     """
     array_call(declaration)  # It refuses what is no declaration.
     return CustomOp(declaration, declaration.name.replace(".", "_"), autocast).function()
+
+
+def _above_autograd(op: Any, kernel: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.library.register_autograd` registers, with a short cut.
+
+    A call with no gradient to record, and with nothing between it and the device, does not go through the
+    dispatcher a second time.
+    """
+    general = make_autograd_impl(op, Info(backward, None))
+    needs_grad, is_grad_enabled = torch._C._any_requires_grad, torch.is_grad_enabled
+    is_plain: dict[int, bool] = {}
+
+    def run(keys: Any, *args: Any) -> Any:
+        bits = keys.raw_repr()
+        if bits not in is_plain:
+            following = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
+            is_plain[bits] = following in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+        if is_plain[bits] and not (is_grad_enabled() and needs_grad(*args)):
+            return kernel(*args)
+        return general(keys, *args)
+
+    return torch.compiler.disable(run)  # type: ignore[no-any-return]
 
 
 def _described(field: Field, value: Any) -> Any:

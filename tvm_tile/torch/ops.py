@@ -52,10 +52,13 @@ class _Attention(CustomOp):
         ),
     }
 
-    def run(self, arguments: dict[str, Any]) -> Any:
-        if _has_inner_heads(arguments["q"]):
-            arguments["out"] = _with_inner_heads(arguments["q"], arguments["v"])
-        return super().run(arguments)
+    def kernel_function(self) -> Callable[..., Any]:
+        attend = super().kernel_function()
+
+        def run(q: Tensor, v: Tensor, **rest: Any) -> Any:
+            return attend(q, v=v, out=_with_inner_heads(q, v) if _has_inner_heads(q) else None, **rest)
+
+        return run
 
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
         results = super().empty_results(arguments, outputs)

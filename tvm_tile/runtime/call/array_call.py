@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.schedules.common.fields import Field
@@ -12,8 +12,7 @@ from tvm_tile.schedules.common.plans import check_plan
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import WholeOp
 
-from .dispatch import run
-from .generated import make_function
+from .dispatch import entry, run
 from .job import Job
 from .lifting import lift, traced
 from .plan_choice import CHOOSER
@@ -53,9 +52,14 @@ class ArrayCall:
         return inspect.Signature(parameters)
 
     def public(self, function: F) -> F:
-        """Mark the op's function. A built-in's is written out for editors, and calls `run(locals())`."""
+        """Make the op's function of one that returns `self.run(locals())`. Editors see what it wraps."""
+        return cast(F, update_wrapper(self.entry(inspect.signature(function), function), function))
+
+    def entry(self, signature: inspect.Signature, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        constants = {field.array_name for field in self.given if not field.is_array}
+        arrays = [name for name in signature.parameters if name not in constants]
+        function = _functions[self.declaration] = entry(self._prepare, signature, otherwise, arrays)
         vars(function)["array_call"] = self
-        _functions[self.declaration] = function
         return function
 
     def run(self, arguments: dict[str, Any]) -> Any:
@@ -132,12 +136,9 @@ def array_call(declaration: type[WholeOp]) -> Callable[..., Any]:
         raise TypeError(f"expected a subclass of tt.WholeOp that has a name, not {declaration!r}")
     if declaration not in _functions:
         call = ArrayCall(declaration)
-        signature = call.signature()
-        arguments = ", ".join(f"{name!r}: {name}" for name in signature.parameters)
-        name = declaration.name.rpartition(".")[-1]
-        function = make_function(name, signature, [f"return _call({{{arguments}}})"], {"_call": call.run})
+        function = call.entry(call.signature(), lambda **arguments: call.run(arguments))
+        function.__name__ = function.__qualname__ = declaration.name.rpartition(".")[-1]
         function.__doc__, function.__module__ = declaration.__doc__, declaration.__module__
-        call.public(function)
     return _functions[declaration]
 
 

@@ -1,6 +1,7 @@
 """The path that every array call takes."""
 
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from tvm_tile.runtime.cache.kernels import function_for
 from tvm_tile.runtime.cache.recent import Recent
 from tvm_tile.schedules import tuned
 
+from .generated import make_function
 from .job import Job
 from .op_call import is_constant
 from .program import Results, make_program, validate
@@ -49,6 +51,38 @@ def run(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, Any] | N
     if numbers:
         arguments.update(numbers)
     return program(arguments)
+
+
+def entry(
+    prepare: Prepare,
+    signature: inspect.Signature,
+    otherwise: Callable[..., Any],
+    arrays: Iterable[str],
+    numbers: Mapping[str, Callable[[Any], Any]] | None = None,
+) -> Callable[..., Any]:
+    """A function that runs a prepared call as `run` would, and leaves any other to `otherwise`.
+
+    It spells the key out, which saves a small call a quarter of its time. `arrays` names the parameters that
+    may be arrays, and `numbers` has a function that checks each of the kernel's numbers.
+    """
+    numbers = numbers or {}
+    keyed = [name for name in signature.parameters if name not in numbers]
+    key = ", ".join(f"None if {name} is None else _signers[_type({name})]({name})" for name in keyed)
+    passed = [f"{name!r}: {name}" for name in arrays] + [f"{name!r}: _as_{name}({name})" for name in numbers]
+    lines = [
+        "_simulation = _current()",
+        "try:",
+        f"    _program = _find((_prepare, _simulation and _simulation.arch, {key}))",
+        "except (TypeError, RuntimeError):",
+        "    _program = None",
+        "if _program is None or _tracing() is not None:",
+        f"    return _otherwise({', '.join(f'{name}={name}' for name in signature.parameters)})",
+        f"return _program({{{', '.join(passed)}}})",
+    ]
+    names = {"_prepare": prepare, "_otherwise": otherwise, "_signers": SIGNERS, "_type": type}
+    names |= {"_current": _simulation, "_find": _find_program, "_tracing": _tracing}
+    names |= {f"_as_{name}": check for name, check in numbers.items()}
+    return make_function("call", signature, lines, names)
 
 
 def _run_anew(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, Any], key: Hashable) -> Any:

@@ -17,7 +17,7 @@ from tvm_tile.schedules.common.views import View
 
 from .job import Call, Job
 
-Results = View | tuple[View, ...]
+Results = View | tuple[View, ...] | None
 Step = Callable[[dict[str, Any]], None]
 """Something to do with a call's arguments, by name."""
 Parameter = View | str
@@ -39,8 +39,8 @@ def make_program(job: Job, results: Results) -> Callable[[dict[str, Any]], Any]:
     checks = [*_tracer_checks(job), *_overlap_checks(job)]
     made = [(name, job.kind.allocator(job.arrays[name][1], job.device)) for name in job.made]
     noted = [(name, note) for name in job.outs if (note := job.arrays[name][0].note_write)]
-    only = results.source if isinstance(results, View) else None
-    names = [] if isinstance(results, View) else [each.source for each in results]
+    views = [results] if isinstance(results, View) else results
+    pick = itemgetter(*(view.source for view in views)) if views else None
 
     def program(arguments: dict[str, Any]) -> Any:
         for check in checks:
@@ -55,7 +55,7 @@ def make_program(job: Job, results: Results) -> Callable[[dict[str, Any]], Any]:
             raise
         for name, note_write in noted:
             note_write(arguments[name])
-        return arguments[only] if only else tuple(map(arguments.get, names))
+        return pick and pick(arguments)
 
     return program
 
