@@ -105,7 +105,8 @@ class Normalisation(RowOp):
         return {"Y": (self.X.shape, self.X.dtype)}
 
     def from_arrays(self) -> Self:
-        return self.replace(axis=self.numpy_axis)
+        axis = self.numpy_axis
+        return self.replace(axis=axis) if "axis" in self.fields else self
 
     def rules(self) -> list[op.Rule]:
         x = op.shape_of(self.X)
