@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 from tvm import tirx
 
@@ -21,7 +21,7 @@ from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .factors import Factors
-from .formula import Axis, Formula
+from .formula import Axis, Formula, Precision
 from .indices import Access, Group, access_of, length, runs
 from .reduction import WINDOW
 from .space import Function, Space
@@ -62,7 +62,7 @@ def is_matmul(formula: Formula, factors: Factors) -> bool:
 
 
 def contract(
-    formula: Formula, factors: Factors, target: Any, engine: str | None, precision: Literal["full", "tf32"]
+    formula: Formula, factors: Factors, target: Any, engine: str | None, precision: Precision
 ) -> None:
     left, right, scale = factors
     extents, out = formula.extents, access_of(formula.element, formula.extents)
@@ -119,7 +119,7 @@ def _plan_and_multiply(
     epilogue: Epilogue,
     target: Any,
     engine: str | None,
-    precision: Literal["full", "tf32"],
+    precision: Precision,
 ) -> None:
     (m, n), k = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
 

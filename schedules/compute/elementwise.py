@@ -1,7 +1,10 @@
 """A formula that each thread works out alone: a map, or a reduction over a window, such as a pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import reduce
+from itertools import product
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -15,10 +18,12 @@ from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 
 from .formula import Formula
 from .indices import Access, Group, access_of, accesses_in, runs
-from .space import Space
+from .space import Function, Space
 
 _ELEMENTS, _WIDEST = 1024, 256
 """Of a block's tile."""
+_MOST_UNROLLED = 9
+Source = Callable[[Expr, Expr], Expr]
 
 
 def result_groups(formula: Formula, order: Access | None = None) -> tuple[Access, list[Group]]:
@@ -51,36 +56,57 @@ def elementwise(formula: Formula, target: Any) -> None:
     with tt.grid(*outer_extents, *counts, name="elementwise") as (*outer, down, across):
         corner = down * shape[0], across * shape[1]
 
-        def position(i: Expr, j: Expr) -> list[Expr]:
-            return [*outer, _inside(corner[0] + i, rows, shape[0]), _inside(corner[1] + j, columns, shape[1])]
+        def inside(function: Function, *window: Expr) -> Source:
+            """`function` at a position of the tile, or 0 past an edge."""
+
+            def source(i: Expr, j: Expr) -> Expr:
+                axes = zip((i, j), (rows, columns), corner, shape, strict=True)
+                tests = [
+                    x < extent - start for x, extent, start, size in axes if not ir.proves(extent % size == 0)
+                ]
+                value = function([*outer, corner[0] + i, corner[1] + j, *window])
+                return (
+                    tirx.if_then_else(tirx.all(*tests), value, ir.cast(ir.dtype_of(value), 0))
+                    if tests
+                    else value
+                )
+
+            return source
 
         if term is None:
-            result = tt.Tile(shape, lambda i, j: value(position(i, j)), name="result")
+            result = tt.Tile(shape, inside(value), name="result")
         else:
-            reduction = REDUCTIONS[formula.merge]
-            dtype = reduction.widen(ir.dtype_of(formula.term))
-            (identity,) = reduction.identity(dtype)
-            total = tt.Tile(shape, tt.Filled(identity), dtype=dtype, name="total")
-            with ExitStack() as loops:
-                window = _enter_loops(loops, terms.shape[len(groups) :])
-                total.load(
-                    lambda i, j: reduction.step(
-                        [total[i, j]], ir.cast(dtype, term([*position(i, j), *window]))
-                    )[0]
-                )
+            total = _merge_window(formula, shape, terms.shape[len(groups) :], inside, term)
             result = tt.Tile(
-                shape, lambda i, j: formula.value_of(value(position(i, j)), total[i, j]), name="result"
+                shape, lambda i, j: formula.value_of(inside(value)(i, j), total[i, j]), name="result"
             )
         result.store(tt.Strided(view, (*outer, *corner), shape))
 
 
-def _enter_loops(stack: ExitStack, extents: Sequence[Expr]) -> list[Expr]:
-    return [stack.enter_context(ir.builder.serial(extent)) for extent in extents]
+def _merge_window(
+    formula: Formula,
+    shape: tuple[int, int],
+    window: Sequence[Expr],
+    inside: Callable[..., Source],
+    term: Function,
+) -> tt.Tile:
+    """A tile of totals. The window's last axes are unrolled, so that a total stays in a register."""
+    reduction = REDUCTIONS[formula.merge]
+    dtype = reduction.widen(ir.dtype_of(formula.term))
+    total = tt.Tile(shape, tt.Filled(reduction.identity(dtype)[0]), dtype=dtype, name="total")
+    sizes = [size_or(extent, _MOST_UNROLLED + 1) or _MOST_UNROLLED + 1 for extent in window]
+    rolled = next(n for n in range(len(sizes) + 1) if prod(sizes[n:]) <= _MOST_UNROLLED)
+    with ExitStack() as loops:
+        turns = [loops.enter_context(ir.builder.serial(extent)) for extent in window[:rolled]]
+
+        def merged(index: Sequence[Expr]) -> Expr:
+            offsets = product(*map(range, sizes[rolled:]))
+            terms = [ir.cast(dtype, term([*index, *offset])) for offset in offsets]
+            return reduce(lambda a, b: reduction.merge([a], [b])[0], terms)
+
+        total.load(lambda i, j: reduction.merge([total[i, j]], [inside(merged, *turns)(i, j)])[0])
+    return total
 
 
 def _power_of_two(count: int) -> int:
     return 1 << (max(count, 1) - 1).bit_length()
-
-
-def _inside(index: Expr, extent: Expr, tile: int) -> Expr:
-    return index if ir.proves(extent % tile == 0) else tirx.min(index, extent - 1)

@@ -13,6 +13,7 @@ Axis: TypeAlias = Any
 """An int64 variable that runs from 0."""
 Extents = Mapping[Axis, Expr]
 Merge = Literal["sum", "prod", "max", "min"]
+Precision = Literal["full", "tf32"]
 MERGES: dict[Merge, Any] = {"sum": tirx.Add, "prod": tirx.Mul, "max": tirx.Max, "min": tirx.Min}
 
 
@@ -22,7 +23,7 @@ class Formula:
 
     out: Buffer
     position: tuple[Expr, ...]
-    """An axis for each of out's, or 0 for one of length 1."""
+    """The indices of out. They reach each of its elements once."""
     extents: Extents
     """Of every axis, reduced or not."""
     value: Expr
@@ -33,7 +34,7 @@ class Formula:
 
     @property
     def spatial(self) -> list[Axis]:
-        return [each for each in self.position if isinstance(each, ir.Var)]
+        return [axis for axis in self.extents if ir.mentions(list(self.position), axis)]
 
     @property
     def element(self) -> Expr:

@@ -30,7 +30,7 @@ def length(group: Sequence[Axis], extents: Extents) -> Expr:
     return ir.simplify(prod((extents[axis] for axis in group), start=ir.i64(1)))
 
 
-def _analyzer(extents: Extents) -> ir.Analyzer:
+def analyzer_for(extents: Extents) -> ir.Analyzer:
     analyzer = ir.Analyzer()
     for axis, extent in extents.items():
         dtype = ir.dtype_of(axis)
@@ -112,7 +112,7 @@ def access_of(element: Expr, extents: Extents, is_guarded: bool = False) -> Acce
     """How an element of an array moves, if by fixed strides. One that `is_guarded` must be proved inside."""
     if not isinstance(element, ir.Load) or ir.collect(list(element.indices), ir.Load):
         return None
-    analyzer, indices = _analyzer(extents), [widened(index) for index in element.indices]
+    analyzer, indices = analyzer_for(extents), [widened(index) for index in element.indices]
     for index, extent in zip(indices, element.source.shape, strict=True):
         if is_guarded and not (analyzer.can_prove(index >= 0) and analyzer.can_prove(index < ir.i64(extent))):
             return None
@@ -158,7 +158,7 @@ def runs(axes: Sequence[Axis], accesses: Sequence[Access], apart: Sequence[Axis]
 
 def narrowed(value: Expr, extents: Extents) -> Expr:
     """`value`, with int32 for all of its int64 arithmetic that the bounds of these int32 variables allow."""
-    analyzer = _analyzer(extents)
+    analyzer = analyzer_for(extents)
 
     def fits(low: int, high: int) -> bool:
         return low >= -(2**31) and high < 2**31

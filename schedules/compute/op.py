@@ -1,6 +1,6 @@
 """`T.tt.compute`, which carries a formula to the build, where the target and the tuned plans are known."""
 
-from typing import Any, Literal
+from typing import Any
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
@@ -11,7 +11,8 @@ from tvm_tile.schedules.common.user_functions import ARGUMENT
 from .contraction import contract, is_matmul
 from .elementwise import elementwise
 from .factors import factors_of
-from .formula import Formula, Merge
+from .formula import Formula, Merge, Precision
+from .groups import with_groups_split
 from .reduction import reduce_formula
 
 
@@ -50,15 +51,21 @@ def _formula(args: Arguments) -> Formula:
     return Formula(out, tuple(position), extents, value, total, read(args.term, args.dtype), args.merge, axes)
 
 
-def _describe(args: Arguments, target: Any) -> None:
-    formula = _formula(args)
-    factors = factors_of(formula, target, args.precision)
-    if factors is not None and is_matmul(formula, factors):
-        contract(formula, factors, target, args.engine, args.precision)
+def describe(formula: Formula, target: Any, engine: str | None = None, precision: Precision = "full") -> None:
+    """The kernels of a formula. `engine` and `precision` apply if it is a contraction."""
+    factors = factors_of(formula, target, precision)
+    if factors is not None and (split := with_groups_split(formula, factors.left, factors.right)):
+        describe(split, target, engine, precision)
+    elif factors is not None and is_matmul(formula, factors):
+        contract(formula, factors, target, engine, precision)
     elif formula.term is not None:
         reduce_formula(formula, target)
     else:
         elementwise(formula, target)
+
+
+def _describe(args: Arguments, target: Any) -> None:
+    describe(_formula(args), target, args.engine, args.precision)
 
 
 COMPUTE = (
@@ -74,7 +81,7 @@ COMPUTE = (
     .option("merge", Merge, default="sum")
     .option("dtype", str, default="float32")
     .option("engine", str | None, default=None)
-    .option("precision", Literal["full", "tf32"], default="full")
+    .option("precision", Precision, default="full")
     .set_attr(tt.DESCRIBE, _describe)
     .set_attr(tt.TRUSTED, True)
     .op()

@@ -11,13 +11,38 @@ from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.scalars import quotient, remainder
-from tvm_tile.tile.integers import define_integers
+from tvm_tile.tile import graph
+from tvm_tile.tile.integers import ARITHMETIC, DIVISIONS, SHIFTS, define_integers
 
 from .formula import Axis, Extents
 from .indices import LONGEST, Group, accesses_in, length, narrowed
 
 Function = Callable[[Sequence[Expr]], Expr]
 """From an int32 coordinate for each group of a space."""
+_INTEGER_OPERATIONS = *ARITHMETIC, *DIVISIONS, *SHIFTS, tirx.Cast, tirx.BitwiseNot, ir.Call
+
+
+def _computes_on_integers(value: Expr, axes: Sequence[Expr]) -> bool:
+    """Whether there is integer arithmetic beside that of positions, which is best left for the engine to see.
+
+    It may meet the zeros of a tile's padding, as a divisor for one.
+    """
+    positions = {
+        *axes,
+        *(
+            size
+            for load in ir.collect(value, ir.Load)
+            for size in ir.collect(list(load.source.shape), ir.Var)
+        ),
+    }
+    for node in graph.nodes(value):
+        if "int" not in ir.dtype_of(node):
+            continue
+        if isinstance(node, _INTEGER_OPERATIONS) and not positions.issuperset(ir.collect(node, ir.Var)):
+            return True
+        if isinstance(node, DIVISIONS) and ir.mentions(node.b, *axes):
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -54,7 +79,9 @@ class Space:
         value = ir.rewrite(value, ir.Load, lambda load: reads.get(load, load))
         value = ir.rewrite(value, ir.Load, self._flattened)
         value = ir.substitute(value, {axis: ir.i64(var) for axis, var in axes.items()})
-        value = define_integers(narrowed(value, {var: self.extents[axis] for axis, var in axes.items()}))
+        value = narrowed(value, {var: self.extents[axis] for axis, var in axes.items()})
+        if _computes_on_integers(value, list(axes.values())):
+            value = define_integers(value)
 
         def at(index: Sequence[Expr]) -> Expr:
             values = dict(zip(own, map(ir.i32, index), strict=True))
@@ -69,7 +96,7 @@ class Space:
     def _unravel(self, group: Group, coordinate: Expr) -> dict[Axis, Expr]:
         found = {}
         for axis in group[:0:-1]:
-            extent = tirx.max(ir.i32(self.extents[axis]), 1)
+            extent = ir.constant(self.extents[axis]) or tirx.max(ir.i32(self.extents[axis]), 1)
             found[axis], coordinate = remainder(coordinate, extent), quotient(coordinate, extent)
         return {**found, group[0]: coordinate} if group else {}
 

@@ -56,8 +56,10 @@ def dequantised():
 
 
 def convolution():
-    x, w, bias = half("x", 2, 5, 9, 7), half("w", 20, 5, 3, 3), single("bias", 1, 20, 1, 1)
-    return function_of(x, w, bias, topi.nn.relu(topi.nn.conv2d_nchw(x, w, (2, 1), 1, 1, "float32") + bias))
+    x, w, bias = half("x", 2, 6, 9, 7), half("w", 20, 3, 3, 3), single("bias", 1, 20, 1, 1)
+    return function_of(
+        x, w, bias, topi.nn.relu(topi.nn.group_conv2d_nchw(x, w, (2, 1), 1, 1, 2, "float32") + bias)
+    )
 
 
 def two_layers():

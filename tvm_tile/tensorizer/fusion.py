@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from tvm import tirx
+
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.compute.formula import MERGES, Axis, Formula, Merge
@@ -81,7 +83,7 @@ def _assign_once(
         if update := each.update():
             merge, term = update
             before, term = current(array[tuple(axes)]), ir.rewrite(term, ir.Load, current)
-            reduced = {axis: each.loops[axis] for axis in each.reduced}
+            reduced = {axis: _count(each.loops[axis]) for axis in each.reduced}
             value = define(array, axes, term, reduced=reduced, merge=merge)[tuple(axes)]
             if not (merge == "sum" and ir.is_zero(arrays[before.source].value)):
                 value = MERGES[merge](before, value)
@@ -91,6 +93,15 @@ def _assign_once(
         latest[array] = define(array, axes, value)
     final = {latest[array]: array for array in written if array in outputs}
     return arrays, {*copies, *final}, final
+
+
+def _count(extent: Expr) -> Expr:
+    """How often a loop turns. One such as `range(n - 4)` may have a negative extent."""
+    is_size = all(
+        isinstance(node, ir.Var | tirx.Cast | tirx.Mul) or ir.proves(node >= 0)
+        for node in graph.nodes(extent)
+    )
+    return extent if is_size else ir.simplify(tirx.max(extent, ir.i64(0)))
 
 
 def _needed(arrays: dict[Buffer, _Array], results: Collection[Buffer]) -> dict[Buffer, _Array]:

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
 from tvm_tile import ir
 from tvm_tile.engines import ENGINES
-from tvm_tile.ir import Buffer, Stmt
+from tvm_tile.ir import Buffer, Expr, Stmt
 from tvm_tile.lowering.call_tir import as_opaque
 from tvm_tile.lowering.describe import describe, uses_tiles
+from tvm_tile.schedules.compute.formula import Precision
 from tvm_tile.schedules.compute.op import call_compute
 
 from .fusion import fuse
 from .nests import Assignment, Mismatch, read_nest
 
-Precision = Literal["full", "tf32"]
 _SCHEDULED = "tirx.is_scheduled"
 
 
@@ -128,11 +128,26 @@ def _open(func: Any) -> tuple[list[Buffer], list[Stmt]]:
         if len(body.block.match_buffers) or not ir.proves(body.predicate):
             raise _NoMatch(f"tt.tensorize: block {body.block.name_hint!r} matches buffers or has a predicate")
         body, allocated = body.block.body, list(body.block.alloc_buffers)
-    statements = ir.statements(body)
+    statements = _without_bindings(ir.statements(body))
     if any(isinstance(stmt, tirx.DeclBuffer) for stmt in statements):
         raise _NoMatch("tt.tensorize: the function declares a view, which may share memory with its arrays")
     allocated += [stmt.buffer for stmt in statements if isinstance(stmt, tirx.AllocBuffer)]
     return allocated, [stmt for stmt in statements if not isinstance(stmt, tirx.AllocBuffer)]
+
+
+def _without_bindings(statements: list[Stmt]) -> list[Stmt]:
+    """The statements, with each name that the function binds replaced by its value."""
+    values: dict[Expr, Expr] = {}
+    others = []
+    for given in statements:
+        stmt = ir.substitute(given, values)
+        if not isinstance(stmt, tirx.Bind):
+            others.append(stmt)
+        elif ir.collect(stmt.value, ir.Load) or ir.collect(stmt.value, ir.Call):
+            raise _NoMatch(f"tt.tensorize: {stmt.var.name} is bound to a read or a call, outside any loop")
+        else:
+            values[stmt.var] = stmt.value
+    return others
 
 
 def _left_to_tvm(nest: _Nest, func: Any, target: Any) -> Stmt:
