@@ -78,8 +78,8 @@ def scaled_int8():
 
 
 def split_depth():
-    a, b, bias = half("a", 3, 2000), half("b", 2000, 64), single("bias", 64)
-    return function_of(a, b, bias, product(a, b, 3, 64, 2000) + bias)
+    a, b, bias = half("a", 2, 2000), half("b", 2000, 64), single("bias", 64)
+    return function_of(a, b, bias, product(a, b, 2, 64, 2000) + bias)
 
 
 def centred_squares():
@@ -157,7 +157,7 @@ def plain_loops():
         for i, j in T.grid(20, 24):
             total = T.float32(0)
             for p, q in T.grid(3, 8):
-                total += T.float32(A[i, p, q]) * T.float32(B[q, p, j]) * T.float32(2)
+                total -= T.float32(A[i, p, q]) * T.float32(B[q, p, j]) * T.float32(2)
             C[i, j] = C[i, j] + total
 
     return main

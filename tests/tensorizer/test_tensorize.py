@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tvm_tile.engines import ENGINES, Unsupported
 from tvm_tile.runtime import Runner
+from tvm_tile.schedules import MatmulPlan, tuned
 
 from . import cases
 from .cases import half
@@ -65,6 +66,26 @@ def test_a_plain_matmul_has_the_main_loop_of_the_built_in(run, dtype):
     assert ours.loop["HGMMA" if run.engine == "wgmma" else "HMMA"] > 0
 
 
+WIDE = MatmulPlan("wgmma", 128, 128, 64, (8, 1), 3, blocks=2)
+
+
+@pytest.mark.parametrize("case", [cases.dequantised, pytest.param(cases.convolution, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "plan",
+    [
+        WIDE._replace(cluster=2),
+        pytest.param(WIDE._replace(cluster=2, across=True), marks=pytest.mark.long),
+        pytest.param(WIDE._replace(pingpong=True, warps=(4, 1)), marks=pytest.mark.long),
+        pytest.param(WIDE._replace(transposed=True), marks=pytest.mark.long),
+        pytest.param(WIDE._replace(fill=4, blocks=4, stream=True, depth=16), marks=pytest.mark.long),
+    ],
+    ids=["pairs", "across", "pingpong", "transposed", "stream"],
+)
+def test_a_computed_operand_in_the_plans_of_large_problems(case, plan, monkeypatch):
+    monkeypatch.setattr(tuned, "choose", lambda *_, **__: plan)
+    check(Runner("wgmma"), case())
+
+
 def test_a_plain_reduction_walks_a_range_and_the_call_prints():
     rewritten = tt.tensorize(cases.centred_squares(), AMPERE.target)
     assert "reduce_range" in tt.lowering.describe.describe(rewritten, AMPERE.target).script()
@@ -118,7 +139,7 @@ def main(A: T.Buffer((8, 8), "float32"), B: T.Buffer((8, 8), "float32"), C: T.Bu
     [
         ("range(8)", "C[i, j] += C[i, k] * B[k, j]", "", "reads other elements of C, which it writes"),
         ("range(8)", "C[i, j] += A[i, k] * B[k, j]", "A[i, j] = C[i, j]", "uses A while the same loops"),
-        ("range(8)", "C[i, j] = A[i, k] * B[k, j]", "", "but not by a sum"),
+        ("range(8)", "C[i, j] = A[i, k] * B[k, j] - C[i, j]", "", "but not by a sum"),
         ("range(8)", "C[i, j] += C[i, j] * B[k, j]", "", "but not by a sum"),
         ("range(i)", "C[i, j] += A[i, k] * B[k, j]", "", "loop over k whose bounds vary"),
         ("range(8)", "C[i, j // 2] += A[i, k] * B[k, j]", "", "does not write all of C"),

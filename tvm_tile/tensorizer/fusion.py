@@ -12,7 +12,7 @@ from tvm_tile.tile import graph
 
 from .nests import Assignment
 
-_MOST_NODES = 400
+_MOST_NODES = 200
 """A larger expression is stored, so that a chain of them, each used twice, does not double at every link."""
 
 

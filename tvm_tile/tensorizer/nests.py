@@ -54,10 +54,13 @@ class Assignment:
 
     def update(self) -> tuple[Merge, Expr] | None:
         """The merge and the term, if the value is `merge(element, term)`."""
+        value, dtype = self.value, ir.dtype_of(self.value)
+        if isinstance(value, tirx.Sub) and not dtype.startswith("uint"):
+            value = tirx.Add(value.a, value.b * ir.cast(dtype, -1))
         for merge, kind in MERGES.items():
-            if not (isinstance(self.value, kind) and self.reduced):
+            if not (isinstance(value, kind) and self.reduced):
                 continue
-            for own, term in (self.value.a, self.value.b), (self.value.b, self.value.a):
+            for own, term in (value.a, value.b), (value.b, value.a):
                 if self.is_own(own) and not ir.mentions(term, self.element.source):
                     return merge, term
         return None

@@ -23,7 +23,7 @@ from .nests import Assignment, Mismatch, read_nest
 _SCHEDULED = "tirx.is_scheduled"
 
 
-class _NoMatch(ValueError):
+class _NoMatch(Exception):
     """A function has nothing to rewrite."""
 
 
@@ -45,7 +45,10 @@ def tensorize(
     if engine is not None and engine not in ENGINES:
         raise ValueError(f"engine must be one of {list(ENGINES)} or None, not {engine!r}")
     if isinstance(func_or_module, tirx.PrimFunc):
-        return _rewrite(func_or_module, target, engine, precision)
+        try:
+            return _rewrite(func_or_module, target, engine, precision)
+        except _NoMatch as reason:
+            raise ValueError(str(reason)) from None
     module = func_or_module.clone()
     for name, func in func_or_module.functions_items():
         if not isinstance(func, tirx.PrimFunc) or func.attrs.get(_SCHEDULED):
