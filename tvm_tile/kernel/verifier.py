@@ -231,7 +231,9 @@ _READERS: dict[StepKind, tuple[str, Callable[[Kernel, _Element], Step | None]]] 
 
 def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool, holds: Holds) -> None:
     """A GPU's thread holds only its own elements of a tile, and no engine orders a step's own elements."""
-    vectors = [name for name in (*step.reads, *step.writes) if kernel.tiles[name].role in VECTORS]
+    roles = {kernel.tiles[name].role for name in (*step.reads, *step.writes)}
+    if len(step.shape) == 1 and roles.issuperset(VECTORS) and not reads_anywhere:
+        raise _Mismatch("it mixes a RowWise and a ColumnWise, whose elements other threads hold")
     for load in ir.collect(step.stmt, ir.Load):
         if load.source.name not in step.reads or load.source.scope() == "global":
             continue
@@ -243,8 +245,6 @@ def _check_reads(kernel: Kernel, step: Step, reads_anywhere: bool, holds: Holds)
             continue
         if tile.role in OPERANDS:
             raise _Mismatch(f"it reads a {tile.role}, which only a product can")
-        if len(step.shape) == 1 and any(kernel.tiles[name].role != tile.role for name in vectors):
-            raise _Mismatch("it mixes a RowWise and a ColumnWise, whose elements other threads hold")
         part = Part.read_by(load, step.position)
         if not (is_own or (part and part.fits(step.shape) and holds(part, step.shape))):
             raise _Mismatch(
