@@ -55,7 +55,8 @@ ELSEWHERE = {
 @pytest.mark.parametrize("case", ELSEWHERE)
 def test_only_the_cpu_reads_what_another_thread_holds(run, case):
     value, options, exact = ELSEWHERE[case]
-    if run.engine == "cpu":
+    # With one warpgroup, the same threads hold a tile's first 64 rows and a tile of 64 rows.
+    if run.engine == "cpu" or (run.engine, case) == ("wgmma", "a taller tile"):
         assert_array_equal(result_of(run, reading(value), **options), exact)
     else:
         with pytest.raises(Unsupported, match=r"own\.primitive has no schedule .* it reads"):

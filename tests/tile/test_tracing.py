@@ -113,7 +113,7 @@ def test_a_row_or_a_tile_is_no_number():
         (lambda x, t, i, j: 1 if x[i] else 0, "'x' takes one integer for each axis"),
         (lambda x, t, i, j: x[i, t[i, j]], "'x' takes one integer for each axis"),
         (lambda x, t, i, j: T.Select(x == 0, 1, 0), "'x' is an array"),
-        (lambda x, t, i, j: T.Select(t == 0, 1, 0), "equals no number"),
+        (lambda x, t, i, j: T.Select(t == 0, 1, 0), "take one element, not a Formula"),
         (lambda x, t, i, j: 1 if t else 0, "neither true nor false"),
     ):
         with pytest.raises(TypeError, match=message):
