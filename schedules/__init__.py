@@ -2,6 +2,7 @@
 
 from .attention import Attention, AttentionPlan, MergeAttention
 from .matmul.op import Matmul
+from .matmul.prepacked_op import PrepackedMatmul, PrepackedPlan
 from .matmul.quantized_op import QuantizedMatmul
 from .matmul_plan import MatmulPlan
 from .reduce.op import Reduce
@@ -15,6 +16,8 @@ __all__ = [
     "Matmul",
     "MatmulPlan",
     "MergeAttention",
+    "PrepackedMatmul",
+    "PrepackedPlan",
     "QuantizedMatmul",
     "Reduce",
     "ReducePlan",

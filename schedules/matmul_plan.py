@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
 from tvm_tile.engines import engine_for
-from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES, SOME_LINES
 from tvm_tile.toolchain.archs import capability, limits
 
 from .common import cpu_plans
@@ -94,7 +94,7 @@ def _fits(plan: MatmulPlan, search: Search) -> bool:
 
 def few_rows(target: Any) -> tuple[int, ...]:
     """The counts of rows that are worth a plan of their own."""
-    return (16, 128) if target.kind.name == "cuda" else (1, FEW_LINES)
+    return (16, 128) if target.kind.name == "cuda" else (1, FEW_LINES, SOME_LINES)
 
 
 def matmul_plans(
@@ -103,7 +103,7 @@ def matmul_plans(
     """The plans that fit the target. With no engine named, the fastest one's, and mma's for thin shapes."""
     chosen = engine_for(engine, target, dtype, precision)
     if chosen == "cpu":
-        plans = [MatmulPlan("cpu", *tile) for tile in cpu_plans.MATMUL_TILES]
+        plans = [MatmulPlan("cpu", *tile) for tile in cpu_plans.matmul_tiles(dtype)]
         return [plan._replace(depth=WEIGHT_DEPTH) for plan in plans] if weight_bits else plans
     table = WEIGHT_TILES if weight_bits else TILES
     tiles = [(chosen, each) for each in table[chosen]]
@@ -198,9 +198,10 @@ def plan_matmul(
     if engine_for(engine, target, dtype, precision) != "cpu":
         return ranked_plans(target, dtype, engine, batch, m, n, k, precision, fused, weight_bits)[0]
     if weight_bits:
-        m, n = n, m
+        rows, columns, fill = cpu_plans.quantized_tile(batch, m, n, k, precision)
+        return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH, fill=fill)
     rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, m, n, k)
-    return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH if weight_bits else depth, fill=fill)
+    return MatmulPlan("cpu", rows, columns, depth, fill=fill)
 
 
 def ranked_plans(

@@ -12,6 +12,7 @@ from .runtime.attention import attention, merge_attention
 from .runtime.call.array_call import array_call
 from .runtime.jit import jit
 from .runtime.matmul import matmul
+from .runtime.prepack import PrepackedWeights, prepack
 from .runtime.quantize import QuantizedWeights, pack_weights, quantize
 from .runtime.reduce import reduce
 from .runtime.rows import layer_norm, rms_norm, softmax, topk
@@ -77,6 +78,7 @@ __all__ = [
     "Filled",
     "Key",
     "OpDef",
+    "PrepackedWeights",
     "QuantizedWeights",
     "Query",
     "ReduceRange",
@@ -114,6 +116,7 @@ __all__ = [
     "option",
     "pack_weights",
     "pipeline",
+    "prepack",
     "quantize",
     "reads",
     "reduce",

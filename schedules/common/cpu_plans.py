@@ -1,9 +1,15 @@
 """Tile sizes for the CPU, where a block is one thread's task and its tiles lie in that core's cache."""
 
+from collections.abc import Sequence
+from functools import cache
 from math import ceil
+from pathlib import Path
 
-from tvm_tile import thread_pool
-from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
+from tvm_tile import ir, thread_pool
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES, SOME_LINES
+
+Tile = tuple[int, int, int]
+"""Rows, columns and depth."""
 
 BLOCKS_PER_THREAD = 4
 """A split axis makes this many blocks for each thread, so that none waits long for the last."""
@@ -21,43 +27,90 @@ def _fill(blocks: int, elements: int) -> int:
     return BLOCKS_PER_THREAD * _threads() if is_uneven and elements >= WORTH_SPLITTING else 0
 
 
-MATMUL_TILES = [(1024, 128, 512), (512, 256, 256), (128, 256, 256), (256, 128, 512), (64, 128, 512)]
-"""Rows, columns and depth. A block computes only the part of its tile that lies inside the result."""
+@cache
+def _l2_bytes() -> int:
+    """The size of a core's L2 cache, or that of the smaller ones where the system does not say."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        if (folder / "size").exists() and (folder / "level").read_text().strip() == "2":
+            return int((folder / "size").read_text().strip().removesuffix("K")) * 1024
+    return 512 * 1024
+
+
+def _depth(dtype: str, lines: int, share_of_l2: float, least: int, most: int) -> int:
+    """The depth, a power of two, at which so many lines of an operand take at most that share of L2."""
+    fitting = int(_l2_bytes() * share_of_l2) // (lines * (8 if dtype == "float64" else 4))
+    return max(least, min(most, 1 << max(fitting, 1).bit_length() - 1))
+
+
+def _span(batch: int, m: int, n: int, rows: int, columns: int) -> float:
+    """How many results the busiest thread computes. Threads end at most one block apart."""
+    threads, block = _threads(), min(m, rows) * min(n, columns)
+    turns = ceil(batch * ceil(m / rows) * ceil(n / columns) / threads)
+    return min(turns * block, (batch * m * n + (threads - 1) * block) / threads)
+
+
+def _run_length(batch: int, length: int, choices: Sequence[int]) -> int:
+    """The share of an axis for each block. Long runs are faster to read, if the threads end together."""
+    return min(choices, key=lambda each: _span(batch, 1, length, 1, each) * (1 + 32 / each))
+
+
+def _split(batch: int, m: int, n: int, k: int, tile: Tile) -> int:
+    rows, columns, depth = tile
+    return _fill(batch * ceil(m / rows) * ceil(n / columns), (m + n) * k) if k >= 8 * depth else 0
+
+
+def matmul_tiles(dtype: str) -> list[Tile]:
+    """For many rows and columns. A block computes only the part of its tile that lies inside the result."""
+    # B's panels are read again for each strip of A, so they stay in L2 while A and the sums pass through.
+    shapes = [(1024, 256), (1024, 128), (256, 256), (256, 128), (64, 256), (64, 128)]
+    return [(rows, columns, _depth(dtype, columns, 1 / 4, 256, 512)) for rows, columns in shapes]
 
 
 def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
     """Rows, columns, depth and fill."""
-    threads = _threads()
 
-    def blocks(tile: tuple[int, int, int]) -> int:
-        return batch * ceil(m / tile[0]) * ceil(n / tile[1])
-
-    def time(tile: tuple[int, int, int]) -> float:
+    def time(tile: Tile) -> float:
         rows, columns = min(m, tile[0]), min(n, tile[1])
-        # In multiply-adds, for one element: packing B, whose short runs are slower; reading A, or else
-        # widening it into a copy; and adding to the result.
-        of_b = 12 + 384 / tile[1]
-        of_a = 1 if dtype in ("float32", "float64", "bfloat16") else 12
-        of_sums = 8
-        rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / max(min(k, tile[2]), 1)
-        if tile[1] < n:  # Short runs are slower to write too, which a shallow product does not hide.
-            rate += 6144 / tile[1] / max(k, 32)
-        # Threads take blocks in turn, so they end at most one block apart.
-        latest = (batch * m * n + (threads - 1) * rows * columns) / threads
-        return rate * min(ceil(blocks(tile) / threads) * rows * columns, latest)
+        # In multiply-adds, for one element: packing B, whose short runs are slower; reading A; adding to
+        # the sums; and writing the result, which is slower from beyond L2.
+        of_b, of_a, of_sums = 12 + 384 / tile[1], 3, 4
+        of_result = 8 if rows * columns * 4 <= _l2_bytes() // 4 else 24
+        rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / tile[2] + of_result / max(k, 1)
+        return rate * _span(batch, m, n, tile[0], tile[1])
 
+    # With few rows or columns, the large operand is read once, where it lies.
     if min(m, n) <= FEW_LINES:
-        # The large operand is read once, where it lies, and long runs of it are the fastest.
         few = 1 if min(m, n) == 1 else FEW_LINES
-        many = 1024 if batch * max(m, n) >= 2048 * threads else 256
-        if few == 1 and max(m, n) % (2048 * threads) == 0:
-            many = 2048
+        many = _run_length(batch, max(m, n), (4096, 2048, 1024, 256, 64))
         tile = (few, many, 4096) if m <= n else (many, few, 4096)
+    elif m <= SOME_LINES and min(n, k) >= 256 and ir.itemsize(dtype) > 1:
+        rows = SOME_LINES // 2 if m <= SOME_LINES // 2 else SOME_LINES
+        tile = rows, _run_length(batch, n, (512, 128)), _depth(dtype, rows, 1 / 4, 512, 4096)
     else:
-        tile = min(MATMUL_TILES, key=time)
-    rows, columns, depth = tile
-    fill = _fill(blocks(tile), (m + n) * k) if k >= 8 * depth else 0
-    return rows, columns, depth // 2 if dtype == "float64" else depth, fill
+        tile = min(matmul_tiles(dtype), key=time)
+    return *tile, _split(batch, m, n, k, tile)
+
+
+def quantized_tile(batch: int, m: int, n: int, k: int, precision: str) -> tuple[int, int, int]:
+    """The tile's length along N and along M, and its fill."""
+    if m <= SOME_LINES:
+        along_n, along_m = _run_length(batch, n, (2048, 512, 128)), 1 if m == 1 else SOME_LINES
+    elif precision == "int8":
+        along_n, along_m = _run_length(batch * ceil(m / 64), n, (512, 128)), 64
+    else:
+        along_n, along_m = _run_length(batch * ceil(m / 256), n, (256, 128)), 256
+    return along_n, along_m, _split(batch, n, m, k, (along_n, along_m, 512))
+
+
+PANEL = 64
+"""How many columns of prepacked weights lie together."""
+
+
+def prepacked_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, int, int]:
+    """Rows, depth and fill."""
+    rows = SOME_LINES if m <= SOME_LINES else 256
+    depth = _depth(dtype, PANEL, 1 / 8, 256, 512)  # The next step's weights arrive beside this one's.
+    return rows, depth, _split(batch, m, n, k, (rows, PANEL, depth))
 
 
 def attention_tiles(rows: int) -> list[tuple[tuple[int, int], bool]]:

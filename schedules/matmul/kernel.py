@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from tvm import tirx
 
@@ -13,7 +13,7 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.scalars import in_groups
 from tvm_tile.schedules.matmul_plan import MatmulPlan
-from tvm_tile.tile.primitives import accumulator_dtype
+from tvm_tile.tile.primitives import Precision, accumulator_dtype
 
 from .epilogue import Epilogue
 
@@ -113,7 +113,7 @@ class Product:
     """If it is transposed, so is the caller's product, and the plan's columns run along M."""
     k: Expr
     plan: MatmulPlan
-    precision: Literal["full", "tf32"]
+    precision: Precision
 
     @property
     def steps(self) -> Expr:

@@ -1,9 +1,10 @@
 """The kernels of a product, once its plan is chosen."""
 
-from typing import Any, Literal
+from typing import Any
 
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.matmul_plan import MatmulPlan
+from tvm_tile.tile.primitives import Precision
 
 from .epilogue import Epilogue
 from .kernel import Implicit, Left, Matrices, Product, whole_tiles
@@ -19,7 +20,7 @@ def multiply(
     plan: MatmulPlan,
     epilogue: Epilogue,
     target: Any,
-    precision: Literal["full", "tf32"] = "full",
+    precision: Precision = "full",
 ) -> None:
     """`c = epilogue(a @ b)`, in one kernel, or in two if the plan splits K."""
     product = Product(a, b, c, k, plan, precision)
@@ -40,7 +41,7 @@ def multiply_matrices(
     repack: Pair,
     epilogue: Epilogue,
     target: Any,
-    precision: Literal["full", "tf32"] = "full",
+    precision: Precision = "full",
 ) -> None:
     """`multiply`, after repacking the operands that `repack` names. The plan may transpose the product."""
     turns = needs_depth_last(plan.engine, a.dtype)

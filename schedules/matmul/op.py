@@ -1,7 +1,7 @@
 """The declaration of `tt.matmul`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
@@ -21,9 +21,9 @@ from .repack import Pair, choose_repack
 
 
 class ProductOp(WholeOp):
-    """What the products of plain and of quantised weights share: A, C, the epilogue and the planner."""
+    """What products share, whatever form their weights have: A, C, the epilogue and the planner."""
 
-    planner = plan_matmul
+    planner: ClassVar[Any] = plan_matmul
 
     def argument_dtypes(self, name: str) -> Sequence[str]:
         return [working_dtype(self["A"].dtype, self["C"].dtype)]

@@ -1,8 +1,7 @@
-"""Weights of 4 or 8 bits with a scale for each group: how they are packed, and how a kernel unpacks them.
+"""How a kernel loads and unpacks weights of 4 or 8 bits, with a scale for each group.
 
-Weights of shape (K, N) are packed into int32 words of shape (K / 128, N, 4 * bits), so the words that a
-block needs for one step are contiguous. Each word holds only weights that one thread multiplies, in pairs
-that lie 16 bits apart, so one instruction moves a pair into the two halves of a register.
+Weights of shape (K, N) are int32 words of shape (K / 128, N, 4 * bits), so the words that a block needs for
+one step are contiguous. `tile/packed_weights.py` has the order within them.
 """
 
 from collections.abc import Sequence
@@ -15,32 +14,15 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import arguments, call, op_attr
-from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
-from tvm_tile.tile.primitives import pure
+from tvm_tile.tile.packed_weights import DEPTH, DEQUANTIZE, locate, unpack
 
 from .kernel import Corner, Shape
-
-
-def locate(k: Any, bits: int) -> tuple[Any, Any, Any]:
-    """Where the `k`th weight of a block's column is: its word, its shift, and its half of that word."""
-    pairs = 16 // bits
-    return k // (8 * pairs) * 4 + k // 2 % 4, k // 8 % pairs * bits, k % 2
 
 
 def check_group(group: Any) -> None:
     is_count = type(group) is int and group > 0
     if group is not None and not (is_count and (group in (16, 32, 64) or group % DEPTH == 0)):
         raise ValueError(f"group must be 16, 32, 64, a multiple of {DEPTH} or None, not {group!r}")
-
-
-def _unpack(value: Expr) -> Expr:
-    args, dtype = arguments(value), ir.dtype_of(value)
-    field = args.word >> ir.u32(args.half * 16) & ir.u32(2**args.bits - 1)
-    # As the low bits of 2 ** 23, an integer becomes a float without the slow conversion unit.
-    biased = tirx.reinterpret("float32", field | ir.u32(0x4B000000))
-    wide = "float64" if dtype == "float64" else "float32"
-    weight = ir.cast(wide, biased - ir.cast("float32", 2**23 + 2 ** (args.bits - 1)))
-    return ir.cast(dtype, weight * ir.cast(wide, args.scale))
 
 
 # For each 16-bit float: its name in PTX, its mantissa's length, and the bits of 1 and of 2 ** that length.
@@ -96,7 +78,7 @@ def _masked(word: Expr, mask: int, bits: int) -> Expr:
 def _unpack_in_pairs(value: Expr) -> Expr:
     args, dtype = arguments(value), ir.dtype_of(value)
     if dtype not in _HALVES:
-        return _unpack(value)
+        return unpack(value)
     (name, mantissa, one, large), middle = _HALVES[dtype], 2 ** (args.bits - 1)
     if args.bits <= mantissa:
         biased, bias = _masked(args.word, 2 * middle - 1, large), _twice(_NEGATIVE | large | middle)
@@ -113,18 +95,7 @@ def _unpack_in_pairs(value: Expr) -> Expr:
     return tirx.reinterpret(dtype, half)
 
 
-DEQUANTIZE = (
-    pure(
-        "tt.dequantize", "The weight in the lowest bits of one half of a word, less its bias, times a scale."
-    )
-    .arg("scale")
-    .arg("word", dtype="uint32")
-    .arg("half", dtype="int32")
-    .option("bits", int)
-    .set_attr(op_attr.FLowerIntrinsic("default"), _unpack)
-    .set_attr(op_attr.FLowerIntrinsic("cuda"), _unpack_in_pairs)
-    .op()
-)
+op_attr.FLowerIntrinsic("cuda").set(DEQUANTIZE, _unpack_in_pairs)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tvm_tile import ir
 from tvm_tile.engines import Unsupported
@@ -37,6 +37,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
     plan: MatmulPlan | None = None
     bias: View | None = reads(optional=True)
     epilogue: str | Callable[..., Expr] | None = user_function()
+    precision: Literal["full", "int8"] = "full"
     out_dtype: str | None = option(None, only="arrays", is_dtype=True)
     depth: int | None = option(None, only="arrays")
 
@@ -90,7 +91,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         return self.replace(A=a, **outputs)
 
     def problem(self) -> dict[str, Any]:
-        return self.problem_of(self.A) | {"weight_bits": self.W.shape[-1] // 4}
+        return self.problem_of(self.A) | {"precision": self.precision, "weight_bits": self.W.shape[-1] // 4}
 
     def specialised(self, plan: MatmulPlan) -> Self:
         return super().specialised(plan).replace(W=self.W.fixed(-1))
@@ -111,4 +112,4 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         weights = Weights(self.W.buffer, self.scales.buffer, self.group)
         # It computes the transpose of C, so that few rows of A waste little of each instruction.
         a, c = (Matrices(each.buffer, True, batch) for each in (self.A, self.C))
-        multiply(weights, a, c, ir.i32(k), plan, epilogue_of(self), target)
+        multiply(weights, a, c, ir.i32(k), plan, epilogue_of(self), target, self.precision)

@@ -1,20 +1,17 @@
 """Quantise and pack weights for `tt.matmul`. This is done once for a model, in NumPy on the host."""
 
-import sys
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-import tvm
-import tvm_ffi
 from numpy.typing import NDArray
 
-from tvm_tile.schedules.matmul.quantized import check_group, locate
+from tvm_tile.schedules.matmul.quantized import check_group
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
+from tvm_tile.tile.packed_weights import locate
 
-from .arrays.dtypes import dtype_name
-from .arrays.kinds import kind_of
+from .arrays.host_copies import host_matrix, like, to_host
 
 
 class QuantizedWeights(NamedTuple):
@@ -36,12 +33,12 @@ class QuantizedWeights(NamedTuple):
 
     def dequantize(self) -> Any:
         """The matrix that `tt.matmul` multiplies by, in the dtype of the scales."""
-        words, scales = _to_host("packed", self.packed), _to_host("scales", self.scales)
+        words, scales = to_host("packed", self.packed), to_host("scales", self.scales)
         word, shift = _places(self.bits)
         fields = words[:, :, word] >> shift & 2**self.bits - 1
         values = fields.swapaxes(1, 2).reshape(len(words) * DEPTH, words.shape[1])[: self.depth]
         each = _for_each_row(scales, self.depth, self.group).astype(np.float64)
-        return _like(self.scales, ((values - 2 ** (self.bits - 1)) * each).astype(scales.dtype))
+        return like(self.scales, ((values - 2 ** (self.bits - 1)) * each).astype(scales.dtype))
 
 
 def quantize(weights: Any, bits: int = 4, group: int | None = DEPTH) -> QuantizedWeights:
@@ -51,7 +48,7 @@ def quantize(weights: Any, bits: int = 4, group: int | None = DEPTH) -> Quantize
     kind as `weights`, and on the same device.
     """
     _check_format(bits, group)
-    matrix = _matrix("weights", weights)
+    matrix = host_matrix("weights", weights)
     if matrix.dtype.name not in FLOATS:
         raise TypeError(f"weights must be {' or '.join(FLOATS)}, not {matrix.dtype}")
     wide, top = matrix.astype(np.promote_types(matrix.dtype, np.float32)), 2 ** (bits - 1) - 1
@@ -68,13 +65,13 @@ def quantize(weights: Any, bits: int = 4, group: int | None = DEPTH) -> Quantize
     patterns -= exact >= float(ml_dtypes.finfo(scales.dtype).max) / top
     divisors = _for_each_row(np.where(scales == 0, 1, scales.astype(wide.dtype)), len(wide), group)
     values = np.rint(wide / divisors).clip(-top, top).astype(np.int8)
-    return QuantizedWeights(_like(weights, _pack(values, bits)), _like(weights, scales), len(wide), group)
+    return QuantizedWeights(like(weights, _pack(values, bits)), like(weights, scales), len(wide), group)
 
 
 def pack_weights(values: Any, scales: Any, bits: int = 4, group: int | None = DEPTH) -> QuantizedWeights:
     """Pack weights that are already quantised: `values[k, n] * scales[k // group, n]`, with signed values."""
     _check_format(bits, group)
-    integers, factors, half = _matrix("values", values), _matrix("scales", scales), 2 ** (bits - 1)
+    integers, factors, half = host_matrix("values", values), host_matrix("scales", scales), 2 ** (bits - 1)
     if integers.dtype.kind not in "iu":
         raise TypeError(f"values must be integers, not {integers.dtype}")
     if factors.dtype.name not in FLOATS:
@@ -84,7 +81,7 @@ def pack_weights(values: Any, scales: Any, bits: int = 4, group: int | None = DE
     depth, columns = integers.shape
     if factors.shape != (wanted := (-(-depth // group) if group else 1, columns)):
         raise ValueError(f"scales must have the shape {wanted}, not {factors.shape}")
-    return QuantizedWeights(_like(values, _pack(integers, bits)), _like(values, factors.copy()), depth, group)
+    return QuantizedWeights(like(values, _pack(integers, bits)), like(values, factors.copy()), depth, group)
 
 
 def _check_format(bits: int, group: int | None) -> None:
@@ -111,36 +108,3 @@ def _pack(values: NDArray[Any], bits: int) -> NDArray[Any]:
 
 def _for_each_row(scales: NDArray[Any], depth: int, group: int | None) -> NDArray[Any]:
     return scales if group is None else scales[np.arange(depth) // group]
-
-
-def _matrix(name: str, array: Any) -> NDArray[Any]:
-    matrix = _to_host(name, array)
-    if matrix.ndim != 2:
-        raise ValueError(f"{name} must have two axes, not the shape {matrix.shape}")
-    return matrix
-
-
-def _to_host(name: str, array: Any) -> NDArray[Any]:
-    kind = kind_of(type(array))
-    if kind is None:
-        found = type(array).__name__
-        raise TypeError(f"{name} must be a NumPy array, a torch tensor or a tvm.runtime.Tensor, not {found}")
-    dtype = dtype_name(name, array.dtype)
-    if isinstance(array, np.ndarray | tvm_ffi.Tensor):
-        return np.asarray(array if isinstance(array, np.ndarray) else array.numpy(), dtype)
-    # torch gives NumPy no bfloat16, so the bytes travel.
-    data = (
-        kind.admit(name, array.detach()).cpu().flatten().contiguous().view(sys.modules["torch"].uint8).numpy()
-    )
-    return np.ndarray(array.shape, dtype, data)
-
-
-def _like(example: Any, array: NDArray[Any]) -> Any:
-    """`array` as the same kind as `example`, on its device."""
-    if isinstance(example, np.ndarray):
-        return np.ascontiguousarray(array)
-    if isinstance(example, tvm_ffi.Tensor):
-        return tvm.runtime.tensor(array, example.device)
-    torch = sys.modules["torch"]
-    bits = torch.from_numpy(np.ascontiguousarray(array).view(f"i{array.itemsize}"))
-    return bits.view(getattr(torch, array.dtype.name)).to(example.device)

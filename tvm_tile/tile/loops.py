@@ -9,7 +9,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.ops import call
 
-from .primitives import EDGE, LAUNCH, PIPELINE
+from .primitives import EDGE, LAUNCH, PIPELINE, Precision
 from .sharing import compact
 from .snapshots import new_scalar
 from .tiles import emit, require_builder
@@ -23,7 +23,7 @@ def grid(
     lanes: Literal["split_rows", "contiguous", "interleaved"] = "split_rows",
     blocks: int | None = None,
     cluster: int = 1,
-    precision: Literal["full", "tf32"] = "full",
+    precision: Precision = "full",
     name: str = "tiles",
     trusted: bool = False,
     pingpong: bool = False,

@@ -20,6 +20,8 @@ from .merging import MERGED
 from .numbers import check_functions
 from .parts import Part
 
+Precision = Literal["full", "tf32", "int8"]
+"""What an engine may round to: float32 operands to tf32, or what multiplies packed weights to int8."""
 OPERANDS = ("Query", "Key", "Value")
 MATRICES = ("Tile", "BounceTile")
 VECTORS = ("RowWise", "ColumnWise")
@@ -362,7 +364,7 @@ LAUNCH = (
     .option("lanes", Literal["split_rows", "contiguous", "interleaved"])
     .option("blocks", int | None)
     .option("cluster", Literal[1, 2])
-    .option("precision", Literal["full", "tf32"])
+    .option("precision", Precision)
     .option("trusted", bool)
     .option("pingpong", bool, default=False)
     .validate(_check_counts)

@@ -72,7 +72,15 @@ def call(module, *arrays):
 def check_products(target, dtype, tile, order):
     function, wide = matmul_function(dtype, tile, order)
     module = tvm.build(function, target=target)
-    for m, n, k in [(1, 1, 1), (3, 131, 33), (131, 3, 64), (47, 256, 130), (101, 183, 7), (5, 5, 0)]:
+    for m, n, k in [
+        (1, 1, 1),
+        (3, 131, 33),
+        (131, 3, 64),
+        (47, 256, 130),
+        (101, 183, 7),
+        (8, 64, 512),
+        (5, 5, 0),
+    ]:
         # Sums of small integers are exact in any order, and in every dtype.
         a, b = (
             (2 * normal(seed, *shape)).round().astype(dtype) for seed, shape in enumerate([(m, k), (k, n)])
@@ -103,6 +111,8 @@ def test_products_on_each_instruction_set(target, dtype, tile, order):
         ("float32", (128, 1, 64), "nn"),
         ("float32", (128, 4, 64), "tn"),
         ("float32", (7, 24, 5), "nt"),
+        ("float32", (32, 128, 512), "nt"),
+        ("bfloat16", (16, 128, 512), "nn"),
         ("float64", (48, 128, 64), "nt"),
         ("bfloat16", (48, 128, 64), "nn"),
         ("bfloat16", (48, 128, 64), "tt"),
@@ -165,7 +175,7 @@ def test_the_microkernel_keeps_its_sums_in_registers(target, instruction, sums):
         "asm"
     )
     loop = max(assembly.split("\n.LBB"), key=lambda block: len(re.findall(instruction, block)))
-    assert len(re.findall(instruction, loop)) == sums
+    assert len(re.findall(instruction, loop)) == 4 * sums  # A turn takes four steps.
     assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)|st[rp]\s+q\d+.*\[sp", loop)
 
 
@@ -194,4 +204,4 @@ def test_array_calls_can_be_built_for_an_older_cpu(monkeypatch):
         host.__wrapped__()
     name = "haswell" if "x86" in codegen.llvm_get_system_triple() else "generic"
     monkeypatch.setenv("TVM_TILE_MCPU", name)
-    assert host.__wrapped__().attrs["mcpu"] == name
+    assert host.__wrapped__().tvm.attrs["mcpu"] == name

@@ -23,8 +23,9 @@ from tvm_tile.tile.blocks import shape_of
 
 from .host_pipeline import lower
 from .isa import isa_of
-from .microkernel import Microkernel
 from .operand_layouts import contiguous_axis, lay_out_operands, operands_of
+from .product_intrinsic import product_intrinsic
+from .quantized_operands import mark_weight_block
 from .read_only_tiles import simplify_reads
 from .tile_layout import CpuArrangement, TileLayout
 from .vector.narrow_floats import held_dtype
@@ -52,7 +53,9 @@ class Cpu(Engine):
         isa = isa_of(target)
         is_double = any(tile.dtype == "float64" for tile in kernel.tiles.values())
         lanes = isa.vector_bytes // (8 if is_double else 4)
-        arrangement = CpuArrangement(isa=isa, lanes=lanes, axis=_vector_axis(kernel, lanes))
+        has_weights = not is_double and mark_weight_block(kernel, lanes)
+        axis = 0 if has_weights else _vector_axis(kernel, lanes)
+        arrangement = CpuArrangement(isa=isa, lanes=lanes, axis=axis)
         for name, tile in kernel.tiles.items():
             dtype = "int8" if tile.dtype == "bool" else held_dtype(tile.dtype)
             arrangement.tiles[name] = TileLayout(
@@ -86,19 +89,10 @@ def _vector_axis(kernel: Kernel, lanes: int) -> int:
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:
     assert isinstance(arrangement, CpuArrangement)
-    tile, depth_axis = operands_of(args)[arrangement.axis]
-    wide = arrangement.tiles[tile.name]
+    (left, depth_axis), _ = operands_of(args)
     rows, columns = shape_of(args.c)
-    microkernel = Microkernel(
-        product=product_of(args, rows, columns, shape_of(tile)[depth_axis]),
-        isa=arrangement.isa,
-        axis=arrangement.axis,
-        lanes=arrangement.lanes_in(wide.shape[wide.axis]),
-        along_depth=wide.axis == depth_axis,
-        per_cell=max(wide.per_cell),
-        streamed_lines=wide.streamed_lines,
-    )
-    sch.tensorize(sch.get_loops(block)[-3], microkernel.intrinsic())
+    product = product_of(args, rows, columns, shape_of(left)[depth_axis])
+    sch.tensorize(sch.get_loops(block)[-3], product_intrinsic(product, arrangement.isa))
     return True
 
 

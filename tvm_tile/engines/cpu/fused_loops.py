@@ -22,6 +22,7 @@ from .interior import units_in
 from .live_extents import SHORT
 from .llvm import rolled
 from .memory import Memory
+from .microkernel import strips
 from .vector.operators import convert
 from .vector.vectorizer import Vectorizer, can_fault
 from .vector.vectors import broadcast
@@ -35,13 +36,26 @@ def ordered(axis: int, along: Any, line: Any) -> tuple[Any, Any]:
     return (line, along) if axis else (along, line)
 
 
-def each_vector(count: Expr, lanes: int, body: Callable[[Expr], Code], unroll: bool = True) -> Code:
-    """`body(start)` for the vectors that cover `count` elements. `start` is a variable."""
-    start = ir.Var("start", "int32")
+def each_vector(count: Expr, lanes: int, body: Callable[[Expr], Code], unroll: int = 1) -> Code:
+    """`body(start)` for the vectors that cover `count` elements. `start` is a variable.
+
+    A long loop takes `unroll` vectors in each turn. With 0, not even a short one is unrolled.
+    """
     vectors = units_in(ir.i32(count), lanes)
-    is_short = unroll and isinstance(vectors, tirx.IntImm) and int(vectors) <= SHORT
-    loop = ir.loop if is_short else rolled
-    return loop(vectors, lambda n: [tirx.Bind(start, n * lanes), body(start)], "vector")
+
+    def vector(n: Expr) -> Code:
+        start = ir.Var("start", "int32")
+        return tirx.Bind(start, n * lanes), body(start)
+
+    if unroll and isinstance(vectors, tirx.IntImm) and int(vectors) <= SHORT:
+        return ir.loop(vectors, vector, "vector")
+    if unroll <= 1:
+        return rolled(vectors, vector, "vector")
+
+    def some(first: Expr, size: int) -> Code:
+        return ir.loop(size, lambda n: vector(first + n), "vector")
+
+    return strips(vectors, (unroll, 1), some)
 
 
 def write_out(lanes: Vectorizer, store: StoreStep, position: Sequence[Expr], stored: Expr) -> None:
@@ -100,7 +114,7 @@ class FusedLoop:
             end = [each.end_band(first, count) for each in reductions]
             return start, rolled(count, one, "line"), end
 
-        return each_vector(lines, self.height, band, unroll=False)
+        return each_vector(lines, self.height, band, unroll=0)
 
     def _line(self, line: Expr, count: Expr) -> Code:
         return each_vector(

@@ -33,13 +33,17 @@ from .fusion import fuse
 from .interior import round_up, with_interior
 from .live_extents import LiveExtents
 from .memory import Memory
+from .panel_products import panel_product
 from .parallel import each_block
-from .products import emit_product
+from .products import Product
+from .quantized_products import quantized_product
 from .scalar_steps import element_by_element, unvectorize
 from .scans import scan
+from .streamed_products import streamed_product
 from .tile_layout import CpuArrangement, limits_of
 from .vector.vectorizer import Vectorizer
 from .view_copies import ViewCopy, copy_view, find_view_copies
+from .weight_blocks import unpack
 
 
 def lower(arranged: Arranged, arrays: Arrays) -> Variant:
@@ -57,10 +61,10 @@ class _Block:
     def __init__(self, memory: Memory, live: LiveExtents, every_step: list[Step]) -> None:
         self.memory, self.live, self.every_step = memory, live, every_step
         self.emitters: dict[type[Step], Callable[[Any], Code]] = {
-            CopyStep: partial(packing.pack, memory, live),
+            CopyStep: self._copy,
             MapStep: partial(packing.pack, memory, live),
             StoreStep: partial(packing.store_transposed, memory, live),
-            ProductStep: partial(emit_product, memory, live, steps=every_step),
+            ProductStep: self._product,
             ScanStep: partial(scan, memory),
             TensorizedStep: lambda step: element_by_element(memory, step.code),
             ViewCopy: partial(copy_view, memory),
@@ -87,6 +91,19 @@ class _Block:
                 others = waiting if runs_once else set(self.every_step) - set(group)
                 code.append(self._fused(group, touched(*others), loop))
         return code
+
+    def _copy(self, step: CopyStep) -> Code:
+        layout = self.memory.arrangement.tiles[step.tile.name]
+        if layout.is_streamed or layout.strip:  # Its product loads it.
+            return None
+        return (unpack if layout.is_quantized else packing.pack)(self.memory, self.live, step)
+
+    def _product(self, step: ProductStep) -> Code:
+        product = Product(self.memory, self.live, step, self.every_step)
+        layout = product.wide.layout
+        if layout.panel:
+            return panel_product(product)
+        return quantized_product(product) if layout.is_quantized else streamed_product(product)
 
     def _control(self, node: Node, loop: Expr | None) -> Code:
         lanes = Vectorizer(self.memory)

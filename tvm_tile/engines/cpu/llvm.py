@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import tvm
 from tvm import tirx
@@ -22,6 +23,11 @@ _DEFINITIONS = {
         define void @tvm_tile_no_copies() {
           call void @llvm.sideeffect() noduplicate
           ret void
+        }""",
+    "tvm_tile_opaque": """
+        define i64 @tvm_tile_opaque(i64 %word) alwaysinline {
+          %same = call i64 asm "", "=r,0"(i64 %word) nounwind willreturn memory(none)
+          ret i64 %same
         }""",
     "tvm_tile_dot_bf16": """
         declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
@@ -60,6 +66,7 @@ _ATOMICS = {
 _PRINTF = "tvm_tile_printf_"
 """The start of a function's name. The types of the values that it prints follow."""
 _TYPES = {"int32": "i32", "int64": "i64", "uint64": "i64", "float64": "double"}
+_DOT_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 _DOT_INT16 = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
@@ -144,9 +151,22 @@ def add_quad_products(total: Expr, unsigned: Expr, signed: Expr) -> Expr:
     return tirx.call_pure_extern(total.ty, "tvm_tile_dot_bytes", total, unsigned, signed)
 
 
-def prefetch(element: Expr) -> Expr:
-    """Start to fetch an element's cache line. Its address need not be valid."""
-    for_reading, to_every_level, as_data = 0, 3, 1
-    return tirx.call_intrin(
-        "void", "tirx.prefetch", tirx.address_of(element), for_reading, to_every_level, as_data
-    )
+def multiply_byte_pairs(unsigned: Expr, signed: Expr) -> Expr:
+    """Two products of bytes in each 16-bit half of a lane. A sum beyond int16 saturates."""
+    lanes = lanes_of(unsigned)
+    a, b = (tirx.reinterpret(vector_type("int8", 4 * lanes), each) for each in (unsigned, signed))
+    return tirx.call_llvm_pure_intrin(vector_type("int16", 2 * lanes), _DOT_BYTES[lanes], a, b)
+
+
+def opaque(word: Expr) -> Expr:
+    """An int64 whose value LLVM cannot see, so that it keeps the arithmetic on it as written."""
+    return tirx.call_pure_extern("int64", "tvm_tile_opaque", ir.i64(word))
+
+
+def prefetch(element: Expr, level: Literal[1, 2] = 2) -> Expr:
+    """Start to fetch an element's line into a level of the cache. Its address need not be valid.
+
+    L2 can wait for more lines at once, and lines that would share a set of L1 push nothing out there.
+    """
+    for_reading, locality, as_data = 0, 4 - level, 1
+    return tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), for_reading, locality, as_data)

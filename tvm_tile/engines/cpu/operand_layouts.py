@@ -3,23 +3,31 @@
 A product's "wide" operand shares the result's vector axis. The other, "narrow" one is broadcast.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, primitives_in, walk
-from tvm_tile.ops import Arguments
+from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Primitive, primitives_in, walk
+from tvm_tile.ops import Arguments, arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
 
-from .microkernel import panel_vectors
+from .microkernel import panel_vectors, strip_height
+from .quantized_operands import BLOCK
 from .tile_layout import CpuArrangement, TileLayout, memory_axis, slope, window_of
 
 FEW_LINES = 4
 """With so few lines in its narrow operand, a product does not repay the packing of its wide one."""
-LONGEST = 4096
-"""Such a product keeps partial sums on the stack, which limits the length of those lines."""
+SOME_LINES = 32
+"""Nor with this many, if the wide operand is long and deep, and is used only once."""
+_MOST_ROUNDED_LINES = 256
+"""Activations that are rounded to int8 lie on the stack."""
+_DEEP = 512
+_MOST_SUMS = 2**14
+"""Such a product keeps partial sums on the stack, which limits the size of its result."""
 
+_ON_TILES = (primitives.PRODUCT, primitives.LOAD, primitives.REDUCE_ROWS, *primitives.DECLARE.values())
 _POSITION = (ir.Var("i", "int32"), ir.Var("j", "int32"))
 
 
@@ -63,12 +71,14 @@ class _Operands:
         declared = kernel.calls(*(primitives.DECLARE[role] for role in primitives.OPERANDS))
         self.values = {args.tile.name: args.value for args in declared}
         self.are_private = self._only_products_read()
+        self.weights = next((name for name in self.uses if ir.is_call(self.values[name], BLOCK)), None)
+        """The operand that is a block of packed weights."""
         self.per_cell = self._elements_per_cell()
 
     def _only_products_read(self) -> bool:
         """A user's own primitive may read an operand, and must then find its elements."""
         known = [primitives.PRODUCT, *primitives.DECLARE.values()]
-        statements = [step.stmt for step in primitives_in(self.kernel.body)]
+        statements = [each.stmt for each in primitives_in(self.kernel.body)]
         others = [stmt for stmt in statements if not any(ir.is_call_of(stmt, op) for op in known)]
         return self.uses.keys().isdisjoint(self.kernel.tiles_in(others))
 
@@ -77,16 +87,35 @@ class _Operands:
         value = self.values[name]
         return self.arrangement.axis if self.kernel.tiles_in(value) else contiguous_axis(value)
 
+    def _is_deferrable(self, name: str) -> bool:
+        """Whether an operand's load may be left to its products."""
+        return self.are_private and _is_used_at_once(self.kernel, name, self.values[name])
+
     def _is_thin(self, name: str) -> bool:
+        """Whether the products of a wide operand have too few narrow lines to repay packing it."""
+        is_large = self._depth(name) >= _DEEP and self._is_deferrable(name) and not self._is_panel(name)
+        most = SOME_LINES if is_large else FEW_LINES
         shapes = [use.result_shape for use in self.uses[name]]
-        return all(
-            shape[1 - self.arrangement.axis] <= FEW_LINES and max(shape) <= LONGEST for shape in shapes
-        )
+        return all(shape[1 - self.arrangement.axis] <= most and prod(shape) <= _MOST_SUMS for shape in shapes)
+
+    def _is_panel(self, name: str) -> bool:
+        """Whether a deep, wide operand is whole rows of its array, which if dense is already a panel."""
+        value, use = self.values[name], self.uses[name][0]
+        depth, length = self.kernel.tiles[name].shape
+        if not (use.is_wide and use.depth_axis == 0 and _is_rectangle(value, use.sum_dtype)):
+            return False
+        is_whole = self._source_axis(name) == 1 and ir.constant(value.args[0].source.shape[-1]) == length
+        return is_whole and depth >= _DEEP // 2 and length.bit_count() == 1
 
     def _takes_dots(self, name: str) -> bool:
         """Whether it is the wide operand of dot products, whose vectors run along the depth."""
         use = self.uses[name][0]
-        return use.is_wide and self._is_thin(name) and self._source_axis(name) == use.depth_axis
+        return (
+            use.is_wide
+            and name != self.weights
+            and self._is_thin(name)
+            and self._source_axis(name) == use.depth_axis
+        )
 
     def _depth(self, name: str) -> int:
         return self.kernel.tiles[name].shape[self.uses[name][0].depth_axis]
@@ -108,8 +137,21 @@ class _Operands:
         is_bytes = self.kernel.tiles[name].dtype == "int8"
         return is_bytes and self._depth(name) % 4 == 0 and not self._is_thin(name)
 
+    def _rounds_activations(self) -> bool:
+        """Whether int8 is allowed, the target multiplies bytes, and the bytes of a word share one scale."""
+        if self.weights is None or self.kernel.options.precision != "int8":
+            return False
+        args = arguments(self.values[self.weights])
+        return "int8" in self.arrangement.isa.paired and args.group * args.bits >= 128
+
+    def _streams_weights(self) -> bool:
+        if self.weights is None or not self._is_deferrable(self.weights):
+            return False
+        _, lines = self.uses[self.weights][0].result_shape
+        return lines <= (_MOST_ROUNDED_LINES if self._rounds_activations() else SOME_LINES)
+
     def _elements_per_cell(self) -> int:
-        if not (self.are_private and all(map(self._suits_pairs, self.uses))):
+        if self._streams_weights() or not (self.are_private and all(map(self._suits_pairs, self.uses))):
             return 1
         return 4 if self.arrangement.isa.has_vnni and all(map(self._suits_quads, self.uses)) else 2
 
@@ -119,56 +161,69 @@ class _Operands:
         has_panels = use.is_wide and not in_dots
         if has_panels:
             axis = 1 - use.depth_axis
-        elif in_dots or source_axis is None:
+        elif in_dots or source_axis is None or self._streams_weights():
             axis = use.depth_axis
         else:
             axis = source_axis
-        # Packing pays for what is read many times, or across its lines.
-        is_read_once = use.is_wide and self._is_thin(name) and source_axis == axis
-        is_streamed = is_read_once and self.are_private and _is_used_at_once(self.kernel, name)
-        in_place = (
-            not (use.is_wide or in_dots)
-            and source_axis == axis == use.depth_axis
-            and tile.dtype == ("bfloat16" if self.per_cell > 1 else use.sum_dtype)
-            and _is_rectangle(self.values[name], tile.dtype)
-        )
+        is_along_source = source_axis == axis
+        is_deferred = is_along_source and self._is_deferrable(name)
         per_cell = (1, self.per_cell) if use.depth_axis else (self.per_cell, 1)
-        lanes = self.arrangement.lanes_in(tile.shape[axis])
-        panel = lanes * panel_vectors(self.arrangement.isa, tile.shape[axis] // lanes)
-        return TileLayout(
+        layout = TileLayout(
             shape=(tile.shape[0] // per_cell[0], tile.shape[1] // per_cell[1]),
             dtype="uint32" if self.per_cell > 1 else use.sum_dtype,
             axis=axis,
-            panel=panel if has_panels else 0,
             per_cell=per_cell,
             is_offset=self.per_cell == 4 and not use.is_wide,
-            in_place=in_place,
-            streamed_lines=_lines_at_once(use.result_shape, in_dots, tile.dtype) if is_streamed else 0,
         )
+        length = use.result_shape[self.arrangement.axis]
+        lanes = self.arrangement.lanes_in(length)
+        width = panel_vectors(self.arrangement.isa, length // lanes)
+        if name == self.weights and self._streams_weights():
+            return replace(
+                layout, is_quantized=True, is_streamed=True, rounds_partner=self._rounds_activations()
+            )
+        if name == self.weights:
+            return replace(layout, is_quantized=True, panel=width * lanes)
+        if is_deferred and self._is_panel(name):
+            return replace(layout, panel=length, in_place=True)
+        # Packing pays for what is read many times, or across its lines.
+        if use.is_wide and is_deferred and self._is_thin(name):
+            return replace(layout, is_streamed=True)
+        if has_panels:
+            return replace(layout, panel=width * lanes)
+        if (
+            in_dots
+            or not is_deferred
+            or axis != use.depth_axis
+            or len(self.uses[name]) > 1
+            or self._is_streamed(use.partner)
+        ):
+            return layout
+        cell_dtype = "bfloat16" if self.per_cell > 1 else use.sum_dtype
+        in_place = _is_rectangle(self.values[name], cell_dtype)
+        return replace(layout, strip=strip_height(self.arrangement.isa, width), in_place=in_place)
+
+    def _is_streamed(self, wide: str) -> bool:
+        return self.layout(wide).is_streamed
 
 
-def _lines_at_once(result_shape: tuple[int, ...], in_dots: bool, dtype: str) -> int:
-    """How many lines of a streamed array to read side by side.
-
-    Main memory is fastest with few, and the arithmetic with many. A long result means a large array.
-    """
-    if min(result_shape) > 1 or max(result_shape) < 1024:
-        return 4
-    if not in_dots:
-        return 2
-    return 1 if ir.itemsize(dtype) >= 4 else 4
-
-
-def _is_used_at_once(kernel: Kernel, name: str) -> bool:
-    """Whether an operand reads no tile, and no scalar or loop moves on between its load and its products."""
-    users = [step for step in primitives_in(kernel.body) if name in kernel.tiles_in(step.stmt)]
-    if kernel.tiles_in(users[0].stmt) != [name]:
+def _is_used_at_once(kernel: Kernel, name: str, value: Expr) -> bool:
+    """Whether an operand reads no tile, nor anything that may change between its load and its products."""
+    if kernel.tiles_in(value):
         return False
+
+    def may_change(node: Node) -> bool:
+        if isinstance(node, Assign):
+            return ir.mentions(value, node.stmt.buffer)
+        # A store or a user's own primitive may write the operand's array.
+        return isinstance(node, Primitive) and not any(ir.is_call_of(node.stmt, op) for op in _ON_TILES)
+
+    users = [each for each in primitives_in(kernel.body) if name in kernel.tiles_in(each.stmt)]
     bodies = [kernel.body, *(node.body for node in walk(kernel.body) if isinstance(node, Loop | Branch))]
     for body in bodies:
         found = [n for n, node in enumerate(body) if any(node is user for user in users)]
         if len(found) == len(users):
-            return not any(isinstance(node, Assign) for node in walk(body[found[0] : found[-1]]))
+            return not any(map(may_change, walk(body[found[0] : found[-1]])))
     return False
 
 

@@ -17,13 +17,14 @@ from .fused_loops import AHEAD, each_vector, ordered, value_to_store, write_out
 from .interior import round_up, with_interior
 from .live_extents import LiveExtents
 from .llvm import rolled
-from .memory import Memory
+from .memory import PAGE, Memory
 from .microkernel import OFFSETS
-from .tile_layout import limits_of, memory_axis
+from .tile_layout import CACHE_LINE, limits_of, memory_axis
 from .vector import accesses
 from .vector.operators import as_type, constant_like, convert
+from .vector.transposition import transposed
 from .vector.vectorizer import Vectorizer
-from .vector.vectors import bind, lanes_of, ramp
+from .vector.vectors import bind, ramp
 
 LINES_AHEAD = 8
 """An operand is prefetched this many lines before it is packed."""
@@ -40,25 +41,6 @@ def is_transposed(memory: Memory, step: Step) -> bool:
     else:
         return False
     return memory_axis(elements, step.position) == across and step.shape[across] > 1
-
-
-def _transposed(code: list[Code], vectors: list[Expr]) -> list[Expr]:
-    """The columns of a matrix whose rows are `vectors`. Each round interleaves its two halves."""
-    rows, width = len(vectors), lanes_of(vectors[0])
-    zipped = [lane for n in range(width) for lane in (n, width + n)]
-    for _ in range(rows.bit_length() - 1 if width > 1 else 0):
-        pairs = zip(vectors[: rows // 2], vectors[rows // 2 :], strict=True)
-        vectors = [
-            bind(code, tirx.Shuffle(pair, part))
-            for pair in pairs
-            for part in (zipped[:width], zipped[width:])
-        ]
-    if rows == width:
-        return vectors
-    return [
-        tirx.Shuffle(vectors[n // width : -(-(n + rows) // width)], [n % width + m for m in range(rows)])
-        for n in range(0, rows * width, rows)
-    ]
 
 
 def transposing(
@@ -86,7 +68,7 @@ def transposing(
             return ir.when(first + n < counts[1 - axis], keep) if rolled_writes else keep
 
         code: list[Code] = [tirx.AllocBuffer(buffer), ir.loop(height, fetch)]
-        columns = _transposed(code, [bind(code, buffer[ramp(n * width, width)]) for n in range(height)])
+        columns = transposed(code, [bind(code, buffer[ramp(n * width, width)]) for n in range(height)])
         if not rolled_writes:
             return code, [write(first, start + n, column) for n, column in enumerate(columns)]
         code += [ir.assign(buffer[ramp(n * height, height)], column) for n, column in enumerate(columns)]
@@ -114,13 +96,14 @@ def store_transposed(memory: Memory, live: LiveExtents, step: StoreStep) -> Code
 
 
 def cells_of(
-    memory: Memory, step: LoadStep, axis: int, count: int, start: Expr, line: Expr
+    memory: Memory, step: LoadStep, axis: int, count: int, start: Expr, line: Expr, lines_ahead: int
 ) -> tuple[Code, Expr]:
-    """The code for `count` cells of a step's tile along `axis`, and those cells."""
+    """The code for `count` cells of a step's tile along `axis`, and those cells.
+
+    Unless `lines_ahead` is 0, the code prefetches the same cells of a later line.
+    """
     layout, code = memory.arrangement.tiles[step.writes[0]], list[Code]()
-    ahead = line, layout.streamed_lines or LINES_AHEAD
-    if axis != layout.axis:  # A transposition reads a vector's worth of lines at a time.
-        ahead = line, max(memory.arrangement.lanes, AHEAD // step.shape[axis])
+    ahead = (line, lines_ahead) if lines_ahead else None
 
     def elements(start: Expr, line: Expr, count: int) -> Expr:
         lanes = Vectorizer(memory, start, count)
@@ -150,34 +133,68 @@ def pack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
     """Give a tile its elements, in its own layout."""
     (name,) = step.writes
     layout = memory.arrangement.tiles[name]
-    if layout.streamed_lines:
-        return None
     axis, counts = layout.axis, [live.cells(name, n) for n in range(2)]
+    if not is_transposed(memory, step):
+        return _pack_lines(memory, live, step, ir.i32(0), counts[1 - axis], LINES_AHEAD)
     sizes = [memory.arrangement.lanes_in(extent) for extent in layout.shape]
-    choice, is_in_place = _point_at_array(memory, step, counts) if layout.in_place else (None, False)
+    # A transposition reads a vector's worth of lines at a time.
+    ahead = max(memory.arrangement.lanes, AHEAD // step.shape[1 - axis])
+
+    def read(start: Expr, line: Expr) -> tuple[Code, Expr]:
+        return cells_of(memory, step, 1 - axis, sizes[1 - axis], start, line, ahead)
 
     def write(start: Expr, line: Expr, cells: Expr) -> Code:
         return memory.write(name, ordered(axis, start, line), cells)
 
-    def line_by_line(steps: list[LoadStep]) -> Code:
-        def vector(start: Expr, line: Expr) -> Code:
-            code, cells = cells_of(memory, steps[0], axis, sizes[axis], start, line)
-            return code, write(start, line, cells)
+    return transposing(layout.dtype, 1 - axis, sizes, counts, read, write, False)
 
-        return rolled(
-            counts[1 - axis],
-            lambda line: each_vector(counts[axis], sizes[axis], lambda x: vector(x, line)),
-            "line",
-        )
 
-    def read_across(start: Expr, line: Expr) -> tuple[Code, Expr]:
-        return cells_of(memory, step, 1 - axis, sizes[1 - axis], start, line)
+def pack_strip(memory: Memory, live: LiveExtents, step: LoadStep, first: Expr, count: Expr) -> Code:
+    """Make `count` lines of a step's value, from the `first` on, the lines that its tile holds."""
+    return _pack_lines(memory, live, step, first, count, 0)
 
-    if is_transposed(memory, step):
-        return transposing(layout.dtype, 1 - axis, sizes, counts, read_across, write, False)
-    if layout.in_place:
-        return choice, ir.when(is_in_place, None, line_by_line([step]))
-    return with_interior(memory, [step], reach_of(memory, live, name), line_by_line)
+
+def _pack_lines(
+    memory: Memory, live: LiveExtents, step: LoadStep, first: Expr, count: Expr, ahead: int
+) -> Code:
+    (name,) = step.writes
+    layout = memory.arrangement.tiles[name]
+    lanes = memory.arrangement.lanes_in(layout.shape[layout.axis])
+    choice, is_in_place = _point_at_array(memory, live, step, first) if layout.in_place else (None, False)
+
+    def copy(steps: list[LoadStep]) -> Code:
+        def one_line(n: Expr) -> Code:
+            line = ir.Var("line", "int32")
+
+            def vector(start: Expr) -> Code:
+                code, cells = cells_of(memory, steps[0], layout.axis, lanes, start, line, ahead)
+                return code, memory.write(name, ordered(layout.axis, start, n), cells)
+
+            return tirx.Bind(line, first + n), each_vector(
+                live.cells(name, layout.axis), lanes, vector, unroll
+            )
+
+        unroll = 4 if steps[0] is not step else 1  # The version without tests for edges.
+        return rolled(count, one_line, "line")
+
+    copying = with_interior(memory, [step], reach_of(memory, live, name), copy)
+    return choice, ir.when(is_in_place, None, copying)
+
+
+def source_elements(memory: Memory, step: LoadStep, code: list[Code]) -> Callable[[Expr, Expr], Expr] | None:
+    """For prefetches, the element that a step reads at any row and column, if it reads one rectangle."""
+    elements = ir.array_reads(step.value)
+    if len(elements) != 1:
+        return None
+    down, across = (accesses.step(elements[0], var) for var in step.position)
+    if down is None or across is None:
+        return None
+    out = Vectorizer(memory)
+    corner = out.let(accesses.offset(out, step.at(elements[0], 0, 0)))
+    code.append(out.code)
+    return lambda row, column: memory.array(elements[0].source)[
+        corner + ir.i64(row) * down + ir.i64(column) * across
+    ]
 
 
 def reach_of(memory: Memory, live: LiveExtents, name: str) -> list[Expr]:
@@ -188,18 +205,38 @@ def reach_of(memory: Memory, live: LiveExtents, name: str) -> list[Expr]:
     return [count * sharing for count, sharing in zip(cells, layout.per_cell, strict=True)]
 
 
-def _point_at_array(memory: Memory, step: LoadStep, counts: Sequence[Expr]) -> tuple[Code, Expr]:
-    """The code that points a tile at its array if all that will be read lies there, and whether it does."""
-    layout, out = memory.arrangement.tiles[step.writes[0]], Vectorizer(memory)
+def _point_at_array(memory: Memory, live: LiveExtents, step: LoadStep, line: Expr) -> tuple[Code, Expr]:
+    """The code that points a tile at its array from `line` on, if it may be read there, and whether so."""
+    (name,) = step.writes
+    layout, out = memory.arrangement.tiles[name], Vectorizer(memory)
     element, inside, _ = step.value.args
     per_cell = max(layout.per_cell)
-    needed = ordered(layout.axis, counts[layout.axis] * per_cell, counts[1 - layout.axis])
+    needed = reach_of(memory, live, name)
+    if not layout.panel:  # Its elements are read one by one, and not as whole vectors.
+        needed[layout.axis] = live.cells(name, layout.axis) * per_cell
     along, pitch = (accesses.step(element, step.position[n]) for n in (layout.axis, 1 - layout.axis))
     assert along is not None and pitch is not None
     conditions = [out.value(limit) >= least for limit, least in zip(limits_of(inside), needed, strict=True)]
-    is_whole = out.let(ir.all_of([*conditions, along == 1, tirx.truncmod(pitch, per_cell) == 0]))
-    first = memory.array(element.source)[accesses.offset(out, step.at(element, 0, 0))]
+    conditions += [along == 1, tirx.truncmod(pitch, per_cell) == 0]
+    if layout.panel:
+        conditions.append(pitch == layout.panel)
+    else:
+        conditions.append(tirx.Not(_lines_alias(pitch * ir.itemsize(ir.dtype_of(element)))))
+    is_readable = out.let(ir.all_of(conditions))
+    first = memory.array(element.source)[
+        accesses.offset(out, step.at(element, *ordered(layout.axis, 0, line)))
+    ]
     return [
         out.code,
-        memory.read_in_place(step.writes[0], is_whole, first, tirx.truncdiv(pitch, per_cell)),
-    ], is_whole
+        memory.read_in_place(
+            name, is_readable, first, ir.i64(layout.panel) if layout.panel else tirx.truncdiv(pitch, per_cell)
+        ),
+    ], is_readable
+
+
+def _lines_alias(pitch: Expr) -> Expr:
+    """Whether, with lines this many bytes apart, every line or every second one falls in one set of L1.
+
+    A way of L1 is one page, since the cache is indexed before the address is translated.
+    """
+    return (pitch + CACHE_LINE) & ir.i64(PAGE // 2 - 1) < 2 * CACHE_LINE

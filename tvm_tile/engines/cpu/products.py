@@ -1,71 +1,124 @@
-"""Give a product's intrinsic the addresses of its tiles."""
+"""What every form of product shares: its operands, and the loop of one register tile.
 
-from collections.abc import Sequence
+The "wide" operand shares the result's vector axis, and the "narrow" one is broadcast. Positions count cells.
+"""
+
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.ir import Code, Expr, Stmt
-from tvm_tile.kernel.steps import (
-    LoadStep,
-    ProductStep,
-)
+from tvm_tile.ir import Code, Expr
+from tvm_tile.kernel.steps import LoadStep, ProductStep
 from tvm_tile.kernel.tree import Step
 
 from .fused_loops import ordered
-from .interior import with_interior
+from .interior import units_in
 from .live_extents import LiveExtents
-from .llvm import prefetch
+from .llvm import add_pair_products, add_quad_products, rolled
 from .memory import Memory
-from .microkernel import LIVE, PREFETCH, READ, WRITE
-from .packing import cells_of, reach_of
-from .vector.vectors import lanes_of
+from .microkernel import EachSum, Sums, halving, panel_vectors
+from .vector.vectors import lanes_of, vector_type
 
-LARGE = 2**16
-"""A tile of so many cells does not stay close at hand from one product to the next."""
+PART = 256
+"""So many steps are summed apart, since each addition to a large total would round coarsely."""
+
+Factor = Callable[[Expr, Expr], Expr]
+"""A vector, from its row or column in a register tile, and the step."""
+WideFactor = Callable[[Expr, Expr], tuple[Code, Expr]]
+"""The same, after the code that computes it."""
+Prefetches = Callable[[Expr], Code]
+"""What a loop prefetches at a step."""
 
 
-def emit_product(memory: Memory, live: LiveExtents, product: ProductStep, steps: Sequence[Step]) -> Code:
-    streamed = [name for name in product.reads if memory.arrangement.tiles[name].streamed_lines]
-    loads = [step for step in steps if isinstance(step, LoadStep) and step.writes[0] in streamed]
-    reach = reach_of(memory, live, streamed[0]) if streamed else []
-    return with_interior(memory, loads, reach, lambda each: _with_addresses(memory, live, product.code, each))
+class Operand:
+    def __init__(self, memory: Memory, name: str, depth_axis: int, steps: Sequence[Step]) -> None:
+        self.memory, self.name, self.depth_axis = memory, name, depth_axis
+        self.layout = memory.arrangement.tiles[name]
+        self._loads = [each for each in steps if isinstance(each, LoadStep) and name in each.writes]
+
+    @property
+    def load(self) -> LoadStep:
+        """The step that gives it its value, for a layout that leaves the loading to the product."""
+        return self._loads[0]
+
+    def position(self, line: Expr, k: Expr) -> tuple[Expr, Expr]:
+        return ordered(self.depth_axis, k, line)
+
+    def cells(self, line: Expr, k: Expr, lanes: int) -> Expr:
+        return self.memory.cells(self.name, self.position(line, k), lanes)
 
 
-def _with_addresses(memory: Memory, live: LiveExtents, stmt: Stmt, loads: Sequence[LoadStep]) -> Stmt:
-    """`loads` holds the step that gives the streamed operand its value, if there is one."""
+class Product:
+    """One step's tiles. Its result has `lines` of `length` cells, of which only the live ones matter."""
 
-    def stream(store: Stmt) -> Stmt:
-        if not ir.is_call(store.value, READ):
-            return store
-        (position,) = store.value.args
-        layout = memory.arrangement.tiles[position.source.name]
-        if not layout.streamed_lines:
-            return store
-        start, line = ir.Var("start", "int32"), ir.Var("line", "int32")
-        code, cells = cells_of(memory, loads[0], layout.axis, lanes_of(store.value), start, line)
-        bound = [
-            tirx.Bind(*pair) for pair in zip(ordered(layout.axis, start, line), position.indices, strict=True)
-        ]
-        return ir.seq(bound, code, tirx.BufferStore(store.buffer, cells, store.indices))
+    def __init__(self, memory: Memory, live: LiveExtents, step: ProductStep, steps: Sequence[Step]) -> None:
+        self.memory, self.live, self.result = memory, live, step.accumulator
+        self.isa, self.axis = memory.arrangement.isa, memory.arrangement.axis
+        left = Operand(memory, step.left, 0 if step.transpose_a else 1, steps)
+        right = Operand(memory, step.right, 1 if step.transpose_b else 0, steps)
+        self.narrow, self.wide = (left, right) if self.axis == 1 else (right, left)
+        result, wide = memory.arrangement.tiles[self.result], self.wide.layout
+        self.dtype, self.lanes = result.dtype, memory.arrangement.lanes_in(wide.shape[wide.axis])
+        self.lines, self.length = result.shape[1 - self.axis], result.shape[self.axis]
+        self.live_lines = live.cells(self.result, 1 - self.axis)
+        self.live_length = live.cells(self.result, self.axis)
+        self.depth = live.cells(self.narrow.name, self.narrow.depth_axis)
+        self.per_cell = max(wide.per_cell)
 
-    def read(call: Expr) -> Expr:
-        if ir.is_call(call, LIVE):
-            return live.cells(call.args[0].source.name, int(call.args[1]))
-        if ir.is_call(call, READ):
-            return memory.cells(call.args[0].source.name, call.args[0].indices, lanes_of(call))
-        return call
+    @property
+    def live_vectors(self) -> Expr:
+        return units_in(self.live_length, self.lanes)
 
-    def write(evaluate: Stmt) -> Stmt:
-        if ir.is_call(evaluate.value, PREFETCH):
-            (position,) = evaluate.value.args
-            name = position.source.name
-            is_far = memory.arrangement.tiles[name].in_place or memory.arrangement.tiles[name].size >= LARGE
-            return ir.seq(prefetch(memory.cells(name, position.indices, 1)) if is_far else None)
-        if not ir.is_call(evaluate.value, WRITE):
-            return evaluate
-        position, cells = evaluate.value.args
-        return memory.write(position.source.name, position.indices, cells)
+    @property
+    def widths(self) -> list[int]:
+        """Those of the register tiles of outer products, in vectors, the widest first."""
+        return halving(panel_vectors(self.isa, self.length // self.lanes))
 
-    stmt = ir.rewrite(ir.rewrite(stmt, tirx.BufferStore, stream), ir.Call, read)
-    return ir.rewrite(stmt, tirx.Evaluate, write)
+    def result_cells(self, line: Expr, along: Expr, lanes: int) -> Expr:
+        return self.memory.cells(self.result, ordered(self.axis, along, line), lanes)
+
+    def add(self, line: Expr, along: Expr, value: Expr) -> Code:
+        cells = self.result_cells(line, along, lanes_of(value))
+        return ir.assign(cells, cells + value)
+
+    def _multiply_add(self, total: Expr, a: Expr, b: Expr) -> Expr:
+        add = {2: add_pair_products, 4: add_quad_products}.get(self.per_cell)
+        return add(total, a, b) if add else a * b + total
+
+    def register_tile(
+        self,
+        shape: tuple[int, int],
+        steps: Expr,
+        narrow: Factor,
+        wide: WideFactor,
+        keep: EachSum,
+        prefetches: Prefetches = lambda _: None,
+        unroll: int = 1,
+    ) -> Code:
+        """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `keep` takes each sum.
+
+        It prefetches once in every `unroll` steps.
+        """
+        sums = Sums(*shape, self.dtype, self.lanes)
+        row = ir.buffer("row", (sums.width,), vector_type(self.wide.layout.dtype, self.lanes))
+
+        def step(k: Expr) -> Code:
+            def fetch(j: Expr) -> Code:
+                code, cells = wide(j, k)
+                return code, ir.assign(row[j], cells)
+
+            def multiply(i: Expr, j: Expr, total: Expr) -> Code:
+                return ir.assign(total, self._multiply_add(total, narrow(i, k), row[j]))
+
+            return ir.unrolled(sums.width, fetch), sums.each(multiply)
+
+        def some_steps(n: Expr) -> Code:
+            return prefetches(n * unroll), ir.unrolled(unroll, lambda u: step(n * unroll + u))
+
+        turns = steps >> unroll.bit_length() - 1 if unroll > 1 else steps
+        loops = [rolled(turns, some_steps, "k")]
+        if unroll > 1:
+            loops.append(rolled(steps - turns * unroll, lambda k: step(turns * unroll + k), "k"))
+        # Each product starts from zero and is added at the end, which keeps rounding errors small.
+        return tirx.AllocBuffer(row), sums.declare(), loops, sums.each(keep)

@@ -35,8 +35,14 @@ class TileLayout(Plain):
     """Whether bytes are held unsigned, with 128 added."""
     in_place: bool = False
     """Whether the tile is read where it lies in its array, whenever its window is whole."""
-    streamed_lines: int = 0
-    """If not 0, the tile is never stored: its product reads this many lines of its source at a time."""
+    strip: int = 0
+    """If not 0, at most this many lines are held: the product packs each strip just before it uses it."""
+    is_streamed: bool = False
+    """Whether the tile is never stored: its product reads its source."""
+    is_quantized: bool = False
+    """Whether its value is a block of packed weights."""
+    rounds_partner: bool = False
+    """Whether the product of those weights rounds its other operand to int8."""
 
     @property
     def shares_cells(self) -> bool:
@@ -44,7 +50,10 @@ class TileLayout(Plain):
 
     @property
     def lines(self) -> int:
-        return self.shape[1 - self.axis] if len(self.shape) == 2 else 1
+        """How many are held."""
+        if self.is_streamed:
+            return 0
+        return self.strip or (self.shape[1 - self.axis] if len(self.shape) == 2 else 1)
 
     @property
     def pitch(self) -> int:
@@ -52,7 +61,7 @@ class TileLayout(Plain):
         length, size = self.shape[self.axis], ir.itemsize(self.dtype)
         if self.panel:
             return self.panel
-        return length + CACHE_LINE // size if length * size % 1024 == 0 else length
+        return length + CACHE_LINE // size if length * size % 512 == 0 else length
 
     @property
     def size(self) -> int:

@@ -1,0 +1,99 @@
+"""Quantised and prepacked weights on the CPU."""
+
+import pickle
+
+import numpy as np
+import pytest
+import tvm
+from tvm.script import tirx as T
+
+import tvm_tile as tt
+from tests.references import normal
+from tests.references.matmul import check_matmul, check_quantized
+from tvm_tile.schedules import MatmulPlan
+
+from .test_cpu import call, fenced
+from .test_cpu_numbers import HAS_AVX2, HOST, targets
+
+K, N = 300, 83
+
+
+def quantized(target, dtype, bits, group, rows, precision="full"):
+    """Random weights, and what multiplies by them with `rows` rows of A in each block."""
+    rng = np.random.default_rng(bits + group)
+    values = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (K, N))
+    values[:, 0], values[:, 1] = values.min(), values.max()
+    scales = normal(1, -(-K // group), N, dtype=dtype)
+    weights, plan = tt.pack_weights(values, scales, bits, group), MatmulPlan("cpu", 64, rows, 128)
+    packed_shape, scales_shape = weights.packed.shape, scales.shape
+
+    @T.prim_func(s_tir=True)
+    def layer(a: T.handle, W: T.Buffer(packed_shape, "int32"), S: T.Buffer(scales_shape, dtype), c: T.handle):
+        m = T.int32()
+        A, C = T.match_buffer(a, (m, K), dtype), T.match_buffer(c, (m, N), dtype)
+        T.tt.quantized_matmul(A, W, S, C, group=group, plan=plan, precision=precision)
+
+    module = tvm.build(layer, target=target)
+    return values, scales, lambda a: call(module, a, weights.packed, scales, np.full((len(a), N), 7, dtype))
+
+
+@targets
+@pytest.mark.parametrize(
+    ("dtype", "bits", "group", "rows"),
+    [("float32", 4, 16, 8), ("float16", 8, 256, 1), ("bfloat16", 4, 64, 48)],
+)
+def test_quantised_weights_on_each_instruction_set(target, dtype, bits, group, rows):
+    values, scales, multiply = quantized(target, dtype, bits, group, rows)
+    a = normal(2, 15, K, dtype=dtype)
+    check_quantized(multiply(a), a, values, scales, group)
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="only x86 rounds the activations")
+@pytest.mark.parametrize("target", [HOST, {"kind": "llvm", "mcpu": "haswell"}], ids=["host", "avx2"])
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 128)])
+def test_int8_precision_rounds_each_group_of_activations(target, bits, group):
+    values, scales, multiply = quantized(target, "float32", bits, group, 6, "int8")
+    a = normal(2, 7, K, dtype="float32")
+    a[0], a[1], a[2, :group], a[3] = 1, -1, 0, a[3] * 1e-30
+    rounded = np.zeros(a.shape)
+    for start in range(0, K, group):
+        part = a[:, start : start + group].astype(float)
+        unit = np.maximum(abs(part).max(axis=1, keepdims=True), 1e-300) / 127
+        rounded[:, start : start + group] = np.rint(part / unit) * unit
+    weights = values * np.repeat(scales.astype(float), group, axis=0)[:K]
+    assert (abs(multiply(a) - rounded @ weights) <= 1e-6 * (abs(rounded) @ abs(weights))).all()
+
+    a[4, 5], a[5, 200] = np.nan, np.inf
+    assert list(np.isfinite(multiply(a)).any(axis=1)) == [True, True, True, True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "n"), [((600,), 130), ((2, 4, 1024), 64), ((300, 70), 1), ((3, 0), 5), ((3, 9), 0)]
+)
+def test_prepacked_weights(a_shape, n):
+    a, w, bias = (normal(0, *shape, dtype="float32") for shape in (a_shape, (n, a_shape[-1]), (n,)))
+    weights = pickle.loads(pickle.dumps(tt.prepack(w.T)))
+    assert weights.shape == w.T.shape
+    weights = weights._replace(panels=fenced(weights.panels)) if w.size else weights
+    check_matmul(tt.matmul(a, weights, bias, "relu"), a, w.T, bias, "relu")
+
+
+def test_prepacked_panels_may_be_a_view():
+    a, w = normal(0, 5, 600, dtype="float32"), normal(1, 600, 100, dtype="float32")
+    weights = tt.prepack(w)
+    apart = np.repeat(weights.panels, 2, axis=1)[:, ::2]
+    check_matmul(tt.matmul(a, weights._replace(panels=apart)), a, w)
+
+
+def test_prepacked_weights_refuse_what_does_not_suit():
+    a, weights = np.ones((2, 8), "float32"), tt.prepack(np.ones((8, 70), "float32"))
+    with pytest.raises(TypeError, match="float32 or float64"):
+        tt.prepack(np.ones((8, 8), "float16"))
+    with pytest.raises(ValueError, match="inner size"):
+        tt.matmul(a[:, :7], weights)
+    with pytest.raises(ValueError, match="a panel for each"):
+        tt.matmul(a, weights._replace(columns=200))
+    with pytest.raises(TypeError, match="one dtype"):
+        tt.matmul(a.astype("float64"), weights)
+    with tt.simulate("sm_80"), pytest.raises(ValueError, match="for the CPU"):
+        tt.matmul(a, weights)
