@@ -1,1 +1,1 @@
-"""The CPU engine beside NumPy, PyTorch and stock TVM: `python -m benchmarks.cpu`."""
+"""The CPU engine beside NumPy, PyTorch and ONNX Runtime: `python -m benchmarks.cpu`."""

@@ -1,7 +1,7 @@
-"""The workloads, each with every library's way to compute it, and the goals."""
+"""The workloads, each with every library's way to compute it. A case is made from its name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,40 +10,30 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
-from tvm import relax
 
 import tvm_tile as tt
 
-from . import stock
+from . import onnx_peer
 
-STOCK_PRODUCTS = 2**28
-"""Stock TVM runs plain loops, and would take many seconds for more multiply-adds than this."""
-
-
-@dataclass(frozen=True)
-class Calls:
-    ours: Callable[[], Any]
-    torch: Callable[[], Any]
-    numpy: Callable[[], Any] | None = None
-    stock: Callable[[], Callable[[], Any]] | None = None
-    """Compiles, and gives the call."""
-
-
-Cases = dict[str, Callable[[], Calls]]
+NUMPY, PYTORCH, ONNX = PEERS = ("NumPy", "PyTorch", "ONNX Runtime")
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
-class Suite:
-    goal: float | None
-    """For the geometric mean of the fastest peer's time over ours."""
-    cases: Cases
-    unseen: Cases = field(default_factory=dict)
-    """Shapes kept out of the tuning, to show whether it carries over."""
+class Case:
+    ours: Call
+    peers: dict[str, Call]
+    flops: float
+    """float32 operations, or 0 if the case does not run on the float32 multipliers."""
+    size: int
+    """The bytes that must be read or written."""
+    tolerance: float = 1e-4
+    """Between ours and each peer, as a share of the largest result."""
 
 
 def _random(dtype: str, *shapes: tuple[int, ...]) -> list[NDArray[Any]]:
     rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+    return [(rng.random(shape, np.float32) * 2 - 1).astype(dtype, copy=False) for shape in shapes]
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:
@@ -52,124 +42,127 @@ def _tensor(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _matmul(dtype: str, name: str) -> Calls:
-    """`name` is "[batch x] M x N x K", and then "at" or "bt" for a transposed operand."""
-    sizes, *flags = name.split()
-    *batch, m, n, k = map(int, sizes.split("x"))
-    a, b = _random(dtype, (*batch, m, k), (*batch, k, n))
-    a, b = (x.mT.copy().mT if flag in flags else x for x, flag in ((a, "at"), (b, "bt")))
-    is_plain = dtype == "float32" and not flags and a.size * n <= STOCK_PRODUCTS
-    return Calls(
-        partial(tt.matmul, a, b),
-        partial(torch.matmul, _tensor(a), _tensor(b)),
-        partial(np.matmul, a, b) if dtype == "float32" else None,  # It has no fast 16-bit product.
-        partial(stock.compiled, relax.op.matmul, (a, b)) if is_plain else None,
-    )
+def _parse(name: str) -> tuple[list[int], dict[str, str]]:
+    """The sizes and the options of a name such as "8x3072x768 bt lda=1024"."""
+    sizes, *options = name.split()
+    pairs = [option.partition("=") for option in options]
+    return [int(each) for each in sizes.split("x")], {key: value for key, _, value in pairs}
 
 
-def _attention(kind: str, name: str) -> Calls:
-    """`name` is "batch x heads x queries x keys x dim"."""
-    batch, heads, queries, keys, dim = map(int, name.split("x"))
-    q, k, v = _random("float32", *((batch, heads, length, dim) for length in (queries, keys, keys)))
-    ours: dict[str, Any] = {}
-    theirs: dict[str, Any] = {}
-    if kind == "causal":
-        ours, theirs = {"causal": True}, {"is_causal": True}
-    elif kind == "window":
-        ours, theirs = {"window": (255, 0)}, {"attn_mask": torch.ones(queries, keys).tril().triu(-255).bool()}
-    elif kind == "mask":
-        mask = _random("float32", (queries, keys))[0] > -1
-        ours, theirs = {"mask": mask}, {"attn_mask": _tensor(mask)}
-    is_plain = kind == "dense" and 2 * q.size * keys <= STOCK_PRODUCTS
-
-    def relax_attention(*operands: Any) -> Any:
-        return relax.op.nn.attention(*operands)
-
-    return Calls(
-        partial(tt.attention, q, k, v, **ours),
-        partial(functional.scaled_dot_product_attention, *map(_tensor, (q, k, v)), **theirs),
-        stock=partial(stock.compiled, relax_attention, [x.swapaxes(1, 2).copy() for x in (q, k, v)])
-        if is_plain
-        else None,
-    )
+def _matrix(dtype: str, shape: tuple[int, ...], transposed: bool, pitch: str | None) -> NDArray[Any]:
+    *batch, rows, columns = shape
+    lines, length = (columns, rows) if transposed else (rows, columns)
+    (whole,) = _random(dtype, (*batch, lines, int(pitch or length)))
+    return whole[..., :length].mT if transposed else whole[..., :length]
 
 
-def _reduce(name: str) -> Calls:
-    """`name` is "op shape axis=n"."""
-    op, shape, along = name.split()
-    (x,), axis = _random("float32", tuple(map(int, shape.split("x")))), int(along.removeprefix("axis="))
-    return Calls(
-        partial(tt.reduce, x, op, axis),
-        partial(getattr(torch, "amax" if op == "max" else op), _tensor(x), axis),
-        partial(getattr(np, op), x, axis),
-        partial(stock.compiled, lambda each: getattr(relax.op, op)(each, axis), [x]),
-    )
+def matmul(dtype: str, name: str) -> Case:
+    """`name` is "[batch x] M x N x K", "at" or "bt" to transpose an operand, "lda=" or "ldb=" for a pitch."""
+    (*batch, m, n, k), options = _parse(name)
+    a = _matrix(dtype, (*batch, m, k), "at" in options, options.get("lda"))
+    b = _matrix(dtype, (*batch, k, n), "bt" in options, options.get("ldb"))
+    peers: dict[str, Call] = {PYTORCH: partial(torch.matmul, _tensor(a), _tensor(b))}
+    if dtype == "float32":  # The other two have no fast 16-bit product.
+        peers[NUMPY] = partial(np.matmul, a, b)
+        # ONNX Runtime takes only dense arrays, so it gets dense copies, made beforehand.
+        stored = {"a": a.mT if "at" in options else a, "b": b.mT if "bt" in options else b}
+        orders = {"transA": int("at" in options), "transB": int("bt" in options)}
+        peers[ONNX] = onnx_peer.one_node("FusedMatMul", stored, domain="com.microsoft", **orders)
+    size = a.nbytes + b.nbytes + a.nbytes // k * n
+    if dtype == "float32":
+        return Case(partial(tt.matmul, a, b), peers, 2 * a.size * n, size)
+    return Case(partial(tt.matmul, a, b), peers, 0 if dtype == "bfloat16" else 2 * a.size * n, size, 2e-2)
 
 
-def _rows(name: str) -> Calls:
-    """`name` is "op shape"."""
-    op, shape = name.split()
-    rows, length = map(int, shape.split("x"))
-    x, weight, bias = _random("float32", (rows, length), (length,), (length,))
-    arrays = {"softmax": [x], "rms_norm": [x, weight], "layer_norm": [x, weight, bias]}[op]
-    first, *others = map(_tensor, arrays)
-    in_torch: dict[str, Callable[[], Any]] = {
-        "softmax": partial(torch.softmax, first, -1),
-        "rms_norm": lambda: functional.rms_norm(first, [length], others[0], 1e-6),
-        "layer_norm": lambda: functional.layer_norm(first, [length], others[0], others[1]),
+def packed_matmul(name: str) -> Case:
+    """`name` is "M x N x K". The weights are constant, and each library that can pack them once does."""
+    (m, n, k), _ = _parse(name)
+    x, w = _random("float32", (m, k), (n, k))
+    peers = {
+        NUMPY: partial(np.matmul, x, w.T),
+        PYTORCH: partial(functional.linear, _tensor(x), _tensor(w)),
+        ONNX: onnx_peer.one_node("MatMul", {"x": x}, {"w": w.T.copy()}),
     }
-    in_relax = partial(getattr(relax.op.nn, op), **({} if op == "softmax" else {"axes": -1}))
-    return Calls(
-        partial(getattr(tt, op), *arrays), in_torch[op], stock=partial(stock.compiled, in_relax, arrays)
-    )
+    size = x.nbytes + w.nbytes + 4 * m * n
+    return Case(partial(tt.matmul, x, tt.prepack(w.T)), peers, 2 * m * n * k, size)
 
 
-def _suite(goal: float | None, make: Callable[[str], Calls], tuned: str, unseen: str) -> Suite:
-    def cases(names: str) -> Cases:
-        return {name: partial(make, name) for name in names.split(", ")}
+def quantized_matmul(precision: str, name: str) -> Case:
+    """`name` is "M x N x K bits= group="."""
+    (m, n, k), options = _parse(name)
+    bits, group = int(options["bits"]), int(options["group"])
+    x, scales = _random("float32", (m, k), (k // group, n))
+    values = np.random.default_rng(1).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (k, n), np.int8)
+    weights = tt.pack_weights(values, scales, bits, group)
+    peers = {ONNX: onnx_peer.quantized_matmul(x, values, scales, bits, group, precision)}
+    if bits == 4 and precision == "full":
+        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(_tensor(values.T.copy()).int() + 8, 1)
+        scales_and_zeros = torch.stack([_tensor(scales), torch.zeros(scales.shape)], -1)
+        product = torch.ops.aten._weight_int4pack_mm_for_cpu
+        peers[PYTORCH] = partial(product, _tensor(x), packed, group, scales_and_zeros)
+    ours = partial(tt.matmul, x, weights, precision=precision)
+    size = x.nbytes + weights.packed.nbytes + scales.nbytes + 4 * m * n
+    return Case(ours, peers, 2 * m * n * k, size) if precision == "full" else Case(ours, peers, 0, size, 2e-2)
 
-    return Suite(goal, cases(tuned), cases(unseen))
+
+def attention(kind: str, name: str) -> Case:
+    """`name` is "batch x heads x queries x keys x dim", with "window=" for that kind."""
+    (batch, heads, queries, keys, dim), options = _parse(name)
+    q, k, v = _random("float32", *((batch, heads, length, dim) for length in (queries, keys, keys)))
+    kept = np.ones((queries, keys), bool)
+    ours: dict[str, Any] = {}
+    if kind == "causal":
+        ours, kept = {"causal": True}, np.tril(kept)
+    elif kind == "window":
+        before = int(options["window"]) - 1
+        ours, kept = {"window": (before, 0)}, np.triu(np.tril(kept), -before)
+    elif kind == "mask":
+        kept = _random("float32", kept.shape)[0] > -0.7
+        ours = {"mask": kept}
+    masks = {"attn_mask": kept} if kind in ("window", "mask") else {}
+    in_torch = {key: _tensor(each) for key, each in masks.items()} | {"is_causal": kind == "causal"}
+    peers = {PYTORCH: partial(functional.scaled_dot_product_attention, *map(_tensor, (q, k, v)), **in_torch)}
+    if kind == "dense":  # Its flash kernel, which takes the heads side by side.
+        merged = [each.swapaxes(1, 2).reshape(batch, -1, heads * dim) for each in (q, k, v)]
+        inputs = dict(zip("qkv", merged, strict=True))
+        flash = onnx_peer.one_node("MultiHeadAttention", inputs, domain="com.microsoft", num_heads=heads)
+        peers[ONNX] = lambda: flash().reshape(batch, queries, heads, dim).swapaxes(1, 2)
+    else:
+        inputs = {"q": q, "k": k, "v": v, **masks}
+        peers[ONNX] = onnx_peer.one_node("Attention", inputs, is_causal=int(kind == "causal"))
+    flops = 4 * batch * heads * dim * int(kept.sum())
+    return Case(partial(tt.attention, q, k, v, **ours), peers, flops, 2 * q.nbytes + k.nbytes + v.nbytes)
 
 
-_HALF_SHAPES = "1024x1024x1024, 512x2048x1024 bt, 1x4096x4096 bt", "700x900x1100, 16x3072x768 bt"
-_LONG = "1x8x2048x2048x64"
-SUITES = {
-    "matmul-f32": _suite(
-        1.0,
-        partial(_matmul, "float32"),
-        "64x64x64, 256x256x256, 512x512x512, 1024x1024x1024, 2048x2048x2048, 1001x999x1003, 257x513x129, "
-        "1024x1024x1024 at, 1024x1024x1024 bt, 1x4096x4096, 1x4096x4096 bt, 4096x1x4096, 16x4096x1024, "
-        "4096x16x1024, 64x64x16384, 2048x2048x64, 64x128x128x64",
-        "100x100x100, 384x384x384, 768x3072x768 bt, 1500x700x2100, 333x1777x555 at bt, 3x2000x3000, "
-        "8x3072x768 bt, 48x1536x1536, 5000x40x300, 200x200x9000 at, 500x24x24x24",
-    ),
-    "matmul-bf16": _suite(3.0, partial(_matmul, "bfloat16"), *_HALF_SHAPES),
-    "matmul-f16": _suite(3.0, partial(_matmul, "float16"), *_HALF_SHAPES),
-    "attention-dense": _suite(
-        1.1,
-        partial(_attention, "dense"),
-        f"{_LONG}, 1x8x1024x1024x128, 8x12x128x128x64, 1x32x1x4096x128",
-        "2x6x197x197x64, 1x4x1500x1500x80, 4x8x5x1000x64, 32x4x40x40x32",
-    ),
-    "attention-causal": _suite(
-        1.2, partial(_attention, "causal"), f"{_LONG}, 1x8x1024x1024x128", "2x9x700x700x64, 1x2x3000x3000x96"
-    ),
-    "attention-window": _suite(5.0, partial(_attention, "window"), _LONG, "1x4x3000x3000x128"),
-    "attention-mask": _suite(None, partial(_attention, "mask"), "1x8x1024x1024x64", "2x4x777x777x96"),
-    "reduce": _suite(
-        1.0,
-        _reduce,
-        "sum 4096x4096 axis=1, sum 4096x4096 axis=0, max 4096x4096 axis=1, max 4096x4096 axis=0, "
-        "argmax 4096x4096 axis=1, argmax 4096x4096 axis=0, sum 16777216 axis=0, sum 512x512 axis=1, "
-        "sum 262144x16 axis=1, sum 262144x16 axis=0",
-        "sum 3000x777 axis=1, max 50x300x200 axis=1, argmax 64x50257 axis=1, sum 1000000x3 axis=0, "
-        "max 100000x50 axis=1, sum 1000000x3 axis=1",
-    ),
-    "rows": _suite(
-        1.0,
-        _rows,
-        "softmax 4096x1024, softmax 32768x64, softmax 32x131072, rms_norm 2048x4096, layer_norm 2048x4096, "
-        "layer_norm 512x768",
-        "softmax 2364x197, softmax 8x50257, rms_norm 700x576, layer_norm 5000x1280, layer_norm 20000x96",
-    ),
-}
+def reduce(name: str) -> Case:
+    """`name` is "op shape axis=n"."""
+    op, _, rest = name.partition(" ")
+    shape, options = _parse(rest)
+    (x,), axis = _random("float32", tuple(shape)), int(options["axis"])
+    peers: dict[str, Call] = {
+        NUMPY: partial(getattr(np, op), x, axis),
+        PYTORCH: partial(getattr(torch, "amax" if op == "max" else op), _tensor(x), axis),
+    }
+    if op != "argmax":
+        axes = {"axes": np.array([axis])}
+        peers[ONNX] = onnx_peer.one_node(f"Reduce{op.title()}", {"x": x}, axes, keepdims=0)
+    return Case(partial(tt.reduce, x, op, axis), peers, 0, x.nbytes, 1e-3)
+
+
+def rows(name: str) -> Case:
+    """`name` is "op shape"."""
+    op, _, rest = name.partition(" ")
+    (count, length), _ = _parse(rest)
+    x, weight, bias = _random("float32", (count, length), (length,), (length,))
+    if op == "softmax":
+        ours, in_torch = partial(tt.softmax, x), partial(torch.softmax, _tensor(x), -1)
+        in_onnx = onnx_peer.one_node("Softmax", {"x": x})
+    elif op == "rms_norm":
+        ours = partial(tt.rms_norm, x, weight)
+        in_torch = partial(functional.rms_norm, _tensor(x), [length], _tensor(weight), 1e-6)
+        in_onnx = onnx_peer.one_node("RMSNormalization", {"x": x}, {"weight": weight}, epsilon=1e-6)
+    else:
+        ours = partial(tt.layer_norm, x, weight, bias)
+        in_torch = partial(functional.layer_norm, _tensor(x), [length], _tensor(weight), _tensor(bias))
+        in_onnx = onnx_peer.one_node("LayerNormalization", {"x": x}, {"weight": weight, "bias": bias})
+    return Case(ours, {PYTORCH: in_torch, ONNX: in_onnx}, 0, 2 * x.nbytes)

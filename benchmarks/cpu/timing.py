@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 
-BURST = 0.06
+BURST = 0.03
 """Seconds for which one library runs at a time."""
 SLOW = 0.5
 """A call that takes this many seconds is timed only once."""
@@ -20,9 +20,8 @@ def _wait_for_quiet() -> None:
 
 
 def _burst(call: Callable[[], object], clock: Callable[[], float]) -> float:
-    _wait_for_quiet()
     times: list[float] = []
-    while sum(times) < BURST or (len(times) < 3 and times[0] < SLOW):
+    while sum(times) < BURST or (len(times) < 3 and sum(times) < SLOW / 5):
         start = clock()
         call()
         times.append(clock() - start)
@@ -37,5 +36,7 @@ def fastest(calls: Mapping[str, Callable[[], object]], rounds: int, threads: int
     for _ in range(rounds):
         for name, call in calls.items():
             if best.get(name, 0) < SLOW:
+                if threads > 1:
+                    _wait_for_quiet()
                 best[name] = min(_burst(call, clock), best.get(name, float("inf")))
     return best

@@ -1,0 +1,142 @@
+"""Which cases are timed, and the goals."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from . import cases
+from .cases import Case
+
+
+@dataclass(frozen=True)
+class Suite:
+    make: Callable[[str], Case]
+    names: Sequence[str]
+    goal: float | None
+    """For the geometric mean of the fastest peer's time over ours."""
+    floor: float | None = None
+    """For each case's ratio."""
+    seed: int | None = None
+    """What a sweep's names were drawn from."""
+
+
+LAYERS = {
+    "MiniLM up": (1536, 384),
+    "BERT up": (3072, 768),
+    "BERT down": (768, 3072),
+    "Qwen2.5-0.5B down": (896, 4864),
+    "Llama-3.2-1B query": (2048, 2048),
+    "Llama-3-8B query": (4096, 4096),
+}
+"""N and K."""
+ROWS = (1, 8, 128, 1024)
+
+
+def _length(rng: random.Random, least: int, most: int) -> int:
+    """Spread evenly over its logarithm, and as often a round number as not."""
+    length = round(least * (most / least) ** rng.random())
+    if length < 64 or rng.random() < 0.5:
+        return length
+    return rng.choice([length // 64 * 64, 1 << length.bit_length() - 1])
+
+
+def _random_product(rng: random.Random) -> str:
+    """Sizes, orders and pitches, with enough work to dwarf the call."""
+    m = n = k = 0
+    while not 2**23 <= max(m, 8) * n * k <= 2**31:
+        m, n, k = _length(rng, 1, 2048), _length(rng, 64, 5000), _length(rng, 64, 5000)
+    at, bt = rng.random() < 0.2, rng.random() < 0.6
+    words = [f"{m}x{n}x{k}"]
+    for operand, transposed, length in (("a", at, m if at else k), ("b", bt, k if bt else n)):
+        if transposed:
+            words.append(f"{operand}t")
+        if rng.random() < 0.3:
+            pitch = rng.choice([1 << length.bit_length(), length + rng.randint(1, 64)])
+            words.append(f"ld{operand}={pitch}")
+    return " ".join(words)
+
+
+def _random_layer(rng: random.Random, most_rows: int = 1024) -> str:
+    return f"{_length(rng, 1, most_rows)}x{_length(rng, 768, 4096) // 16 * 16}x{128 * rng.randint(6, 32)}"
+
+
+def _random_quantized(rng: random.Random) -> str:
+    return f"{_random_layer(rng, 8)} bits={rng.choice([4, 8])} group={rng.choice([32, 64, 128])}"
+
+
+def _random_attention(rng: random.Random) -> str:
+    length = _length(rng, 128, 2000)
+    return f"1x{rng.randint(4, 12)}x{length}x{length}x{rng.choice([32, 64, 80, 96, 128])}"
+
+
+def _random_rows(rng: random.Random) -> str:
+    length = _length(rng, 64, 8192)
+    return (
+        f"{rng.choice(['softmax', 'rms_norm', 'layer_norm'])} {_length(rng, 2**18, 2**22) // length}x{length}"
+    )
+
+
+def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
+    chosen = random.SystemRandom().randrange(10**6) if seed is None else seed
+
+    def fixed(make: Callable[[str], Case], goal: float | None, names: str) -> Suite:
+        return Suite(make, names.split(", "), goal)
+
+    def sweep(make: Callable[[str], Case], draw: Callable[[random.Random], str], *goals: float) -> Suite:
+        rng = random.Random(chosen)
+        return Suite(make, [draw(rng) for _ in range(samples)], *goals, seed=chosen)
+
+    f32, dense = partial(cases.matmul, "float32"), partial(cases.attention, "dense")
+    exact, rounded = partial(cases.quantized_matmul, "full"), partial(cases.quantized_matmul, "int8")
+    layers = [f"{m}x{n}x{k}" for n, k in LAYERS.values() for m in ROWS]
+    decode = [
+        f"{m}x{shape}"
+        for shape in ("4096x4096 bits=4 group=32", "896x4864 bits=4 group=128", "2048x2048 bits=8 group=128")
+        for m in (1, 8)
+    ]
+    halves = "1024x1024x1024, 512x2048x1024 bt, 16x3072x768 bt, 1x4096x4096 bt"
+    return {
+        "layers": Suite(f32, [f"{each} bt" for each in layers], 1.0, 0.92),
+        "layers-packed": Suite(cases.packed_matmul, layers, 1.0, 0.92),
+        "matmul": fixed(
+            f32,
+            1.0,
+            "256x256x256, 1024x1024x1024, 1040x1040x1040, 1001x999x1003, 1024x1024x1024 at, 768x3072x768 bt, "
+            "96x2048x2048 bt, 16x1536x4096 bt, 1x4096x4096, 16x4096x1024, 4096x16x1024, 64x64x16384, "
+            "2048x2048x64, 64x128x128x64",
+        ),
+        "matmul-bf16": fixed(partial(cases.matmul, "bfloat16"), 1.0, halves),
+        "matmul-f16": fixed(partial(cases.matmul, "float16"), 2.0, halves.partition(", ")[2]),
+        "quantized": Suite(exact, decode, 2.0),
+        "quantized-int8": Suite(rounded, decode, 1.0),
+        "quantized-prefill": fixed(
+            exact, None, "128x2048x2048 bits=4 group=32, 512x2048x2048 bits=8 group=128"
+        ),
+        "attention-dense": fixed(
+            dense, 1.1, "1x6x1800x1800x96, 1x8x1024x1024x128, 8x12x128x128x64, 1x32x1x4096x128"
+        ),
+        "attention-causal": fixed(
+            partial(cases.attention, "causal"), 1.25, "1x6x1800x1800x96, 1x8x1024x1024x64"
+        ),
+        "attention-window": fixed(partial(cases.attention, "window"), 6.0, "1x6x1800x1800x96 window=200"),
+        "attention-mask": fixed(partial(cases.attention, "mask"), None, "1x8x1024x1024x64"),
+        "reduce": fixed(
+            cases.reduce,
+            1.0,
+            "sum 4096x4096 axis=1, sum 4096x4096 axis=0, max 3000x777 axis=1, max 50x300x200 axis=1, "
+            "argmax 64x50257 axis=1, sum 262144x16 axis=1",
+        ),
+        "rows": fixed(
+            cases.rows,
+            1.0,
+            "softmax 2048x768, softmax 32768x64, softmax 32x131072, rms_norm 512x4096, layer_norm 2048x768, "
+            "layer_norm 512x4096",
+        ),
+        "sweep": sweep(f32, _random_product, 1.0, 0.92),
+        "sweep-packed": sweep(cases.packed_matmul, _random_layer, 1.0, 0.92),
+        "sweep-quantized": sweep(exact, _random_quantized, 2.0),
+        "sweep-quantized-int8": sweep(rounded, _random_quantized, 1.0),
+        "sweep-attention": sweep(dense, _random_attention, 1.1),
+        "sweep-rows": sweep(cases.rows, _random_rows, 1.0),
+    }
