@@ -162,20 +162,20 @@ def test_products_are_tensorized():
 
 
 @pytest.mark.parametrize(
-    ("target", "instruction", "sums"),
+    ("target", "instruction", "count"),
     [
-        ({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver4"}, r"vfmadd\w+ps\s.*zmm", 24),
-        ({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}, r"vfmadd\w+ps\s.*ymm", 12),
+        ({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver4"}, r"vfmadd\w+ps\s.*zmm", 4 * 24),
+        ({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}, r"vfmadd\w+ps\s.*ymm", 4 * 12),
         (NEON, r"fmla\s+v\d+\.4s", 24),
     ],
     ids=["avx512", "avx2", "neon"],
 )
-def test_the_microkernel_keeps_its_sums_in_registers(target, instruction, sums):
+def test_the_microkernel_keeps_its_sums_in_registers(target, instruction, count):
     assembly = tvm.build(matmul_function("float32", (48, 128, 64), "nn")[0], target=target).inspect_source(
         "asm"
     )
     loop = max(assembly.split("\n.LBB"), key=lambda block: len(re.findall(instruction, block)))
-    assert len(re.findall(instruction, loop)) == 4 * sums  # A turn takes four steps.
+    assert len(re.findall(instruction, loop)) == count
     assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)|st[rp]\s+q\d+.*\[sp", loop)
 
 

@@ -19,6 +19,8 @@ class Isa:
     """The dtypes for which one instruction multiplies and adds two neighbours in each 32-bit lane."""
     has_vnni: bool = False
     """Whether one instruction does that for four bytes, those of one operand being unsigned."""
+    unroll: int = 4
+    """Steps in each turn of a large register tile's loop."""
 
 
 def isa_of(target: Any) -> Isa:
@@ -34,7 +36,7 @@ def _isa(text: str) -> Isa:
 
     triple = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
     if triple.startswith(("aarch64", "arm64")):
-        return Isa("neon", vector_bytes=16, registers=32, converts_halves=True)
+        return Isa("neon", vector_bytes=16, registers=32, converts_halves=True, unroll=1)  # More would spill.
     if triple.startswith("x86_64") and has("avx512f", "avx512bw"):
         has_bf16 = has("avx512bf16")
         return Isa(

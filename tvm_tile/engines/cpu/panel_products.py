@@ -16,8 +16,6 @@ from .vector.vectors import bind, broadcast, vector_type
 
 _LARGE = 2**15
 """A tile of so many cells does not stay close at hand from one product to the next."""
-_UNROLL = 4
-"""Steps in each turn of the widest register tiles' loops."""
 
 
 def panel_product(product: Product) -> Code:
@@ -81,7 +79,7 @@ class _Panels:
     def _tile(self, line: Expr, height: int, first: Expr, width: int) -> Code:
         """One register tile: `height` lines from `line` on, by `width` vectors from the `first` on."""
         product, code = self.product, list[Code]()
-        unroll = _UNROLL if width == product.widths[0] and height >= 4 else 1
+        unroll = product.isa.unroll if width == product.widths[0] and height >= 4 else 1
         narrow = self._narrow_cells(code, line, height)
         next_strip = self._next_strip(code, line + height, first)
         next_tile = self._next_tile(code, line, height, first, width, unroll)
