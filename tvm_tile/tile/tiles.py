@@ -104,7 +104,7 @@ class AnyTile(Elementwise):
             return (source.T if self.transposed else source).element(*position)
         if isinstance(source, _Operand):
             source = source[:, :]
-        if isinstance(source, View):
+        if isinstance(source, TileView):
             if source.shape != self.shape:
                 raise ValueError(
                     f"a view of shape {source.shape} does not match a {self.role} of {self.shape}"
@@ -127,14 +127,14 @@ class AnyTile(Elementwise):
             raise ValueError(f"a window of shape {window.shape} does not match a {self.role} of {self.shape}")
 
     @property
-    def T(self) -> "View":
+    def T(self) -> "TileView":
         """A view with rows and columns exchanged."""
         return self._whole().T
 
-    def _whole(self) -> "View":
+    def _whole(self) -> "TileView":
         if self.rank != 2:
             raise TypeError(f"a {self.role} has no views; only a matrix has")
-        return View(Part(self.tile, transposed=self.transposed), self.shape)
+        return TileView(Part(self.tile, transposed=self.transposed), self.shape)
 
     def __getitem__(self, position: Any) -> Any:
         """An element, as `tile[i, j]`, or a view, as `tile[a:b, c:d]`."""
@@ -202,7 +202,7 @@ def _as_operand(side: str, source: Any, role: type[AnyTile]) -> AnyTile:
     return source if isinstance(source, _Operand) else role(source)
 
 
-class View(Elementwise):
+class TileView(Elementwise):
     """`tile.T` or `tile[a:b, c:d]`. It is read-only, and shows the tile as it is when the view is used."""
 
     rank = 2
@@ -211,8 +211,8 @@ class View(Elementwise):
         self.part, self.shape, self.dtype = part, shape, ir.dtype_of(part.tile)
 
     @property
-    def T(self) -> "View":
-        return View(self.part.T, self.shape[::-1])
+    def T(self) -> "TileView":
+        return TileView(self.part.T, self.shape[::-1])
 
     def __getitem__(self, position: Any) -> Any:
         """An element, as `view[i, j]`, or a smaller view."""
@@ -220,7 +220,7 @@ class View(Elementwise):
         if len(position) <= 2 and all(isinstance(index, slice) for index in position):
             spans = (*position, slice(None))[:2]
             rows, columns = map(_bounds, spans, self.shape)
-            return View(self.part.moved(rows.start, columns.start), (len(rows), len(columns)))
+            return TileView(self.part.moved(rows.start, columns.start), (len(rows), len(columns)))
         if len(position) != 2 or any(isinstance(index, slice) for index in position):
             raise IndexError("a matrix is read at [i, j], and a view of it is [a:b, c:d]")
         element = self.part.element(*position)
@@ -417,7 +417,7 @@ class _Operand(AnyTile):
         # Copies keep the order of memory, and the product reads across it.
         if isinstance(source, Strided):
             return source.order == "column"
-        if isinstance(source, View):
+        if isinstance(source, TileView):
             return source.part.transposed
         return isinstance(source, _Operand) and source.transposed
 

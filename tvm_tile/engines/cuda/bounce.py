@@ -87,12 +87,10 @@ def _row_factor(kernel: Kernel, step: Primitive) -> Expr | None:
     is_product = isinstance(args.value, tirx.Mul) and ir.dtype_of(args.value) == "float32"
     if not is_product or len(args.tile.shape) != 2:
         return None
-    if len(args.tile.shape) != 2:
-        return None
     for element, factor in permutations((args.value.a, args.value.b)):
         roles = {kernel.tiles[name].role for name in kernel.tiles_in(factor)}
         by_column = any(ir.is_call(each, primitives.COLUMN) for each in ir.collect(factor, ir.Call))
-        is_own = ir.same(element, args.tile[primitives.coordinates(len(args.tile.shape))])
+        is_own = ir.same(element, args.tile[primitives.coordinates(2)])
         if is_own and roles == {"RowWise"} and not by_column:
             return factor
     return None

@@ -104,7 +104,10 @@ def _cache_read(sch: Any, block: Any, side: Side, origin: tuple[int, int] | None
 
 
 def _register(arrangement: Arrangement, cache: Buffer, side: Side, storage: Storage) -> None:
-    """TVM gives all the caches of a tile one name. Only those that are laid out alike may share it."""
+    """TVM gives all the caches of a tile one name. Only those that are laid out alike may share it.
+
+    No schedule primitive renames a buffer, so the trace keeps the old name. The blocks mean the same.
+    """
     stem = f"{cache.name}_{side.name}" + ("_transposed" if side.is_transposed else "")
     names = (f"{stem}_{n}" for n in count())
     name = next(each for each in names if arrangement.storage.get(each, storage) == storage)
