@@ -176,3 +176,34 @@ def test_the_tuner_passes_numbers_and_checks_an_array_that_is_updated(tmp_path):
     np.testing.assert_array_equal(np.fromfile(tmp_path / "expected0", "float32").reshape(40, 40), 2 * x + y)
     with pytest.raises(ValueError, match="its Y differs"):
         measure(tunable.Plan(factor=2))
+
+
+def test_a_scheduled_function_and_one_that_matches_a_region():
+    @T.prim_func(s_tir=True)
+    def marked(X: T.Buffer((4, 16), "float32"), Y: T.Buffer((4, 16), "float32")):
+        T.tt.softmax(X, Y)
+        with T.sblock("mark"):
+            row = T.match_buffer(Y[1, 0:16], (16,), "float32", offset_factor=1)
+            row[2] = 9.0
+
+    expected = np.full((4, 16), 1 / 16)
+    expected[1, 2] = 9
+    (scheduled,) = tt.schedule(marked, tt.runtime.Runner("cpu").target).mod.functions.values()
+    for func in marked, scheduled:
+        y = np.empty((4, 16), "float32")
+        tt.jit(func)(np.zeros((16, 4), "float32").T, y)
+        np.testing.assert_array_equal(y, expected)
+
+    # On a GPU, the block that is bound to no threads would run on the host.
+    for func, arguments in (marked, (y * 0, y)), (plain, (y.ravel() * 0, 3, y.ravel())):
+        with tt.simulate("sm_80"), pytest.raises(ValueError, match="is bound to no threads"):
+            tt.jit(func)(*arguments)
+
+
+def test_a_returned_number_is_not_dropped():
+    @T.prim_func(s_tir=True)
+    def first(X: T.Buffer((4,), "int32")) -> T.int32:
+        return X[0]
+
+    with pytest.raises(TypeError, match="returns a number"):
+        tt.jit(first)

@@ -19,7 +19,7 @@ from tvm_tile.process import undisturbed
 from tvm_tile.toolchain.hooks import HAS_TILES
 
 from .describe import uses_tiles
-from .host import put_kernels
+from .host import put_kernels, refuse_unbound_loops
 from .launcher import Launcher
 from .stages import run_stages
 from .warp_memory import inline_warp_indices
@@ -114,7 +114,9 @@ def _take_kernels_out(prefix: str, func: Any, launchers: dict[str, tuple[Launche
     """`func` with an opaque call for each kernel, whose launcher is added to `launchers`."""
     target = func.attrs["target"]
     state = run_stages(func, target)
-    if target.kind.name != "cuda":
+    if target.kind.name == "cuda":
+        refuse_unbound_loops(state.func)
+    else:
         thread_pool.prepare()
     calls = {}
     for name, launcher in state.launchers.items():

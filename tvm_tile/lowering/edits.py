@@ -29,6 +29,15 @@ class Source(tvm_ffi.Object):  # type: ignore[misc]
     target: str
 
 
+def with_buffers(func: Any, buffers: dict[Buffer, Buffer]) -> Any:
+    """`func` on other buffers. If it is scheduled, so is its source."""
+    func = ir.substitute(func, buffers)
+    if SOURCE not in func.attrs:
+        return func
+    source = func.attrs[SOURCE]
+    return func.with_attr(SOURCE, Source(ir.substitute(source.func, buffers), source.target))
+
+
 def name_of(target: Any) -> str:
     return str(target.attrs.get("arch") or target.attrs.get("mcpu") or target.kind.name)
 

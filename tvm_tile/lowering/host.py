@@ -120,3 +120,17 @@ def refuse_array_reads(code: Code) -> None:
             refuse_array_reads(stmt.body)
         for load in ir.array_reads(values):
             raise ValueError(f"{load.source.name!r} is on the GPU, so read it inside tt.grid, not before it")
+
+
+def refuse_unbound_loops(func: Any) -> None:
+    """TVM would run plain TensorIR that is bound to no threads on the host, and crash on a GPU's arrays."""
+    nothing = tirx.Evaluate(0)
+    host = ir.rewrite(func.body, tirx.For, lambda loop: loop if loop.thread_binding is None else nothing)
+    host = ir.rewrite(host, tirx.AttrStmt, lambda attr: nothing if attr.attr_key == "thread_extent" else attr)
+    for store in ir.collect(host, tirx.BufferStore):
+        for array in store.buffer, *(load.source for load in ir.array_reads(store)):
+            if array.scope() == "global":
+                raise ValueError(
+                    f"{array.name!r} is on the GPU, but the code that assigns to {store.buffer.name!r} is "
+                    "bound to no threads: bind its loops, or give it to tt.tensorize or dlight"
+                )

@@ -13,7 +13,9 @@ from tvm_tile import ir, ops
 from tvm_tile.engines.addressing import ALIGNMENT
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.lowering import lower
-from tvm_tile.lowering.describe import refuse_shared_annotations, uses_tiles
+from tvm_tile.lowering.describe import SOURCE, refuse_shared_annotations, uses_tiles
+from tvm_tile.lowering.edits import with_buffers
+from tvm_tile.lowering.host import refuse_unbound_loops
 from tvm_tile.lowering.launcher import roots_of
 from tvm_tile.ops.signature import SIGNATURE
 from tvm_tile.runtime.arrays.pointers import byte_span
@@ -44,6 +46,8 @@ class Function:
         for name, param in self.params.items():
             if name not in self.buffers and not isinstance(param.ty, tvm.ir.PrimType):
                 raise TypeError(f"the parameter {name} must be a buffer or a number, not a {param.ty}")
+        if isinstance(func.ret_type, tvm.ir.PrimType) and str(func.ret_type) not in ("void", ""):
+            raise TypeError("the function returns a number, which a call would drop: write it to a buffer")
         if not self.buffers:
             raise TypeError("the function needs a buffer, whose array tells a call where to run")
         self._uses: tuple[set[str], set[str]] | None = None
@@ -52,7 +56,8 @@ class Function:
         """The buffers that it reads, and those that it may write."""
         if self._uses is None:
             func = with_engine(self.func, engine)
-            expanded = lower(func, target, until="expand") if uses_tiles(func) else func
+            has_primitives = uses_tiles(func) and SOURCE not in func.attrs
+            expanded = lower(func, target, until="expand") if has_primitives else func
             self._uses = _uses(expanded, list(self.params))
         return self._uses
 
@@ -137,7 +142,12 @@ class FunctionCall:
     def function(self, on_gpu: bool) -> Any:
         func = with_engine(self.callee.func, self.engine)
         buffers = {buffer: self._buffer(name) for name, buffer in self.callee.buffers.items()}
-        return ir.substitute(func, buffers).with_attr("global_symbol", "main")
+        # TVM refuses to match a buffer whose declared alignment is less than the match's own.
+        matches = (match.buffer for block in _blocks(func) for match in block.match_buffers)
+        buffers |= {each: _unaligned(each) for each in matches if each.scope() == "global"}
+        if on_gpu and not uses_tiles(func):  # The build checks the others.
+            refuse_unbound_loops(func)
+        return with_buffers(func, buffers).with_attr("global_symbol", "main")
 
     def _layout(self, name: str) -> Layout:
         view = self.arrays[name]
@@ -178,6 +188,11 @@ def with_engine(func: Any, engine: str | None) -> Any:
         return tirx.Evaluate(ops.call(call.op, **arguments | {"engine": engine}))
 
     return func if engine is None else ir.rewrite(func, tirx.Evaluate, choose)
+
+
+def _unaligned(old: Buffer) -> Buffer:
+    layout = {"strides": old.strides, "elem_offset": old.elem_offset, "offset_factor": old.offset_factor}
+    return ir.buffer(old.name, old.shape, ir.dtype_of(old), old.scope(), data_alignment=1, **layout)
 
 
 def _index_dtype(buffer: Buffer) -> str:
