@@ -11,6 +11,7 @@ import tvm_tile as tt
 from tests.tile.test_kernels import signs
 from tests.tile.test_misuse import build, window
 from tvm_tile.engines.cuda.allocation import TEAM_BARRIER
+from tvm_tile.runtime import Runner
 
 pytestmark = pytest.mark.slow
 SKELETONS = pytest.mark.parametrize("engine", ["wgmma", "mma", "cpu"])
@@ -281,3 +282,20 @@ def test_wide_origins_do_not_wrap_round(run):
     y = np.ones((3, 8, 16), "float32")
     run.build(kernel)(np.ones((8, 16), "float32"), np.array([0, 2**32, -(2**32)]), y)
     np.testing.assert_array_equal(y, np.broadcast_to([[[2]], [[1]], [[1]]], y.shape))
+
+
+def test_an_index_that_falls_as_a_loop_counts_up():
+    """TVM's FlattenBuffer would lose the constant of `(2 - k) % 4`, here and in the reversed scan."""
+
+    @T.prim_func(s_tir=True)
+    def kernel(X: T.Buffer((8, 16), "float32"), Y: T.Buffer((3, 8, 16), "float32")):
+        for _ in tt.grid(1, engine="simt"):
+            x = tt.Staged(X[:, :])
+            for k in range(3):
+                y = tt.Tile((8, 16), lambda i, j: x[(2 - k) % 4, j])
+                y.cumsum(1, reverse=True).store(Y[k, :, :])
+
+    x, y = np.arange(128, dtype="float32").reshape(8, 16), np.zeros((3, 8, 16), "float32")
+    Runner("simt").build(kernel)(x, y)
+    expected = x[2::-1, None, ::-1].cumsum(-1)[..., ::-1]
+    np.testing.assert_array_equal(y, np.broadcast_to(expected, y.shape))

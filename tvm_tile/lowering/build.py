@@ -14,6 +14,7 @@ from tvm import s_tir, tirx
 from tvm_tile import ir, thread_pool
 from tvm_tile.engines.cpu.parallel import share_blocks
 from tvm_tile.engines.cuda import dependent_launch
+from tvm_tile.engines.cuda.flatten import flatten_buffers
 from tvm_tile.ir import Stmt
 from tvm_tile.process import undisturbed
 from tvm_tile.toolchain.hooks import HAS_TILES
@@ -137,7 +138,7 @@ def _lower(symbol: str, launcher: Launcher, target: Any) -> Any:
     passes = tirx.transform
     if target.kind.name == "cuda":
         # A fragment's shape is found from its uses, which the other passes may drop with a dead branch.
-        steps = [s_tir.transform.InferFragment(), passes.FlattenBuffer()]
+        steps = [s_tir.transform.InferFragment(), flatten_buffers()]
         steps += [passes.StmtSimplify(), passes.SplitHostDevice()]
     else:
         steps = [passes.UnrollLoop(), passes.ConvertSSA(), share_blocks]
