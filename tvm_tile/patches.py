@@ -45,6 +45,13 @@ PATCHES = (
         changes=("tvm_ffi.*.ERROR_* *Unsupported*",),
     ),
     Patch(
+        name="The type `tvm_tile.Source`",
+        when=AT_IMPORT,
+        reason="A scheduled function keeps its source",
+        module="lowering.edits",
+        changes=("tvm_ffi.*._PY_CLASS_BY_MODULE tvm_tile.lowering.edits",),
+    ),
+    Patch(
         name="The `s_tir` pipeline",
         when=AT_IMPORT,
         reason="Plain `tvm.build` lowers tile kernels, and indexed `warp` memory",
