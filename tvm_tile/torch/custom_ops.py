@@ -2,13 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import compress, product
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._library.autograd import Info, make_autograd_impl
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +17,7 @@ from tvm_tile.schedules.common.fields import Field
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import WholeOp
 
+from .autograd import Backward, Gradient, Saves, no_gradient
 from .schemas import Encoding, encoding_of
 
 _libraries: dict[str, Any] = {}
@@ -39,8 +38,18 @@ class CustomOp:
     encodings: ClassVar[dict[str, Encoding]] = {}
     """For arguments whose types alone give none."""
 
-    def __init__(self, declaration: type[WholeOp], name: str, autocasts: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        declaration: type[WholeOp],
+        name: str,
+        autocasts: Sequence[str] = (),
+        backward: Backward | None = None,
+        saves: Saves = None,
+    ) -> None:
         self.declaration, self.name, self._autocasts = declaration, name, autocasts
+        self._backward, self._saves = backward, saves
+        self.ops: dict[tuple[str, ...], Any] = {}
+        """The ops that are defined, by the `return_<name>` flags that each sets."""
         self._array_function = array_call(declaration)
         call: ArrayCall = vars(self._array_function)["array_call"]
         self._fields = {field.array_name: field for field in call.given}
@@ -48,6 +57,7 @@ class CustomOp:
         self._optional = {f"return_{x.array_name}": x for x in call.outputs if not x.is_required}
         self._encodings: dict[str, Encoding] = {}
         self._signature = self._encode_parameters()
+        self._defaults = {name: each.default for name, each in self._signature.parameters.items()}
         self._schema = {name: text for x in self._encodings.values() for name, text in x.declared.items()}
         self._decoders = [(name, x.declared, x.decode) for name, x in self._encodings.items() if x.decode]
         if name in _libraries:  # As when a notebook's cell is run again.
@@ -102,10 +112,18 @@ class CustomOp:
         self._library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
         self._library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(f"tvm_tile::{name}", fake, lib=self._library)
-        op = getattr(torch.ops.tvm_tile, name).default
-        self._library.impl(
-            name, _above_autograd(op, kernel, partial(_no_gradient, name)), "Autograd", with_keyset=True
+        op = self.ops[tuple(flags)] = getattr(torch.ops.tvm_tile, name).default
+        gradient = Gradient(
+            name,
+            list(self._schema),
+            lambda args: self._defaults | self._decoded(name, args),
+            [field.array_name for field in self._required],
+            {field.array_name: flag in flags for flag, field in self._optional.items()},
+            self._backward,
+            self._saves,
         )
+        above = gradient.kernel(op, kernel, lambda: self.ops[tuple(self._optional)])
+        self._library.impl(name, above, "Autograd", with_keyset=True)
         return op
 
     def kernel_function(self) -> Callable[..., Any]:
@@ -113,8 +131,7 @@ class CustomOp:
         return self._array_function
 
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
-        defaults = {name: each.default for name, each in self._signature.parameters.items()}
-        given = {name: value for name, value in (defaults | arguments).items() if name in self._fields}
+        given = {name: x for name, x in (self._defaults | arguments).items() if name in self._fields}
         values = {self._fields[name].name: _described(self._fields[name], x) for name, x in given.items()}
         results = self.declaration(**values).results()
         first = next(each for each in tree_leaves(given) if isinstance(each, Tensor))
@@ -142,7 +159,7 @@ class CustomOp:
     def _decoded(self, name: str, args: Sequence[Any]) -> dict[str, Any]:
         """The array call's arguments. PyTorch leaves out the last ones if they have their defaults."""
         if forward_ad._current_level >= 0:  # PyTorch would drop the tangents without a word.
-            _no_gradient(name)
+            no_gradient(name, " in forward mode")
         arguments = dict(zip(self._schema, args, strict=False))
         for argument, parts, decode in self._decoders:
             if next(iter(parts)) in arguments:
@@ -150,36 +167,24 @@ class CustomOp:
         return arguments
 
 
-def custom_op(declaration: type[WholeOp], *, autocast: Sequence[str] = ()) -> Callable[..., Any]:
+def custom_op(
+    declaration: type[WholeOp],
+    *,
+    autocast: Sequence[str] = (),
+    backward: Backward | None = None,
+    saves: Saves = None,
+) -> Callable[..., Any]:
     """A declared op as a function of tensors that `torch.compile` and `torch.export` can trace.
 
     The op "demo.gram" becomes `torch.ops.tvm_tile.demo_gram`. The inputs named in `autocast` follow
     `torch.autocast`, as a product's operands do.
+
+    `backward(call)` returns the gradients of the inputs in `call.needs`, by name. `call` has the arguments,
+    each output `y` and its gradient `d_y`. Tensors that `saves` does not name have only a shape and a dtype.
+    It names all the inputs by default, and may be a function of the call's arguments.
     """
     array_call(declaration)  # It refuses what is no declaration.
-    return CustomOp(declaration, declaration.name.replace(".", "_"), autocast).function()
-
-
-def _above_autograd(op: Any, kernel: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """What `torch.library.register_autograd` registers, with a short cut.
-
-    A call with no gradient to record, and with nothing between it and the device, does not go through the
-    dispatcher a second time.
-    """
-    general = make_autograd_impl(op, Info(backward, None))
-    needs_grad, is_grad_enabled = torch._C._any_requires_grad, torch.is_grad_enabled
-    is_plain: dict[int, bool] = {}
-
-    def run(keys: Any, *args: Any) -> Any:
-        bits = keys.raw_repr()
-        if bits not in is_plain:
-            following = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
-            is_plain[bits] = following in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-        if is_plain[bits] and not (is_grad_enabled() and needs_grad(*args)):
-            return kernel(*args)
-        return general(keys, *args)
-
-    return torch.compiler.disable(run)  # type: ignore[no-any-return]
+    return CustomOp(declaration, declaration.name.replace(".", "_"), autocast, backward, saves).function()
 
 
 def _described(field: Field, value: Any) -> Any:
@@ -189,9 +194,3 @@ def _described(field: Field, value: Any) -> Any:
     if field.is_list and value is not None:
         return tuple(_described(field, each) for each in value)
     return dtype_name(field.name, value) if isinstance(value, torch.dtype) else value
-
-
-def _no_gradient(name: str, *_: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"tvm_tile.{name} has no gradient. Run or compile it under torch.no_grad(), or detach its inputs"
-    )
