@@ -53,7 +53,7 @@ def affine(term, factor, offset):
 
 
 def generate(seed):
-    program = Generator(seed, has_views=seed % 6 == 0, has_collectives=seed % 2 == 1).program
+    program = Generator(seed, has_views=seed % 6 == 0, has_collectives=seed % 6 in (1, 3)).program
     return program if 1 <= seed % 10 <= 5 else vary(program, seed)
 
 
