@@ -156,3 +156,18 @@ def test_assignments_get_advice():
             for _ in tt.grid(1):
                 s = tt.Tile((8, 16))
                 X[:, :] = s
+
+
+@pytest.mark.parametrize(
+    "line", ["s.load(not s)", "s.load(s and 1)", "s.load(x > 0 or s)", "if s: s *= 2", "while s > 0: s *= 2"]
+)
+def test_a_tile_has_no_truth(line):
+    source = f"""
+@T.prim_func(s_tir=True)
+def kernel():
+    for x in tt.grid(2):
+        s = tt.Tile((8, 16))
+        {line}
+"""
+    with pytest.raises(tvm.error.DiagnosticError, match=r"neither true nor false: use tt\.where"):
+        tvm.script.from_source(source, {"T": T, "tt": tt})

@@ -28,6 +28,7 @@ _IN_PLACE: dict[type, Callable[[Any, Any], Any]] = {
     ast.Div: operator.itruediv,
 }
 _COMPARISONS = "lt", "le", "gt", "ge"
+_NO_TRUTH = "a tile is neither true nor false: use tt.where, &, | and ~, or test a scalar"
 
 
 @cache
@@ -35,6 +36,8 @@ def install() -> None:
     _chain("Assign", _assign)
     _chain("AugAssign", _update)
     _chain("For", _loop)
+    _chain("If", _test)
+    _chain("While", _test)
     _leave_operators_to_tiles()
     _let_slices_have_names()
     _let_slices_be_windows()
@@ -101,6 +104,16 @@ def _loop(parser: Any, node: Any, stock: Any) -> None:
             parser.visit_body(node.body)
 
 
+def _test(parser: Any, node: Any, stock: Any) -> None:
+    """TVMScript refuses any test that is no scalar. The likeliest, `if s` and `if s > 0`, get advice."""
+    test = doc.from_doc(node.test)
+    is_order = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+    for operand in [test.left, *test.comparators] if is_order else [test]:
+        if isinstance(operand, ast.Name) and isinstance(_named(parser, operand), Elementwise):
+            raise TypeError(_NO_TRUTH)
+    stock(parser, node)
+
+
 def _jumps(node: ast.AST) -> bool:
     """Whether a statement holds a jump out of the loop around it."""
     if isinstance(node, ast.For | ast.While):
@@ -140,6 +153,8 @@ def _leave_operators_to_tiles() -> None:
             values = [as_window(value) for value in values]
         if not any(isinstance(value, Elementwise) for value in values):
             return stock(op, values)
+        if isinstance(op, doc.And | doc.Or | doc.Not):
+            raise TypeError(_NO_TRUTH)
         if isinstance(op, doc.Eq | doc.NotEq) and not isinstance(values[0], Elementwise):
             values = values[::-1]
         return evaluator.DEFAULT_OP[type(op)](*values)
