@@ -32,8 +32,8 @@ without_products = on("simt", among=("simt", "cpu"))
 def call(engine):
     """Calls a gallery's kernel on `engine`, and gives the launches. The CPU has none."""
 
-    def call(name, *arrays):
-        runner = Runner(engine, simulate=True)
+    def call(name, *arrays, arch=None):
+        runner = Runner(engine, arch, simulate=True)
         if name == "attention_backward" and engine in DEFAULT_ON:
             # Its first kernel has no product, so no engine with tensor cores can be named for it.
             runner = Runner(None, DEFAULT_ON[engine], simulate=True)
@@ -97,11 +97,12 @@ def test_attention_backward(call, engine, normal):
 
 
 @on("wgmma")
-def test_latent_decode(call, normal):
+def test_latent_decode(call, engine, normal):
     q, cache, lengths = normal(2, 20, 576), normal(2, 80, 576), np.int32([70, 9])
     cache[0, 70:] = cache[1, 9:] = np.nan
     out = nans(2, 20, 512)
-    for launch in call("latent_decode", q, cache, lengths, out):
+    arch = "sm_90a" if engine == "wmma" else None  # Its bounces outgrow an A100's shared memory.
+    for launch in call("latent_decode", q, cache, lengths, out, arch=arch):
         assert_read_once(launch, arg0=q, arg1=cache[~np.isnan(cache)])
     check([out], references.latent_decode, q, cache, lengths)
 
@@ -147,7 +148,7 @@ def test_selective_scan(call, normal):
     check([y], references.selective_scan, *inputs, plain="float32")
 
 
-@on("mma")
+@on("wgmma")
 def test_experts(call, normal):
     x, (gate, up), down = normal(80, 72), normal(2, 3, 72, 96, scale=0.1), normal(3, 96, 72, scale=0.1)
     tokens = np.concatenate([np.arange(70) * 3 % 80, [79, 0, 3]]).astype("int32")
@@ -185,7 +186,7 @@ def test_layer_norm_backward(call, normal):
     check([dx, dweight, dbias], references.layer_norm_backward, dy, x, weight, plain="float32")
 
 
-@on("mma")
+@on("wgmma")
 def test_stream_k(call, engine, normal):
     # 4 tiles of 69 steps give each block 2 or 3 steps, and some blocks parts of two tiles.
     a, b, c = normal(70, 2200).round(), normal(2200, 72).round(), np.zeros((70, 72), "float32")
