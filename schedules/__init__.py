@@ -7,12 +7,14 @@ from .matmul.quantized_op import QuantizedMatmul
 from .matmul_plan import MatmulPlan
 from .reduce.op import Reduce
 from .reduce.plan import ReducePlan, RowPlan
+from .rowwise.backward_op import LayerNormBackward, RmsNormBackward, SoftmaxBackward
 from .rowwise.op import LayerNorm, RmsNorm, Softmax, TopK
 
 __all__ = [
     "Attention",
     "AttentionPlan",
     "LayerNorm",
+    "LayerNormBackward",
     "Matmul",
     "MatmulPlan",
     "MergeAttention",
@@ -22,7 +24,9 @@ __all__ = [
     "Reduce",
     "ReducePlan",
     "RmsNorm",
+    "RmsNormBackward",
     "RowPlan",
     "Softmax",
+    "SoftmaxBackward",
     "TopK",
 ]

@@ -214,6 +214,10 @@ def plan_rows(
             RowPlan("simt", lanes * vector, threads, vector, steps) for lanes, threads, steps in _COLUMNS
         ]
         spare = plans[1]
+    elif tiles > 2:
+        held = 16 if aligned and ir.itemsize(dtype) < 8 else 8
+        plans = [_row_plan(vector, *each) for each in _crowded_rows(target, held)]
+        spare = _row_plan(vector, 128, held)
     else:
         shapes = *_SHORT_ROWS, *_long_rows(target, dtype, aligned, tiles)
         plans = [_row_plan(vector, *each) for each in shapes]
@@ -235,6 +239,15 @@ def _long_rows(target: Any, dtype: str, aligned: bool, tiles: int) -> Sequence[t
     if not aligned:
         return [*first, (1024, 64, 8), (2048, 64, 8), (2048, 80, 8)]
     return [*first, (1024, 64, 8), (1024, 128, 8), (2048, 80, 8), (4096, 64, 8)]
+
+
+def _crowded_rows(target: Any, held: int) -> Sequence[tuple[int, ...]]:
+    """For a kernel with so many tiles that a thread holds at most `held` elements of each."""
+    shapes: list[tuple[int, ...]] = [(2, 8), (8, 8), (16, 8)]
+    shapes += [(threads, held) for threads in (16, 32, 64, 128, 256, 512)]
+    if has_clusters(str(target.arch)):
+        shapes += [(1024, held, 4), (2048, held, 8), (4096, held, 8)]
+    return shapes
 
 
 def _row_plan(vector: int, threads: int, held: int, cluster: int = 1) -> RowPlan:

@@ -46,9 +46,10 @@ class Softmax:
         self.centre(x, largest)
         return [largest, x.row_sum(valid=count)]
 
-    def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> None:
+    def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> tt.RowWise:
         scale = tt.RowWise(x.shape[0], lambda i: ieee.divide(ir.cast(self.dtype, 1), state[1][i]))
         x.load(lambda i, j: x[i, j] * scale[i])
+        return scale
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,10 @@ class RmsNorm:
     def summarise(self, x: tt.BounceTile, count: Expr) -> Rows:
         return [tt.BounceTile(x.shape, lambda i, j: x[i, j] * x[i, j]).row_sum(valid=count)]
 
-    def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> None:
+    def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> tt.RowWise:
         scale = tt.RowWise(x.shape[0], lambda i: self.scale(ieee.divide(state[0][i], count)))
         x.load(lambda i, j: ieee.multiply(x[i, j], scale[i]))
+        return scale
 
     def scale(self, mean_square: Expr) -> Expr:
         return ieee.divide(ir.cast(self.dtype, 1), ieee.sqrt(mean_square + ir.cast(self.dtype, self.eps)))
@@ -112,11 +114,12 @@ class LayerNorm(RmsNorm):
         tt.reduce_rows(sums, [x, squares], lambda a, b: [ieee.add(a[0], b[0]), a[1] + b[1]], count)
         return [pivot, *sums, number]
 
-    def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> None:
+    def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> tt.RowWise:
         mean = tt.RowWise(x.shape[0], lambda i: ieee.divide(state[1][i], count))
         variance = tt.RowWise(x.shape[0], lambda i: ieee.divide(state[2][i], count) - mean[i] * mean[i])
         scale = tt.RowWise(x.shape[0], lambda i: self.scale(ieee.maximum(variance[i], 0)))
         x.load(lambda i, j: ieee.multiply(ieee.subtract(x[i, j], mean[i]), scale[i]))
+        return scale
 
 
 Kind = Softmax | RmsNorm
@@ -124,39 +127,72 @@ Affine = Sequence[tuple[Buffer, Callable[[Expr, Expr], Expr]]]
 """Arrays of the input's shape, each with how it joins the result."""
 
 
+@dataclass(frozen=True)
+class RowTiles:
+    """The rows of `x` along `axis`, in the tiles of a plan."""
+
+    kind: Kind
+    x: Buffer
+    axis: int
+    plan: RowPlan
+
+    @property
+    def name(self) -> str:
+        return type(self.kind).__name__.lower()
+
+    @property
+    def length(self) -> Expr:
+        return ir.i32(self.x.shape[self.axis])
+
+    @property
+    def width(self) -> int:
+        return self.plan.width(self.axis != len(self.x.shape) - 1)
+
+    @property
+    def chunks(self) -> Expr:
+        """How many blocks a row takes."""
+        return op.ceildiv(self.length, self.width) if self.plan.split else 1
+
+    def held(self, block: Block) -> Expr:
+        """How many elements of each row the block's chunk has."""
+        return tirx.min(self.length - block.part * self.width, self.width)
+
+    def window(self, block: Block, buffer: Buffer, fill: float = 0) -> tt.Strided:
+        return block.range(buffer, block.part * self.width).window(0, fill, self.plan.steps)
+
+    def load(self, block: Block) -> tt.BounceTile:
+        return tt.BounceTile(self.window(block, self.x, self.kind.fill), dtype=self.kind.dtype, name="row")
+
+    def summaries(self) -> Sequence[Buffer]:
+        """The kernels that find the state of each row from those of its chunks."""
+        kind, chunks, kept = self.kind, self.chunks, without(list(self.x.shape), self.axis)
+        fold = Fold.of_states(kind.identity(), kind.merge)
+        states, totals = fold.workspaces("partial", [chunks, *kept]), fold.workspaces("total", kept)
+        with reduce_grid(self.x, self.axis, self.plan, chunks, f"{self.name}_summary") as block:
+            state = kind.summarise(self.load(block), self.held(block))
+            for rows, buffer in zip(state, states, strict=True):
+                rows.store(block.results(buffer, block.part))
+        fold.merge_parts(states, totals, self.plan.engine, lambda state, _: state, is_long=False)
+        return totals
+
+    def normalise(self, block: Block, row: tt.BounceTile, summaries: Sequence[Buffer] | None) -> tt.RowWise:
+        """Normalise a tile in place, and return each row's factor. A chunk needs the rows' `summaries`."""
+        if summaries is None:
+            state = self.kind.summarise(row, self.length)
+        else:
+            state = [tt.RowWise(block.results(each)) for each in summaries]
+            self.kind.centre(row, state[0])
+        return self.kind.rescale(row, state, self.length)
+
+
 def normalise(kind: Kind, x: Buffer, y: Buffer, affine: Affine, axis: int, plan: RowPlan) -> None:
     """A row that a block holds is read once. A longer one is summarised in chunks, and then read again."""
-    length, width = ir.i32(x.shape[axis]), plan.width(axis != len(x.shape) - 1)
-    name = type(kind).__name__.lower()
-
-    def window(block: Block, buffer: Buffer, fill: float = 0) -> tt.Strided:
-        return block.range(buffer, block.part * width).window(0, fill, plan.steps)
-
-    def load(block: Block) -> tt.BounceTile:
-        return tt.BounceTile(window(block, x, kind.fill), dtype=kind.dtype, name="row")
-
-    def store(block: Block, row: tt.BounceTile, state: Rows) -> None:
-        kind.rescale(row, state, length)
+    tiles = RowTiles(kind, x, axis, plan)
+    summaries = tiles.summaries() if plan.split else None
+    with reduce_grid(x, axis, plan, tiles.chunks, tiles.name) as block:
+        row = tiles.load(block)
+        tiles.normalise(block, row, summaries)
         for buffer, join in affine:
-            other = tt.Tile(window(block, buffer), dtype=kind.dtype)
+            other = tt.Tile(tiles.window(block, buffer), dtype=kind.dtype)
             row.load(partial(lambda join, other, i, j: join(row[i, j], other[i, j]), join, other))
-        row.store(window(block, y))
-
-    if not plan.split:
-        with reduce_grid(x, axis, plan, 1, name) as block:
-            row = load(block)
-            store(block, row, kind.summarise(row, length))
-        return
-
-    chunks, kept = op.ceildiv(length, width), without(list(x.shape), axis)
-    fold = Fold.of_states(kind.identity(), kind.merge)
-    states, totals = fold.workspaces("partial", [chunks, *kept]), fold.workspaces("total", kept)
-    with reduce_grid(x, axis, plan, chunks, name + "_summary") as block:
-        state = kind.summarise(load(block), tirx.min(length - block.part * width, width))
-        for rows, buffer in zip(state, states, strict=True):
-            rows.store(block.results(buffer, block.part))
-    fold.merge_parts(states, totals, plan.engine, lambda state, _: state, is_long=False)
-    with reduce_grid(x, axis, plan, chunks, name) as block:
-        row, state = load(block), [tt.RowWise(block.results(each)) for each in totals]
-        kind.centre(row, state[0])
-        store(block, row, state)
+        row.store(tiles.window(block, y))

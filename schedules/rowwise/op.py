@@ -89,11 +89,10 @@ class RowOp(WholeOp):
         by_length(length, cases)
 
 
-class Normalisation(RowOp):
-    """Each row is summarised, and then rescaled."""
+class Rescaling(RowOp):
+    """What softmax and the norms share with their backward passes."""
 
     X: View = reads(FLOATS)
-    Y: View = writes(FLOATS)
 
     planner = plan_rows
 
@@ -101,8 +100,10 @@ class Normalisation(RowOp):
         """The mathematics, in this dtype."""
         raise NotImplementedError
 
-    def results(self) -> Results:
-        return {"Y": (self.X.shape, self.X.dtype)}
+    @property
+    def vectors(self) -> dict[str, View]:
+        """The arrays that have an element for each column."""
+        return self.arrays(*_JOINS)
 
     def from_arrays(self) -> Self:
         axis = self.numpy_axis
@@ -113,21 +114,18 @@ class Normalisation(RowOp):
         check_lengths(x)
         row = [x[self.row_axis]]
         rules = []
-        for name, view in self.arrays("Y", *_JOINS).items():
-            wanted, found = x if name == "Y" else row, op.shape_of(view)
+        for name, view in (self.views | self.vectors).items():
+            wanted, found = row if name in self.vectors else x, op.shape_of(view)
             message = f"{self.name}: {name} must have the shape {op.show(wanted)}, not {op.show(found)}"
             rules.append((op.equal(wanted, found), message))
         return rules
 
     def check(self) -> None:
-        for name, vector in self.arrays(*_JOINS).items():
+        for name, vector in self.vectors.items():
             if vector.dtype != self.X.dtype:
                 raise TypeError(f"{name} must have X's dtype, {self.X.dtype}, not {vector.dtype}")
         if not 0 <= getattr(self, "eps", 0) < math.inf:
             raise ValueError(f"eps must be finite and not negative, not {self['eps']}")
-
-    def problem(self) -> dict[str, Any]:
-        return super().problem() | {"tiles": 2 if self.arrays(*_JOINS) else 1}
 
     def dispatch(self, target: Any) -> None:
         """Every plan reads the weight and the bias as arrays of X's shape."""
@@ -136,6 +134,18 @@ class Normalisation(RowOp):
             rows = vector.with_rank(self.X.ndim)._replace(shape=(*self.X.shape[:-1], vector.shape[-1]))
             repeated[name] = View.of(rows.buffer)
         RowOp.dispatch(self.replace(**repeated), target)
+
+
+class Normalisation(Rescaling):
+    """Each row is summarised, and then rescaled."""
+
+    Y: View = writes(FLOATS)
+
+    def results(self) -> Results:
+        return {"Y": (self.X.shape, self.X.dtype)}
+
+    def problem(self) -> dict[str, Any]:
+        return super().problem() | {"tiles": 2 if self.vectors else 1}
 
     def describe(self, plan: RowPlan, target: Any) -> None:
         x = self.X
