@@ -123,14 +123,6 @@ def test_export_keeps_the_ops():
     check(program.module()(x), F.rms_norm, x, (16,), V, 0.1)
 
 
-def test_a_result_stays_attached_and_its_gradient_is_an_error():
-    weight = V.clone().requires_grad_()
-    result = ttt.rms_norm(X, weight, 0.1)
-    check(result, F.rms_norm, X, (16,), V, 0.1)
-    with pytest.raises(NotImplementedError, match=r"tvm_tile\.rms_norm has no gradient"):
-        (result + weight).sum().backward()
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_forward_gradient_is_an_error():
     with pytest.raises(NotImplementedError, match="no gradient"):

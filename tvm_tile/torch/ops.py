@@ -9,6 +9,7 @@ from torch import Tensor
 from tvm_tile import schedules
 from tvm_tile.schedules.common.fields import Field
 
+from . import gradients, matmul_gradients
 from .custom_ops import CustomOp
 from .schemas import Encoding
 
@@ -74,11 +75,19 @@ class _MergeAttention(CustomOp):
         return {(True,): op, (False,): lambda *args: op(*args)[0]}
 
 
-matmul = CustomOp(schedules.Matmul, "matmul", ("a", "b")).function()
+matmul = CustomOp(
+    schedules.Matmul, "matmul", ("a", "b"), matmul_gradients.matmul, matmul_gradients.matmul_saves
+).function()
 attention = _Attention(schedules.Attention, "attention", ("q", "k", "v")).function()
-merge_attention = _MergeAttention(schedules.MergeAttention, "merge_attention").function()
-reduce = CustomOp(schedules.Reduce, "reduce").function()
-softmax = CustomOp(schedules.Softmax, "softmax").function()
-rms_norm = CustomOp(schedules.RmsNorm, "rms_norm").function()
-layer_norm = CustomOp(schedules.LayerNorm, "layer_norm").function()
-topk = CustomOp(schedules.TopK, "topk").function()
+merge_attention = _MergeAttention(
+    schedules.MergeAttention, "merge_attention", backward=gradients.merge_attention
+).function()
+reduce = CustomOp(
+    schedules.Reduce, "reduce", backward=gradients.reduce, saves=gradients.reduce_saves
+).function()
+softmax = CustomOp(schedules.Softmax, "softmax", backward=gradients.softmax).function()
+rms_norm = CustomOp(schedules.RmsNorm, "rms_norm", backward=gradients.rms_norm).function()
+layer_norm = CustomOp(
+    schedules.LayerNorm, "layer_norm", backward=gradients.layer_norm, saves=("x", "weight")
+).function()
+topk = CustomOp(schedules.TopK, "topk", backward=gradients.topk, saves=("indices",)).function()
