@@ -64,20 +64,35 @@ def cuda_builds():
             print(f"  {engine + ' ' + op.__name__:<16}{1e3 * ours:8.0f}{1e3 * nvrtc:8.0f}")
 
 
+def least_microseconds(calls):
+    # Taking turns, so that a busy spell of the machine falls on them all.
+    return np.min([[timeit.timeit(call, number=100) * 1e4 for call in calls] for _ in range(100)], axis=0)
+
+
 def warm_calls():
-    print("Warm 4x4 matmul, us  module  added  added with out=")
+    print("Warm 4x4 matmul, us  module  added  added with out=  added by tt.jit")
     arrays = {"NumPy": np.ones((4, 4), "float32")}
     if importlib.util.find_spec("torch"):
         arrays["torch"] = importlib.import_module("torch").ones(4, 4)
     target = Runner("cpu").target
     for label, a in arrays.items():
         c = a + 0
-        module = tvm.tirx.build(trace(target, tt.matmul, a, a)[0], target=target)["main"]
+        (function,) = trace(target, tt.matmul, a, a)
+        module = tvm.tirx.build(function, target=target)["main"]
         calls = partial(module, a, a, c), partial(tt.matmul, a, a), partial(tt.matmul, a, a, out=c)
-        # Taking turns, so that a busy spell of the machine falls on all three.
-        rounds = [[timeit.timeit(call, number=100) * 1e4 for call in calls] for _ in range(100)]
-        direct, plain, with_out = np.min(rounds, axis=0)
-        print(f"  {label:<16}{direct:9.1f}{plain - direct:7.1f}{with_out - direct:17.1f}")
+        direct, plain, with_out, jit = least_microseconds([*calls, partial(tt.jit(function), a, a, c)])
+        print(f"  {label:<16}{direct:9.1f}{plain - direct:7.1f}{with_out - direct:17.1f}{jit - direct:17.1f}")
+
+
+def custom_op():
+    import torch
+
+    import tvm_tile.torch
+
+    a = torch.ones(4, 4)
+    calls = partial(tt.matmul, a, a), partial(tvm_tile.torch.matmul, a, a)
+    array_call, op = least_microseconds(calls)
+    print(f"As a custom op, it takes {op - array_call:.1f} us more")
 
 
 def changing_lengths():
@@ -106,4 +121,6 @@ if __name__ == "__main__":
         first_results()
         cuda_builds()
         warm_calls()
+        if importlib.util.find_spec("torch"):
+            custom_op()
         changing_lengths()

@@ -165,10 +165,9 @@ def _plan_type(make: Callable[..., Any], choices: Mapping[str, Sequence[Any]]) -
         listed = [{name: value} for name, values in choices.items() for value in values]
         return changed(plan, [*size_changes(plan, *counts), *listed])
 
-    kind: Any = namedtuple("Plan", defaults, defaults=defaults.values())  # type: ignore[misc]
-    kind.__annotations__ = dict.fromkeys(defaults, Any)
-    kind.candidates, kind.neighbours = candidates, neighbours
-    return kind
+    fields = namedtuple("fields", defaults, defaults=defaults.values())  # type: ignore[misc]
+    members = {"__annotations__": dict.fromkeys(defaults, Any), "__slots__": ()}
+    return type("Plan", (fields,), members | {"candidates": candidates, "neighbours": neighbours})
 
 
 def _is_plain(value: Any) -> bool:
@@ -193,7 +192,7 @@ def _number_reader(name: str, dtype: str) -> Callable[[Any], Any]:
     def whole(value: Any) -> int:
         if type(value) is not int and not isinstance(value, Integral | np.bool_):
             raise TypeError(f"{name} must be {'a bool' if dtype == 'bool' else 'an int'}, not {value!r}")
-        if not low <= value <= high:
+        if not low <= int(value) <= high:
             raise ValueError(f"{name} must be from {low} to {high}, not {value}")
         return int(value)
 

@@ -74,7 +74,7 @@ class Kind(ABC):
 
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
-_AFTER_HEADS = memoryview((ctypes.c_char * 2**62).from_address(object.__basicsize__)).cast("B").cast("N")
+_AFTER_HEADS = memoryview((ctypes.c_char * 2**62).from_address(object.__basicsize__)).cast("B").cast("P")
 """At `id(x) // _WORD` is the first field of the object x. For an ndarray that is what PyArray_DATA reads."""
 
 
@@ -242,7 +242,7 @@ def _kind_of(cls: Any) -> Kind | None:
 kind_of: Callable[[Any], Kind | None] = lru_cache(maxsize=256)(_kind_of)
 
 
-def _constant_signature(value: Any) -> Hashable:
+def _constant_signature(value: Any) -> Any:
     return type(value), value
 
 

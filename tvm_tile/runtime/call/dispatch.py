@@ -37,7 +37,7 @@ def run(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, Any] | N
     are not among those.
     """
     simulation = _simulation()
-    signature = [prepare, simulation and simulation.arch]
+    signature: list[Any] = [prepare, simulation and simulation.arch]
     key: tuple[Any, ...] | None
     try:
         for value in arguments.values():

@@ -111,7 +111,8 @@ def _launch_by_address(job: Job, kernel: Kernel, parameters: Sequence[Parameter]
     """
     views = [(n, x, job.arrays[x.source][0].pointer) for n, x in enumerate(parameters) if isinstance(x, View)]
     numbers = [(n, x) for n, x in enumerate(parameters) if isinstance(x, str)]
-    device, idle = job.device, []
+    device = job.device
+    idle: list[tuple[list[Any], list[Any]]] = []
 
     def describe() -> tuple[list[Any], list[Any]]:
         tensors, passed = [], list[Any](parameters)
