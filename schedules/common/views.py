@@ -36,6 +36,8 @@ def simplified(size: Expr) -> Expr:
 
 def equal(a: Expr, b: Expr) -> bool:
     """Whether two sizes are known to be equal."""
+    if type(a) is int and type(b) is int:  # Each new shape of an array call asks this dozens of times.
+        return a == b
     if is_symbolic(a) or is_symbolic(b):
         return ir.constant(ir.i64(a) - ir.i64(b)) == 0
     return bool(a == b)

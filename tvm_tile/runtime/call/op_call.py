@@ -9,6 +9,8 @@ from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.schedules.common.user_functions import filled_in
 from tvm_tile.schedules.common.views import View
 
+_PLAIN = {type(None), bool, int, float, str, View}
+
 
 @dataclass(frozen=True)
 class OpCall:
@@ -36,7 +38,7 @@ class OpCall:
             static = tuple((axis, view.shape[axis]) for axis in view.static)
             return view.dtype, view.ndim, static, view.has_unit_stride, on_gpu and view.is_aligned
 
-        return self.op, _exact(tuple(self._with(form).items()))
+        return self.op, tuple(self.arguments), _exact(tuple(self._with(form).values()))
 
     def validate(self) -> None:
         """Run the op's validators on the real shapes."""
@@ -69,6 +71,8 @@ class OpCall:
 
 def _exact(value: Any) -> Any:
     """A key that tells True from 1 from 1.0, and 0.0 from -0.0."""
+    if value is None or type(value) is str:
+        return value
     if isinstance(value, tuple):
         return tuple(map(_exact, value))
     return type(value), value.hex() if isinstance(value, float) else value
@@ -76,6 +80,8 @@ def _exact(value: Any) -> Any:
 
 def is_constant(value: Any) -> bool:
     """False for what may mean something else next time: a list, or a function, whose captures can change."""
+    if type(value) in _PLAIN:
+        return True
     if isinstance(value, tuple):
         return all(map(is_constant, value))
     if is_dataclass(value) and not isinstance(value, type):
