@@ -179,6 +179,12 @@ class View(NamedTuple):
         return self._replace(pointer_aligned=False)
 
     @property
+    def is_dense(self) -> bool:
+        """Whether its elements are known to lie in order, with no gaps."""
+        axes = zip(self.shape, self.strides, View.dense(None, self.dtype, self.shape).strides, strict=True)
+        return self._is_empty or all(equal(size, 1) or equal(own, wanted) for size, own, wanted in axes)
+
+    @property
     def has_unit_stride(self) -> bool:
         """Whether the elements along the last axis are known to be neighbours."""
         if self.ndim == 0:

@@ -1,12 +1,16 @@
 """`tt.jit`: a user's PrimFunc on arrays."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from tvm import te, topi
 from tvm.script import tirx as T
 
 import tvm_tile as tt
+from tests.engines.cuda.test_public_intrinsics import aligned, by_hand, te_matmul
 from tests.references import normal
 from tests.tuning.conftest import user_folder  # noqa: F401
 from tvm_tile.runtime import cache
@@ -114,6 +118,31 @@ def test_plain_loops_take_unaligned_and_strided_arrays():
         np.testing.assert_array_equal(y, np.where(np.arange(64) < 48, view + 1, 0))
 
 
+@T.prim_func(s_tir=True)
+def flat_increment(Y: T.Buffer((2, 2), "int64")):
+    flat = T.decl_buffer((4,), "int64", data=Y.data)
+    flat[1] = flat[1] + 1
+
+
+def test_an_array_whose_address_is_taken_goes_through_a_copy():
+    function, torch = tt.jit(flat_increment), pytest.importorskip("torch")
+    for start in range(8):
+        for kind, step in [*product((np.asarray, torch.from_numpy), (1, 2)), (tvm_ffi.from_dlpack, 1)]:
+            y = np.ones(16, "int64")[start::step][:4].reshape(2, 2)
+            function(kind(y))
+            assert y.tolist() == [[1, 2], [1, 1]]
+
+
+def test_wmma_gets_the_alignment_that_its_buffers_declare():
+    intrinsics = tt.wmma_intrinsics("int8", "nn", load_scope="global")
+    function = tt.jit(by_hand(te_matmul(64, 32, 64, "int8", "nn"), intrinsics, "global").mod["main"])
+    memory = aligned(whole(0, 64 * 64 + 16), "int8")
+    a, b, c = memory[16:].reshape(64, 64), memory[:4096].reshape(64, 64)[:, ::2], np.ones((32, 64), "int32").T
+    with tt.simulate("sm_80"):
+        function(a, b, c)
+    np.testing.assert_array_equal(c, a.astype("int32") @ b)
+
+
 def test_a_function_from_te_whose_parameters_share_a_name():
     a, b = te.placeholder((3, 4)), te.placeholder((3, 4))
     function, out = tt.jit(te.create_prim_func([a, b, topi.subtract(a, b)])), np.zeros((4, 3), "float32").T
@@ -136,7 +165,6 @@ X, FROZEN = whole(0, 4, 4), np.frombuffer(bytes(64), "float32").reshape(4, 4)
         (lambda: axpy(X, "1", X + 0), TypeError, "alpha must be a number"),
         (lambda: axpy(X, 1, X + 0, engine="gpu"), ValueError, "engine must be one of"),
         (lambda: tt.jit(plain)(X, 2**31, X), ValueError, "count must be from"),
-        (lambda: tt.jit(flattening)(X[:2, :2], X[0] + 0), ValueError, "X must be contiguous"),
         (lambda: tt.jit(tvm.IRModule({"f": plain})), TypeError, "func must be a PrimFunc"),
         (lambda: tt.jit(lambda rows: plain), TypeError, "rows of <lambda> needs a default"),
         (lambda: tt.jit(make_axpy, warps=[1]), TypeError, "no parameter 'warps'"),

@@ -16,6 +16,7 @@ from tvm_tile import ir
 from tvm_tile.engines import ENGINES
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common.search import Search, changed, size_changes
+from tvm_tile.schedules.common.views import View
 
 from .call.dispatch import entry, run
 from .call.function_call import OPTIONS, Function, FunctionCall
@@ -85,10 +86,12 @@ class _Kernel:
             name: job.output(name, is_read=name in read) if name in written else job.array(name)
             for name in function.buffers
         }
+        job.alignments = function.alignments(job.target.is_gpu)
+        for name in job.alignments:
+            if not len(function.buffers[name].strides):
+                views[name] = View.dense(name, views[name].dtype, views[name].shape)
         call = FunctionCall(function, views, engine)
         call.validate()
-        if job.target.is_gpu:
-            call.check_alignment()
         job.calls.append(call)
 
 

@@ -45,6 +45,13 @@ class Kind(ABC):
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
         """A function that makes a dense array."""
 
+    @abstractmethod
+    def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
+        """A copy on the same device. The allocators of torch and TVM align to 64 bytes or more."""
+
+    @abstractmethod
+    def copy_into(self, array: Any, values: Any) -> None: ...
+
     def admit(self, name: str, array: Any) -> Any:
         """The array, or a copy if a kernel cannot read it where it lies."""
         return array
@@ -97,6 +104,15 @@ class _NumPy(Kind):
 
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
         return partial(np.empty, view.shape, np.dtype(view.dtype))
+
+    def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
+        memory = np.empty(array.nbytes + alignment, np.uint8)
+        copy = np.ndarray(array.shape, array.dtype, memory, -self.pointer(memory) % alignment)
+        self.copy_into(copy, array)
+        return copy
+
+    def copy_into(self, array: Any, values: Any) -> None:
+        array[...] = values
 
     def admit(self, name: str, array: Any) -> Any:
         if array.dtype.isnative and array.flags.aligned:
@@ -157,6 +173,12 @@ class _Torch(Kind):
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
         where, dtype = self._device(device), getattr(self.torch, view.dtype)
         return partial(self.torch.empty_strided, view.shape, view.strides, dtype=dtype, device=where)
+
+    def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
+        return array.clone(memory_format=self.torch.contiguous_format)
+
+    def copy_into(self, array: Any, values: Any) -> None:
+        array.copy_(values)
 
     def admit(self, name: str, array: Any) -> Any:
         if tracer := self.find_tracer(array):
@@ -226,6 +248,17 @@ class _Tvm(Kind):
 
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
         return partial(tvm.runtime.empty, view.shape, view.dtype, tvm.device(*device))
+
+    def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
+        view = self.view(name, array)
+        if not view.is_dense:
+            raise ValueError(f"{name} must be contiguous: the function needs that, and TVM copies no other")
+        copy = self.allocator(view, self.device(array))()
+        self.copy_into(copy, array)
+        return copy
+
+    def copy_into(self, array: Any, values: Any) -> None:
+        tvm.get_global_func("runtime.TVMTensorCopyFromTo")(values, array)
 
 
 def _kind_of(cls: Any) -> Kind | None:

@@ -10,7 +10,6 @@ import tvm
 from tvm import s_tir, tirx
 
 from tvm_tile import ir, ops
-from tvm_tile.engines.addressing import ALIGNMENT
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.lowering import lower
 from tvm_tile.lowering.describe import SOURCE, refuse_shared_annotations, uses_tiles
@@ -73,6 +72,21 @@ class Function:
         loops = ir.collect(self.func.body, tirx.For)
         return any(x.kind == tirx.ForKind.VECTORIZED for x in loops) or bool(ir.collect(self.func, tirx.Ramp))
 
+    def alignments(self, on_gpu: bool) -> dict[str, int]:
+        """The arrays that must be laid out as they are declared, with the bytes to which each is aligned.
+
+        Tile kernels test their addresses, and LLVM is told of none, but other code counts on them.
+        """
+        found = {}
+        for name, buffer in self.buffers.items():
+            if buffer in self.addressed or (on_gpu and self.has_vectors):
+                found[name] = int(buffer.data_alignment) if on_gpu or not self._uses_tiles else 1
+        return found
+
+    @cached_property
+    def _uses_tiles(self) -> bool:
+        return uses_tiles(self.func)
+
 
 @dataclass(frozen=True)
 class FunctionCall:
@@ -119,25 +133,9 @@ class FunctionCall:
 
     def _check_strides(self, name: str) -> None:
         view, buffer = self.arrays[name], self.callee.buffers[name]
-        if buffer in self.callee.addressed:
-            raise ValueError(f"{name} must be contiguous, since the function takes its address or matches it")
         low, high = byte_span(view)
         if (high - low) // view.itemsize > int(tirx.max_value(_index_dtype(buffer))):
             raise ValueError(f"{name} spans too much memory for {_index_dtype(buffer)}: give it int64 sizes")
-
-    def check_alignment(self) -> None:
-        """A GPU faults on an unaligned vector. Tile kernels test their addresses, but plain loops do not."""
-        for name, view in self.arrays.items():
-            is_exposed = self.callee.has_vectors or self.callee.buffers[name] in self.callee.addressed
-            if (
-                is_exposed
-                and view.size
-                and not (view.pointer_aligned and (_is_dense(view) or view.is_aligned))
-            ):
-                raise ValueError(
-                    f"{name} and its rows must start at multiples of {ALIGNMENT} bytes, since the function "
-                    "has vectorized loops or takes its address"
-                )
 
     def function(self, on_gpu: bool) -> Any:
         func = with_engine(self.callee.func, self.engine)
@@ -151,13 +149,13 @@ class FunctionCall:
 
     def _layout(self, name: str) -> Layout:
         view = self.arrays[name]
-        if len(self.callee.buffers[name].strides) or _is_dense(view):
+        if len(self.callee.buffers[name].strides) or view.is_dense:
             return "declared"
         return "rows" if view.has_unit_stride else "any"
 
     def _passed(self, name: str) -> View:
         view = self.arrays[name]
-        return View.dense(name, view.dtype, view.shape) if _is_dense(view) else view.tidied()
+        return View.dense(name, view.dtype, view.shape) if view.is_dense else view.tidied()
 
     def _buffer(self, name: str) -> Buffer:
         """TVM takes a buffer to start at a multiple of 64 bytes, unless it is told otherwise."""
@@ -198,12 +196,6 @@ def _unaligned(old: Buffer) -> Buffer:
 def _index_dtype(buffer: Buffer) -> str:
     """TVM needs a parameter's strides to be of the type of its sizes."""
     return ir.dtype_of(buffer.shape[0])
-
-
-def _is_dense(view: View) -> bool:
-    dense = View.dense(view.source, view.dtype, view.shape)
-    axes = zip(view.shape, view.strides, dense.strides, strict=True)
-    return view.size == 0 or all(size == 1 or own == wanted for size, own, wanted in axes)
 
 
 def _blocks(func: Any) -> list[Any]:

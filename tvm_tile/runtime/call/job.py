@@ -37,6 +37,8 @@ class Job:
         """Those of them that are also read."""
         self.numbers = dict(numbers)
         """The arguments that a kernel takes as it is launched, so that they decide nothing."""
+        self.alignments: dict[str, int] = {}
+        """The bytes to which these arrays must be aligned. One that is not, or is not dense, is copied."""
         self.made: list[str] = []
         self.checks: list[OpCall] = []
         self.calls: list[Call] = []

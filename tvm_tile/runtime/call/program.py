@@ -35,7 +35,7 @@ def make_program(job: Job, results: Results) -> Callable[[dict[str, Any]], Any]:
     if written and not any(view.size for view in written):
         explain()
     else:
-        launches = [_launch(job, call, explain) for call in job.calls]
+        launches = [_through_copies(job, call, _launch(job, call, explain)) for call in job.calls]
     checks = [*_tracer_checks(job), *_overlap_checks(job)]
     made = [(name, job.kind.allocator(job.arrays[name][1], job.device)) for name in job.made]
     noted = [(name, note) for name in job.outs if (note := job.arrays[name][0].note_write)]
@@ -82,6 +82,31 @@ def _launch(job: Job, call: Call, explain: Callable[[], None]) -> Step:
         kernel(*[passer(arguments) for passer in described])
 
     return launch
+
+
+def _through_copies(job: Job, call: Call, launch: Step) -> Step:
+    """`launch`, on a copy of each array that does not lie as the kernel needs it."""
+    if not job.alignments:
+        return launch
+    passed, outs = call.views(), set(job.outs)
+    needs = [
+        (name, bytes_, *job.arrays[name]) for name, bytes_ in job.alignments.items() if passed[name].size
+    ]
+    gathered = {name for name, _, _, whole in needs if passed[name].is_dense and not whole.is_dense}
+
+    def launch_on_copies(arguments: dict[str, Any]) -> None:
+        copies = {}
+        for name, alignment, kind, _ in needs:
+            if name in gathered or kind.pointer(arguments[name]) % alignment:
+                if not passed[name].is_dense:
+                    raise ValueError(f"{name} must be aligned to {alignment} bytes, as its buffer declares")
+                copies[name] = kind.dense_copy(name, arguments[name], alignment)
+        launch(arguments | copies)
+        for name, _, kind, _ in needs:
+            if name in copies and name in outs:
+                kind.copy_into(arguments[name], copies[name])
+
+    return launch_on_copies
 
 
 def _passer(job: Job, parameter: Parameter) -> Callable[[dict[str, Any]], Any] | None:
