@@ -97,6 +97,31 @@ def test_whole_ops_follow_the_simulator_and_the_engine():
 
 
 @T.prim_func(s_tir=True)
+def doubled_square(X: T.Buffer((64, 64), "float16"), Y: T.Buffer((64, 64), "float32")):
+    for _ in tt.grid(1):
+        c = tt.Tile((64, 64))
+        with tt.pipeline(1):
+            c.add_product(
+                tt.Query(tt.Strided(X, (0, 0), (64, 64))), tt.Value(tt.Strided(X, (0, 0), (64, 64)))
+            )
+        c.store(tt.Strided(Y, (0, 0), (64, 64)))
+    for _ in tt.grid(1):
+        y = tt.Tile(tt.Strided(Y, (0, 0), (64, 64)))
+        y.store(tt.Strided(Y, (0, 0), (64, 64)), lambda i, j: y[i, j] * 2)
+
+
+def test_a_tensor_core_engine_takes_only_the_kernels_with_products():
+    x, y = np.eye(64, dtype="float16"), np.zeros((64, 64), "float32")
+    with tt.simulate("sm_90a"):
+        tt.jit(doubled_square)(x, y, engine="wgmma")
+    np.testing.assert_array_equal(y, 2 * x)
+    (func,) = tt.runtime.trace(
+        {"kind": "cuda", "arch": "sm_90a"}, tt.jit(doubled_square), x, y, engine="wmma"
+    )
+    assert func.script().count('"wmma"') == 1
+
+
+@T.prim_func(s_tir=True)
 def plain(X: T.Buffer((64,), "float32"), count: T.int32, Y: T.Buffer((64,), "float32")):
     for i in range(count):
         for j in T.vectorized(16):

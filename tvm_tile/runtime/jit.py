@@ -31,7 +31,8 @@ def jit(func: Any, /, **choices: Sequence[Any]) -> Callable[..., None]:
     """`func` as a function of NumPy, torch or TVM arrays in any layout, outputs among them, and of numbers.
 
     It is built for the arrays' device, or for `tt.simulate`, and kept in the kernel cache. `engine=` serves
-    each of its kernels that names none. The result's `func` is the PrimFunc.
+    each of its kernels that names none, but tensor cores only those with a product.
+    The result's `func` is the PrimFunc.
 
     `func` may also be a Python function that returns a PrimFunc. Its parameters, which need defaults, are
     then the fields of the result's `Plan`: a call takes `plan=`, and `tt.tune` finds the fastest. The tuner

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from keyword import iskeyword
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from tvm_tile import ir, ops
+from tvm_tile.engines import ENGINES
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.lowering import lower
 from tvm_tile.lowering.describe import SOURCE, refuse_shared_annotations, uses_tiles
@@ -19,6 +21,8 @@ from tvm_tile.lowering.launcher import roots_of
 from tvm_tile.ops.signature import SIGNATURE
 from tvm_tile.runtime.arrays.pointers import byte_span
 from tvm_tile.schedules.common.views import View
+from tvm_tile.tile import STEP
+from tvm_tile.tile.primitives import LAUNCH
 
 Layout = Literal["declared", "rows", "any"]
 """The strides that the function declares; free ones with neighbours along the last axis; or free ones."""
@@ -174,18 +178,37 @@ class FunctionCall:
 
 
 def with_engine(func: Any, engine: str | None) -> Any:
-    """`func` with this engine in each kernel and whole op that leaves the choice open."""
+    """`func` with this engine in each kernel and whole op that leaves the choice open.
+
+    An engine of tensor cores is not for a kernel that has no product.
+    """
+    if engine is None:
+        return func
+    skipped = _grids_without_products(func) if ENGINES[engine].tensor_cores else []
 
     def choose(stmt: ir.Stmt) -> ir.Stmt:
         call = stmt.value
         if not (isinstance(call, ir.Call) and isinstance(call.op, tvm.ir.Op) and SIGNATURE.get(call.op)):
+            return stmt
+        if any(map(stmt.same_as, skipped)):
             return stmt
         arguments = vars(ops.arguments(call))
         if arguments.get("engine", engine) is not None or arguments.get("plan") is not None:
             return stmt
         return tirx.Evaluate(ops.call(call.op, **arguments | {"engine": engine}))
 
-    return func if engine is None else ir.rewrite(func, tirx.Evaluate, choose)
+    return ir.rewrite(func, tirx.Evaluate, choose)
+
+
+def _grids_without_products(func: Any) -> list[ir.Stmt]:
+    found = []
+    for sequence in ir.collect(func.body, tirx.SeqStmt):
+        for stmt, nest in pairwise(ir.statements(sequence)):
+            if ir.is_call_of(stmt, LAUNCH):
+                called = [call.op for call in ir.collect(nest, ir.Call) if isinstance(call.op, tvm.ir.Op)]
+                if "product" not in map(STEP.get, called):
+                    found.append(stmt)
+    return found
 
 
 def _unaligned(old: Buffer) -> Buffer:
