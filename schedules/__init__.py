@@ -1,6 +1,7 @@
 """The built-in ops, written from the public tile primitives."""
 
 from .attention import Attention, AttentionPlan, MergeAttention
+from .grouped.op import GroupedMatmul, GroupedWeightGradient, QuantizedGroupedMatmul
 from .matmul.op import Matmul
 from .matmul.prepacked_op import PrepackedMatmul, PrepackedPlan
 from .matmul.quantized_op import QuantizedMatmul
@@ -13,6 +14,8 @@ from .rowwise.op import LayerNorm, RmsNorm, Softmax, TopK
 __all__ = [
     "Attention",
     "AttentionPlan",
+    "GroupedMatmul",
+    "GroupedWeightGradient",
     "LayerNorm",
     "LayerNormBackward",
     "Matmul",
@@ -20,6 +23,7 @@ __all__ = [
     "MergeAttention",
     "PrepackedMatmul",
     "PrepackedPlan",
+    "QuantizedGroupedMatmul",
     "QuantizedMatmul",
     "Reduce",
     "ReducePlan",

@@ -10,6 +10,7 @@ from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
 from .runtime.attention import attention, merge_attention
 from .runtime.call.array_call import array_call
+from .runtime.grouped import grouped_matmul
 from .runtime.jit import jit
 from .runtime.matmul import matmul
 from .runtime.prepack import PrepackedWeights, prepack
@@ -102,6 +103,7 @@ __all__ = [
     "exp2",
     "floor",
     "grid",
+    "grouped_matmul",
     "jit",
     "layer_norm",
     "log",

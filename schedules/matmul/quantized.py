@@ -111,8 +111,9 @@ class Weights:
         group = min(self.group or DEPTH, DEPTH)
         first = ir.simplify(start // self.group) if self.group else 0
         block = ir.simplify(start // DEPTH)
-        words = tt.Staged(tt.Strided(self.packed, (block, row, 0), (rows, 4 * bits)), name="words")
-        scales = tt.Staged(tt.Strided(self.scales, (first, row), (DEPTH // group, rows)), name="scales")
+        own = outer if len(self.packed.shape) > 3 else ()  # A stack has a matrix for each of the batch.
+        words = tt.Staged(tt.Strided(self.packed, (*own, block, row, 0), (rows, 4 * bits)), name="words")
+        scales = tt.Staged(tt.Strided(self.scales, (*own, first, row), (DEPTH // group, rows)), name="scales")
 
         def weight(i: Expr, k: Expr) -> Expr:
             word, shift, half = locate(k, bits)

@@ -47,6 +47,8 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         return View.dense("b", self.A.dtype, (self.depth, self.W.shape[1]))
 
     def results(self) -> Results:
+        if self.W.ndim == 4:
+            raise ValueError("b is a stack of quantised matrices, which only tt.grouped_matmul takes")
         if self.W.ndim != 3 or self.W.shape[-1] not in (16, 32):
             raise ValueError(f"b.packed must be as tt.quantize made it, not of the shape {self.W.shape}")
         return {"C": (result_shape(self.A, self.unpacked), self.out_dtype or self.A.dtype)}
