@@ -1,6 +1,7 @@
 """The built-in ops, written from the public tile primitives."""
 
 from .attention import Attention, AttentionPlan, MergeAttention
+from .conv.op import Conv, ConvInputGradient, ConvWeightGradient
 from .grouped.op import GroupedMatmul, GroupedWeightGradient, QuantizedGroupedMatmul
 from .matmul.op import Matmul
 from .matmul.prepacked_op import PrepackedMatmul, PrepackedPlan
@@ -14,6 +15,9 @@ from .rowwise.op import LayerNorm, RmsNorm, Softmax, TopK
 __all__ = [
     "Attention",
     "AttentionPlan",
+    "Conv",
+    "ConvInputGradient",
+    "ConvWeightGradient",
     "GroupedMatmul",
     "GroupedWeightGradient",
     "LayerNorm",

@@ -10,6 +10,7 @@ from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
 from .runtime.attention import attention, merge_attention
 from .runtime.call.array_call import array_call
+from .runtime.conv import conv
 from .runtime.grouped import grouped_matmul
 from .runtime.jit import jit
 from .runtime.matmul import matmul
@@ -96,6 +97,7 @@ __all__ = [
     "array_call",
     "attention",
     "ceil",
+    "conv",
     "cos",
     "edge",
     "erf",

@@ -60,6 +60,8 @@ class View(NamedTuple):
     offset: Expr = 0
     static: tuple[int, ...] = ()
     """The axes, counted from the end, whose lengths an array call compiles into the kernel."""
+    static_strides: tuple[int, ...] = ()
+    """Likewise, those whose strides it compiles in."""
 
     @staticmethod
     def dense(source: Any, dtype: str, shape: Iterable[Expr]) -> "View":
@@ -173,6 +175,10 @@ class View(NamedTuple):
     def fixed(self, *axes: int) -> "View":
         """With the lengths of these axes compiled in. Call it last, once the axes are in place."""
         return self._replace(static=tuple(axis % self.ndim - self.ndim for axis in axes))
+
+    def with_fixed_strides(self, *axes: int) -> "View":
+        """With the strides of these axes compiled in. Call it last too."""
+        return self._replace(static_strides=tuple(axis % self.ndim - self.ndim for axis in axes))
 
     def unaligned(self) -> "View":
         """Never taken to be aligned. It saves a variant where the kernel would gain nothing."""

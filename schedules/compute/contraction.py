@@ -62,7 +62,7 @@ def is_matmul(formula: Formula, factors: Factors) -> bool:
 
 
 def contract(
-    formula: Formula, factors: Factors, target: Any, engine: str | None, precision: Precision
+    formula: Formula, factors: Factors, target: Any, engine: str | None, precision: Precision, plan: MatmulPlan | None
 ) -> None:
     left, right, scale = factors
     extents, out = formula.extents, access_of(formula.element, formula.extents)
@@ -109,6 +109,7 @@ def contract(
         target,
         engine,
         precision if dtype == "float32" else "full",
+        plan,
     )
 
 
@@ -120,12 +121,13 @@ def _plan_and_multiply(
     target: Any,
     engine: str | None,
     precision: Precision,
+    given: MatmulPlan | None,
 ) -> None:
     (m, n), k = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
 
     def choose(rows: int) -> tuple[MatmulPlan, Pair]:
         sizes = {"batch": size_or(prod(c.batch), 1), "m": rows, "n": size_or(n, MANY), "k": size_or(k, MANY)}
-        plan = tuned.choose(
+        plan = given or tuned.choose(
             plan_matmul, target, a.dtype, engine, **sizes, precision=precision, fused=epilogue.is_fused
         )
         unaligned = _is_unaligned(a), _is_unaligned(b)
@@ -135,7 +137,7 @@ def _plan_and_multiply(
         plan, repack = choice
         multiply_matrices(a, b, c, k, plan, repack, epilogue, target, precision)
 
-    by_rows(m, (n, k), few_rows(target), choose, describe)
+    by_rows(m, (n, k), () if given else few_rows(target), choose, describe)
 
 
 def _is_unaligned(operand: Matrices | Implicit) -> bool:

@@ -7,6 +7,7 @@ from tvm_tile import tile as tt
 from tvm_tile.ir import Expr
 from tvm_tile.ops import Arguments, OpDef, call
 from tvm_tile.schedules.common.user_functions import ARGUMENT
+from tvm_tile.schedules.matmul_plan import MatmulPlan
 
 from .contraction import contract, is_matmul
 from .elementwise import elementwise
@@ -51,13 +52,13 @@ def _formula(args: Arguments) -> Formula:
     return Formula(out, tuple(position), extents, value, total, read(args.term, args.dtype), args.merge, axes)
 
 
-def describe(formula: Formula, target: Any, engine: str | None = None, precision: Precision = "full") -> None:
-    """The kernels of a formula. `engine` and `precision` apply if it is a contraction."""
+def describe(formula: Formula, target: Any, engine: str | None = None, precision: Precision = "full", plan: MatmulPlan | None = None) -> None:
+    """The kernels of a formula. `engine`, `precision` and `plan` apply if it is a contraction."""
     factors = factors_of(formula, target, precision)
     if factors is not None and (split := with_groups_split(formula, factors.left, factors.right)):
-        describe(split, target, engine, precision)
+        describe(split, target, engine, precision, plan)
     elif factors is not None and is_matmul(formula, factors):
-        contract(formula, factors, target, engine, precision)
+        contract(formula, factors, target, engine, precision, plan)
     elif formula.term is not None:
         reduce_formula(formula, target)
     else:

@@ -13,9 +13,10 @@ from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.scalars import quotient, remainder
 from tvm_tile.tile import graph
 from tvm_tile.tile.integers import ARITHMETIC, DIVISIONS, SHIFTS, define_integers
+from tvm_tile.tile.reduce_range import strides_of
 
 from .formula import Axis, Extents
-from .indices import LONGEST, Group, accesses_in, length, narrowed
+from .indices import LONGEST, Group, access_of, accesses_in, length, narrowed
 
 Function = Callable[[Sequence[Expr]], Expr]
 """From an int32 coordinate for each group of a space."""
@@ -76,11 +77,15 @@ class Space:
                 moving = [n for n, group in enumerate(self.groups) if access.moves(group)]
                 view = access.view([self.groups[n] for n in moving] or [()])
                 reads[load] = view[tuple(own[n] for n in moving) or (0,)]
+            elif (flat := self._by_address(load, own)) is not None:
+                reads[load] = flat
         value = ir.rewrite(value, ir.Load, lambda load: reads.get(load, load))
         value = ir.rewrite(value, ir.Load, self._flattened)
         value = ir.substitute(value, {axis: ir.i64(var) for axis, var in axes.items()})
-        value = narrowed(value, {var: self.extents[axis] for axis, var in axes.items()})
-        if _computes_on_integers(value, list(axes.values())):
+        extents = {var: self.extents[axis] for axis, var in axes.items()}
+        extents |= {var: length(group, self.extents) for var, group in zip(own, self.groups, strict=True)}
+        value = narrowed(value, extents)
+        if _computes_on_integers(value, list(extents)):
             value = define_integers(value)
 
         def at(index: Sequence[Expr]) -> Expr:
@@ -99,6 +104,30 @@ class Space:
             extent = ir.constant(self.extents[axis]) or tirx.max(ir.i32(self.extents[axis]), 1)
             found[axis], coordinate = remainder(coordinate, extent), quotient(coordinate, extent)
         return {**found, group[0]: coordinate} if group else {}
+
+    def _by_address(self, load: Expr, own: Sequence[Expr]) -> Expr | None:
+        """A read with fixed strides, by its address, which needs no division for the groups that it follows.
+
+        So a padded image is one run of memory across the ends of its rows.
+        """
+        access = access_of(load, self.extents)
+        if access is None:
+            return None
+        parts = []
+        for group, coordinate in zip(self.groups, own, strict=True):
+            if group and access.follows(group):
+                parts.append((length(group, self.extents), ir.i64(coordinate), access.strides[group[-1]]))
+            else:
+                parts += [(self.extents[axis], axis, access.strides[axis]) for axis in group]
+        if any(size_or(each, -1) < 0 for each in access.strides.values()):
+            return None
+        # Unknown extents come last, so that the sum of the others may fit int32.
+        parts.sort(key=lambda part: ir.constant(part[0]) is None)
+        address = sum((index * stride for _, index, stride in parts), access.offset)
+        array = load.source
+        axes = zip(array.shape, strides_of(array), strict=True)
+        span = sum(((ir.i64(extent) - 1) * stride for extent, stride in axes), ir.i64(1))
+        return op.view(array, [ir.simplify(span)], [1])[address]
 
     def _flattened(self, load: Expr) -> Expr:
         """One index for an array's last axes, if groups cross them. Neighbours are then mostly a run."""

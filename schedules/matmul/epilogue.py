@@ -108,18 +108,20 @@ class Epilogue:
         return value if self.activation is None else self.activation(value)
 
 
+def activation_of(epilogue: Any, dtype: str, result: View) -> Callable[[Expr], Expr] | None:
+    """A call's `epilogue`, a name or a traced function, as a function of sums of `dtype`."""
+    if epilogue is None:
+        return None
+    if isinstance(epilogue, str):
+        return _short_gelu if epilogue == "gelu" and result.itemsize < 4 else EPILOGUES[epilogue]
+    is_empty = tirx.any(*(ir.i32(extent) == 0 for extent in op.shape_of(result)))
+    return user_functions.read("epilogue", epilogue, dtype if "float" in result.dtype else result.dtype, is_empty)
+
+
 def epilogue_of(args: Any) -> Epilogue:
     """The epilogue that a call asks for. Call it in a description, outside `tt.grid`."""
-    result = args.C.dtype
-    dtype = working_dtype(args.A.dtype, result)
-    epilogue = args.epilogue
-    if isinstance(epilogue, str):
-        epilogue = _short_gelu if epilogue == "gelu" and ir.itemsize(result) < 4 else EPILOGUES[epilogue]
-    elif epilogue is not None:
-        is_empty = tirx.any(*(ir.i32(extent) == 0 for extent in op.shape_of(args.C)))
-        epilogue = user_functions.read(
-            "epilogue", epilogue, result if "float" not in result else dtype, is_empty
-        )
+    dtype = working_dtype(args.A.dtype, args.C.dtype)
+    epilogue = activation_of(args.epilogue, dtype, args.C)
     arrays = {name: _array(getattr(args, name, None)) for name in (*SCALES, "bias")}
     scales = tuple(arrays[name] for name in SCALES if arrays[name] is not None)
     bias = arrays["bias"]
@@ -160,6 +162,16 @@ def epilogue_rules(args: Any) -> list[op.Rule]:
     ]
 
 
+def check_activation(epilogue: Any, result: str) -> None:
+    if not isinstance(epilogue, str):
+        return
+    if epilogue not in EPILOGUES:
+        names = ", ".join(map(repr, EPILOGUES))
+        raise ValueError(f"epilogue must be a function or one of {names}, not {epilogue!r}")
+    if epilogue != "relu" and "float" not in result:
+        raise TypeError(f"the epilogue {epilogue!r} needs a float result, not {result}; give a scale")
+
+
 def check_epilogue(args: Any) -> None:
     """Refuse a bias, a scale or an epilogue that does not suit the dtypes."""
     a, c, epilogue = args.A.dtype, args.C.dtype, args.epilogue
@@ -173,12 +185,7 @@ def check_epilogue(args: Any) -> None:
         if "float8" in dtype or ("float" if "float" in c else "int") not in dtype:
             kind = "a float of 16 bits or more" if "float" in c else "an integer"
             raise TypeError(f"{name} must be {kind} when the result is {c}, not {dtype}")
-    if isinstance(epilogue, str):
-        if epilogue not in EPILOGUES:
-            names = ", ".join(map(repr, EPILOGUES))
-            raise ValueError(f"epilogue must be a function or one of {names}, not {epilogue!r}")
-        if epilogue != "relu" and "float" not in c:
-            raise TypeError(f"the epilogue {epilogue!r} needs a float result, not {c}; give a scale")
+    check_activation(epilogue, c)
     read = [view.source for view in given.values()] + user_functions.arrays_in(epilogue)
     if any(args.C.source.same_as(each) for each in read):
         raise ValueError("C must not be the same buffer as the bias, a scale or an array of the epilogue")

@@ -36,7 +36,8 @@ class OpCall:
 
         def form(_: str, view: View) -> Hashable:
             static = tuple((axis, view.shape[axis]) for axis in view.static)
-            return view.dtype, view.ndim, static, view.has_unit_stride, on_gpu and view.is_aligned
+            strides = tuple((axis, view.strides[axis]) for axis in view.static_strides)
+            return view.dtype, view.ndim, static, strides, view.has_unit_stride, on_gpu and view.is_aligned
 
         return self.op, tuple(self.arguments), _exact(tuple(self._with(form).values()))
 
@@ -95,6 +96,7 @@ def _buffer(name: str, view: View) -> ir.Buffer:
         for n, value in enumerate(values):
             yield ir.i64(value) if n - view.ndim in static else ir.Var(f"{name}_{role}{n}", "int64")
 
-    strides = list(sizes("stride", view.strides, (-1,) if view.has_unit_stride else ()))
+    unit = (-1,) if view.has_unit_stride else ()
+    strides = list(sizes("stride", view.strides, (*view.static_strides, *unit)))
     shape = sizes("shape", view.shape, view.static)
     return ir.buffer(name, shape, view.dtype, "global", strides=strides, data_alignment=view.itemsize)

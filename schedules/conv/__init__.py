@@ -1,0 +1,1 @@
+"""Convolutions, as formulas that the description of `tt.tensorize` turns into kernels."""
