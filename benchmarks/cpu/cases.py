@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import ml_dtypes
@@ -103,6 +104,45 @@ def quantized_matmul(precision: str, name: str) -> Case:
     ours = partial(tt.matmul, x, weights, precision=precision)
     size = x.nbytes + weights.packed.nbytes + scales.nbytes + 4 * m * n
     return Case(ours, peers, 2 * m * n * k, size) if precision == "full" else Case(ours, peers, 0, size, 2e-2)
+
+
+def experts(name: str) -> Case:
+    """`name` is "experts x rows x N x K". Rows are routed at random, and each peer loops over the experts."""
+    (count, m, n, k), _ = _parse(name)
+    x, w = _random("float32", (m, k), (count, n, k))
+    offsets = np.cumsum([0, *np.random.default_rng(1).multinomial(m, np.ones(count) / count)])
+    spans = [slice(start, stop) for start, stop in pairwise(offsets.tolist())]
+
+    def loop(library: Any, x: Any, w: Any) -> Any:
+        out = library.empty((m, n), dtype=x.dtype)
+        for expert, span in zip(w, spans, strict=True):
+            library.matmul(x[span], expert, out=out[span])
+        return out
+
+    peers: dict[str, Call] = {
+        NUMPY: partial(loop, np, x, list(w.mT)),
+        PYTORCH: partial(loop, torch, _tensor(x), list(_tensor(w).mT)),
+    }
+    size = x.nbytes + w.nbytes + 4 * m * n
+    return Case(partial(tt.grouped_matmul, x, w.mT, offsets), peers, 2 * m * n * k, size)
+
+
+def conv(name: str) -> Case:
+    """`name` is "batch x channels x height x width filters= window=", with "stride=" or "groups="."""
+    shape, options = _parse(name)
+    filters, window, stride, groups = (
+        int(options.get(key, 1)) for key in ("filters", "window", "stride", "groups")
+    )
+    x, w, bias = _random("float32", tuple(shape), (filters, shape[1] // groups, window, window), (filters,))
+    arguments = stride, window // 2, 1, groups
+    attributes: dict[str, Any] = {"strides": [stride] * 2, "pads": [window // 2] * 4, "group": groups}
+    peers: dict[str, Call] = {
+        PYTORCH: partial(torch.conv2d, *map(_tensor, (x, w, bias)), *arguments),
+        ONNX: onnx_peer.one_node("Conv", {"x": x}, {"w": w, "bias": bias}, **attributes),
+    }
+    out = peers[ONNX]()
+    size = x.nbytes + w.nbytes + out.nbytes
+    return Case(partial(tt.conv, x, w, bias, *arguments), peers, 2 * out.size * w[0].size, size)
 
 
 def attention(kind: str, name: str) -> Case:

@@ -31,6 +31,28 @@ LAYERS = {
 }
 """N and K."""
 ROWS = (1, 8, 128, 1024)
+RESNET_50 = (
+    "1x3x224x224 filters=64 window=7 stride=2",
+    "1x64x56x56 filters=64 window=3",
+    "1x64x56x56 filters=256",
+    "1x128x56x56 filters=128 window=3 stride=2",
+    "1x256x56x56 filters=512 stride=2",
+    "8x128x28x28 filters=128 window=3",
+    "1x256x14x14 filters=256 window=3",
+    "8x1024x14x14 filters=256",
+    "1x512x7x7 filters=512 window=3",
+    "1x512x7x7 filters=2048",
+)
+MOBILENET_V2 = (
+    "1x3x224x224 filters=32 window=3 stride=2",
+    "1x32x112x112 filters=32 window=3 groups=32",
+    "1x16x112x112 filters=96",
+    "1x96x112x112 filters=96 window=3 stride=2 groups=96",
+    "8x192x28x28 filters=192 window=3 groups=192",
+    "1x384x14x14 filters=384 window=3 groups=384",
+    "1x576x14x14 filters=96",
+    "1x960x7x7 filters=960 window=3 groups=960",
+)
 
 
 def _length(rng: random.Random, least: int, most: int) -> int:
@@ -113,6 +135,11 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         "quantized-prefill": fixed(
             exact, None, "128x2048x2048 bits=4 group=32, 512x2048x2048 bits=8 group=128"
         ),
+        "experts": fixed(
+            cases.experts, 2.0, "64x256x128x128, 64x512x256x128, 64x128x256x256, 64x2048x128x256"
+        ),
+        "conv-resnet": Suite(cases.conv, RESNET_50, 0.9),
+        "conv-mobilenet": Suite(cases.conv, MOBILENET_V2, 0.9),
         "attention-dense": fixed(
             dense, 1.1, "1x6x1800x1800x96, 1x8x1024x1024x128, 8x12x128x128x64, 1x32x1x4096x128"
         ),

@@ -62,7 +62,12 @@ def is_matmul(formula: Formula, factors: Factors) -> bool:
 
 
 def contract(
-    formula: Formula, factors: Factors, target: Any, engine: str | None, precision: Precision, plan: MatmulPlan | None
+    formula: Formula,
+    factors: Factors,
+    target: Any,
+    engine: str | None,
+    precision: Precision,
+    plan: MatmulPlan | None,
 ) -> None:
     left, right, scale = factors
     extents, out = formula.extents, access_of(formula.element, formula.extents)

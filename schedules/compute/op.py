@@ -52,7 +52,13 @@ def _formula(args: Arguments) -> Formula:
     return Formula(out, tuple(position), extents, value, total, read(args.term, args.dtype), args.merge, axes)
 
 
-def describe(formula: Formula, target: Any, engine: str | None = None, precision: Precision = "full", plan: MatmulPlan | None = None) -> None:
+def describe(
+    formula: Formula,
+    target: Any,
+    engine: str | None = None,
+    precision: Precision = "full",
+    plan: MatmulPlan | None = None,
+) -> None:
     """The kernels of a formula. `engine`, `precision` and `plan` apply if it is a contraction."""
     factors = factors_of(formula, target, precision)
     if factors is not None and (split := with_groups_split(formula, factors.left, factors.right)):

@@ -101,7 +101,9 @@ class Convolution:
             tests += [start >= 0, start < ir.i64(count) * slide.stride, start % slide.stride == 0]
             places.append(start // slide.stride)
         y = axes.where(tests, self.y[(image, filter_, *places)])
-        return axes.formula(self.x[(image, channel, *pixel)], y, self.w[(filter_, member, *taps)], lambda x: x)
+        return axes.formula(
+            self.x[(image, channel, *pixel)], y, self.w[(filter_, member, *taps)], lambda x: x
+        )
 
     def _channels(self, axes: _Axes) -> tuple[Expr, Expr, Expr, Expr]:
         """An image, a channel, a filter of the same group, and the channel's number in that group."""

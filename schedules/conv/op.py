@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Self
 
-from tvm import tirx
-
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import operands as op
@@ -91,7 +89,7 @@ class _ConvOp(WholeOp):
             raise ValueError("the result must not be the same buffer as an input")
 
     def specialised(self, plan: Any) -> Self:
-        """Sizes and strides are compiled in, to spare divisions, but for the batch and a sequence's length."""
+        """To spare divisions, all sizes are compiled in but the batch and the length of a sequence."""
         w = self["W"]
         changes = {"W": w.fixed(*range(w.ndim)).with_fixed_strides(*range(w.ndim))}
         for name in "XY":

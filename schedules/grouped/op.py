@@ -186,7 +186,9 @@ class QuantizedGroupedMatmul(_Grouped, name="tt.quantized_grouped_matmul", trust
 
     def describe(self, plan: MatmulPlan, target: Any) -> None:
         if plan.depth != WEIGHT_DEPTH:
-            raise Unsupported(f"a plan for quantised weights needs the depth {WEIGHT_DEPTH}, not {plan.depth}")
+            raise Unsupported(
+                f"a plan for quantised weights needs the depth {WEIGHT_DEPTH}, not {plan.depth}"
+            )
         weights = Weights(self.W.buffer, self.scales.buffer, self.group)
         a, c = (Matrices(each.buffer, True, ()) for each in (self.A, self.C))
         grouped_rows(Product(weights, a, c, a.shape[0], plan, self.precision), self.offsets.buffer)

@@ -115,7 +115,9 @@ def activation_of(epilogue: Any, dtype: str, result: View) -> Callable[[Expr], E
     if isinstance(epilogue, str):
         return _short_gelu if epilogue == "gelu" and result.itemsize < 4 else EPILOGUES[epilogue]
     is_empty = tirx.any(*(ir.i32(extent) == 0 for extent in op.shape_of(result)))
-    return user_functions.read("epilogue", epilogue, dtype if "float" in result.dtype else result.dtype, is_empty)
+    return user_functions.read(
+        "epilogue", epilogue, dtype if "float" in result.dtype else result.dtype, is_empty
+    )
 
 
 def epilogue_of(args: Any) -> Epilogue:

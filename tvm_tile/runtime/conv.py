@@ -28,7 +28,8 @@ def conv(
 ) -> Any:
     """`epilogue(x convolved with weight + bias)`, as PyTorch's `conv1d` and `conv2d` have it.
 
-    `x` is (batch, channels, [height,] width), or lacks the batch, and `weight` is (filters, channels / groups,
-    [height,] width). They may have any strides. `epilogue` and `precision` are those of `tt.matmul`.
+    `x` is (batch, channels, [height,] width), or lacks the batch, and `weight` is (filters,
+    channels / groups, [height,] width). Both may have any strides. `epilogue` and `precision` are those of
+    `tt.matmul`.
     """
     return _conv.run(locals())
