@@ -1,6 +1,7 @@
 """The loops of maps, stores and reductions, a vector at a time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import ceil, prod
 from typing import Any
 
@@ -18,14 +19,16 @@ from tvm_tile.kernel.tree import Step
 
 from .atomics import store_or_merge
 from .horizontal import Reduction
-from .interior import units_in
+from .interior import interior_of, round_up, units_in, with_interior
 from .live_extents import SHORT
 from .llvm import rolled
 from .memory import Memory
 from .microkernel import strips
-from .vector.operators import convert
+from .vector import accesses
+from .vector.operators import convert, whole
 from .vector.vectorizer import Vectorizer, can_fault
-from .vector.vectors import broadcast
+from .vector.vectors import bind, broadcast
+from .wide_vectors import widest_lanes
 
 AHEAD = 2048
 """Elements are prefetched about this many before their use."""
@@ -74,63 +77,123 @@ def value_to_store(lanes: Vectorizer, store: StoreStep, position: Sequence[Expr]
     return cell
 
 
-class FusedLoop:
-    """Steps that handle the same elements, in one nest of loops. Tiles `in_registers` never reach memory."""
+@dataclass(frozen=True)
+class Surroundings:
+    """What the rest of the kernel means for some fused steps."""
 
-    def __init__(
-        self, memory: Memory, steps: Sequence[Step], in_registers: set[str], loop: Expr | None
-    ) -> None:
-        """`loop` is the variable of the innermost loop around the steps."""
-        self.memory, self.steps, self.in_registers, self.loop = memory, steps, in_registers, loop
+    in_registers: set[str]
+    """The tiles that no later step uses, and so never reach memory."""
+    loop: Expr | None
+    """The variable of the innermost loop around the steps."""
+    upcoming: Sequence[Expr]
+    """Elements of arrays to prefetch, at the first step's position."""
+
+
+@dataclass(frozen=True)
+class _Wide:
+    """The start of each line, which takes several vectors at a time and has no tests for edges."""
+
+    steps: Sequence[Step]
+    lanes: int
+    turns: Expr
+
+
+def fused_loop(memory: Memory, steps: Sequence[Step], counts: Sequence[Expr], around: Surroundings) -> Code:
+    """Steps that handle the same elements, in one nest of loops."""
+    fused, lanes = _FusedLoop(memory, steps, around), widest_lanes(memory, steps)
+    reach: list[Expr] = list(counts)
+    length = reach[fused.axis] = round_up(counts[fused.axis], fused.lanes)
+    if lanes <= fused.lanes:
+        return with_interior(memory, steps, reach, lambda each: _FusedLoop(memory, each, around).code(counts))
+    reach[fused.axis] = None
+    interior = interior_of(memory, steps, reach)
+    for limit in interior.limits:
+        length = tirx.min(length, tirx.max(limit, 0))
+    if interior.conditions:
+        length = tirx.Select(ir.all_of(interior.conditions), length, 0)
+    turns = bind(interior.code, tirx.truncdiv(length, lanes))
+    return interior.code, fused.code(counts, _Wide(interior.steps, lanes, turns))
+
+
+class _FusedLoop:
+    def __init__(self, memory: Memory, steps: Sequence[Step], around: Surroundings) -> None:
+        self.memory, self.steps, self.around = memory, steps, around
         self.shape = steps[0].shape
         self.axis = memory.arrangement.axis % len(self.shape)
         self.lanes = memory.arrangement.lanes_in(self.shape[self.axis])
         self.height = memory.arrangement.lanes_in(self.shape[0] if self.axis else self.shape[-1])
         self.reductions = {
-            step: Reduction(memory, step, self.height, self.lanes)
-            for step in steps
+            n: Reduction(memory, step, self.height, self.lanes)
+            for n, step in enumerate(steps)
             if isinstance(step, ReduceStep)
         }
+        self.along = [each for each in self.reductions.values() if each.is_along]
 
-    def code(self, counts: Sequence[Expr]) -> Code:
+    def code(self, counts: Sequence[Expr], wide: _Wide | None = None) -> Code:
         if len(self.shape) == 1:
-            return each_vector(counts[0], self.lanes, lambda start: self._vector(start, [start]))
+            return each_vector(
+                counts[0], self.lanes, lambda start: self._vector(self.steps, start, [start], self.lanes)
+            )
         length, lines = counts[self.axis], counts[1 - self.axis]
-        reductions = [each for each in self.reductions.values() if each.is_along]
-        if not reductions:
-            return rolled(lines, lambda line: self._line(line, length), "line")
+        if not self.along:
+            return rolled(lines, lambda line: self._line(line, length, wide), "line")
 
         def band(first: Expr) -> Code:
             def one(n: Expr) -> Code:
                 line = ir.Var("line", "int32")
-                return (
-                    tirx.Bind(line, first + n),
-                    self._line(line, length),
-                    [x.end_line(n) for x in reductions],
-                )
+                ends = [each.end_line(n) for each in self.along]
+                return tirx.Bind(line, first + n), self._line(line, length, wide), ends
 
             count = tirx.min(lines - first, self.height)
-            start = [each.start_band(first) for each in reductions]
-            end = [each.end_band(first, count) for each in reductions]
+            start = [each.start_band(first) for each in self.along]
+            end = [each.end_band(first, count) for each in self.along]
             return start, rolled(count, one, "line"), end
 
         return each_vector(lines, self.height, band, unroll=0)
 
-    def _line(self, line: Expr, count: Expr) -> Code:
-        return each_vector(
-            count, self.lanes, lambda start: self._vector(start, ordered(self.axis, start, line))
-        )
+    def _line(self, line: Expr, count: Expr, wide: _Wide | None) -> Code:
+        def vector(steps: Sequence[Step], first: Expr, lanes: int, is_first: Expr = None) -> Code:
+            start = ir.Var("start", "int32")
+            position = ordered(self.axis, start, line)
+            return tirx.Bind(start, ir.i32(first)), self._vector(steps, start, position, lanes, is_first)
 
-    def _vector(self, start: Expr, position: Sequence[Expr]) -> Code:
-        lanes = Vectorizer(self.memory, start, self.lanes)
+        if wide is None:
+            return each_vector(count, self.lanes, lambda start: vector(self.steps, start, self.lanes))
+
+        def turns(first: int) -> Code:
+            def turn(n: Expr) -> Code:
+                return vector(wide.steps, (first + n) * wide.lanes, wide.lanes, False)
+
+            return None if ir.is_zero(wide.turns - first) else rolled(wide.turns - first, turn, "turn")
+
+        if self.along:
+            states = [each.start_wide(wide.lanes) for each in self.along]
+            code = [states, vector(wide.steps, 0, wide.lanes, True), turns(1)]
+            start = ir.when(wide.turns > 0, [code, [each.end_wide() for each in self.along]])
+        else:
+            start = turns(0)
+        done = wide.turns * wide.lanes
+        if ir.is_zero(count - done):
+            return start
+        left = units_in(count - done, self.lanes)
+        return start, rolled(left, lambda n: vector(self.steps, done + n * self.lanes, self.lanes), "vector")
+
+    def _vector(
+        self, steps: Sequence[Step], start: Expr, position: Sequence[Expr], count: int, is_first: Expr = None
+    ) -> Code:
+        """`is_first` says whether the vector starts its line, if that is known at build time."""
+        lanes = Vectorizer(self.memory, start, count)
         if len(position) == 2:
             lanes.ahead = self._ahead(start, position[1 - self.axis])
-        emitters: dict[type[Step], Callable[..., None]] = {
-            MapStep: self._map,
-            StoreStep: self._store,
-            ReduceStep: self._reduce,
-        }
-        for step in self.steps:
+        for element in self.around.upcoming:
+            element = steps[0].at(element, *position)
+            lanes.code.append(accesses.prefetch_lanes(lanes, element, accesses.offset(lanes, element)))
+        for n, step in enumerate(steps):
+            emitters: dict[type[Step], Callable[..., None]] = {
+                MapStep: self._map,
+                StoreStep: self._store,
+                ReduceStep: lambda *_: self.reductions[n].take(lanes, position, is_first),
+            }
             lanes.known = {}
             emitter_for(emitters, step)(lanes, step, position)
         return lanes.code
@@ -138,19 +201,17 @@ class FusedLoop:
     def _ahead(self, start: Expr, line: Expr) -> tuple[Expr, int]:
         """Where to prefetch: in a loop's later step, in a later line, or along its one line."""
         lines = self.shape[1 - self.axis]
-        if self.loop is not None:
-            return self.loop, ceil(AHEAD / prod(self.shape))
+        if self.around.loop is not None:
+            return self.around.loop, ceil(AHEAD / prod(self.shape))
         return (line, ceil(AHEAD / self.shape[self.axis])) if lines > 1 else (start, AHEAD)
 
     def _store(self, lanes: Vectorizer, step: StoreStep, position: Sequence[Expr]) -> None:
         write_out(lanes, step, position, value_to_store(lanes, step, position))
 
-    def _reduce(self, lanes: Vectorizer, step: ReduceStep, position: Sequence[Expr]) -> None:
-        self.reductions[step].take(lanes, position)
-
     def _map(self, lanes: Vectorizer, step: MapStep, position: Sequence[Expr]) -> None:
         (name,) = step.writes
         value = lanes.held[name] = lanes.let(lanes.value(step.at(step.value, *position)))
-        if name not in self.in_registers:
-            cells = convert(self.memory.arrangement.tiles[name].dtype, broadcast(value, self.lanes))
+        if name not in self.around.in_registers:
+            cells = convert(self.memory.arrangement.tiles[name].dtype, broadcast(value, lanes.count))
+            cells = whole(cells) if isinstance(step.value, tirx.Select) and name in step.reads else cells
             lanes.code.append(self.memory.write(name, position, cells))

@@ -13,9 +13,9 @@ from tvm_tile.kernel.steps import (
 from .llvm import rolled
 from .memory import Memory
 from .vector.narrow_floats import held_dtype
-from .vector.operators import convert, select
+from .vector.operators import convert, select, whole
 from .vector.vectorizer import Vectorizer
-from .vector.vectors import broadcast, element_type, lanes_of, ramp
+from .vector.vectors import broadcast, element_type, halves, lanes_of, ramp, variable
 
 
 class Reduction:
@@ -33,6 +33,7 @@ class Reduction:
         self.dtypes = [held_dtype(ir.dtype_of(each)) for each in self.results]
         cell_types = [memory.arrangement.tiles[name].dtype for name in self.names]
         self.line = [ir.buffer("line", (width,), dtype)[ramp(0, width)] for dtype in cell_types]
+        self.wide: list[Expr] = []
         self.band = [ir.buffer("band", (2 * height * width,), dtype) for dtype in cell_types]
 
     def _merge(self, out: Vectorizer, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
@@ -46,17 +47,35 @@ class Reduction:
     def _cells(self, first: Expr, count: int) -> list[Expr]:
         return [self.memory.cells(name, [first], count) for name in self.names]
 
-    def take(self, out: Vectorizer, position: Sequence[Expr]) -> None:
-        """Merge one vector of elements."""
+    def take(self, out: Vectorizer, position: Sequence[Expr], is_first: bool | None) -> None:
+        """Merge one vector of elements. A wide one must say whether it `is_first` in its line."""
         elements = [out.let(out.vector(part.tile[tuple(position)])) for part in self.step.parts]
         if not self.is_along:
-            results = self._cells(position[1 - self.step.axis], self.width)
-            out.code.append(_assign(results, self._merge(out, results, elements)))
-            return
-        # A reduction names no identity, so a line's first vector is its first state.
-        pairs = zip(elements, self._merge(out, self.line, elements), strict=True)
-        is_first = tirx.EQ(position[self.step.axis], ir.i32(0))
-        out.code.append(_assign(self.line, [select(is_first, *pair) for pair in pairs]))
+            results = self._cells(position[1 - self.step.axis], out.count)
+            out.code.append(_assign(results, [whole(each) for each in self._merge(out, results, elements)]))
+        elif is_first is not None:
+            # A reduction names no identity, so a line's first vector is its first state.
+            out.code.append(
+                _assign(self.wide, elements if is_first else self._merge(out, self.wide, elements))
+            )
+        else:
+            pairs = zip(elements, self._merge(out, self.line, elements), strict=True)
+            at_start = tirx.EQ(position[self.step.axis], ir.i32(0))
+            out.code.append(_assign(self.line, [select(at_start, *pair) for pair in pairs]))
+
+    def start_wide(self, lanes: int) -> Code:
+        """Declare the states of a loop that takes several vectors at a time."""
+        code: list[Code] = []
+        self.wide = [variable(code, element_type(cell), lanes) for cell in self.line]
+        return code
+
+    def end_wide(self) -> Code:
+        """Merge those into the line's."""
+        out, states = Vectorizer(self.memory), self.wide
+        while lanes_of(states[0]) > self.width:
+            low, high = zip(*map(halves, states), strict=True)
+            states = self._merge(out, low, high)
+        return out.code, _assign(self.line, states)
 
     def start_band(self, first: Expr) -> Code:
         """Merges whose results are dropped still get real states, since a merge may divide by one."""

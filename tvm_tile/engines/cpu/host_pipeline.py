@@ -21,16 +21,16 @@ from tvm_tile.kernel.steps import (
     StoreStep,
     TensorizedStep,
     emitter_for,
+    is_zero_fill,
     steps_in,
     touched,
 )
-from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step, resolve
 
 from . import packing
 from .failed_checks import raising
-from .fused_loops import FusedLoop
+from .fused_loops import Surroundings, fused_loop, ordered
 from .fusion import fuse
-from .interior import round_up, with_interior
 from .live_extents import LiveExtents
 from .memory import Memory
 from .panel_products import panel_product
@@ -41,7 +41,8 @@ from .scalar_steps import element_by_element, unvectorize
 from .scans import scan
 from .streamed_products import streamed_product
 from .tile_layout import CpuArrangement, limits_of
-from .vector.vectorizer import Vectorizer
+from .vector import accesses
+from .vector.vectorizer import Vectorizer, can_fault
 from .view_copies import ViewCopy, copy_view, find_view_copies
 from .weight_blocks import unpack
 
@@ -60,6 +61,9 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
 class _Block:
     def __init__(self, memory: Memory, live: LiveExtents, every_step: list[Step]) -> None:
         self.memory, self.live, self.every_step = memory, live, every_step
+        self.overwriting: set[Step] = set()
+        """The products that write their results in place of a fill with zeros."""
+        self.definitions = live.kernel.definitions()
         self.emitters: dict[type[Step], Callable[[Any], Code]] = {
             CopyStep: self._copy,
             MapStep: partial(packing.pack, memory, live),
@@ -69,7 +73,7 @@ class _Block:
             TensorizedStep: lambda step: element_by_element(memory, step.code),
             ViewCopy: partial(copy_view, memory),
         }
-        """For steps with loops of their own. `FusedLoop` has the emitters of those that share theirs."""
+        """For steps with loops of their own. `fused_loops.py` has the emitters of those that share theirs."""
 
     def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""
@@ -82,7 +86,7 @@ class _Block:
                 waiting -= set(steps_in(neighbours))
                 continue
             code.append(self.live.before(neighbours))
-            for group in fuse(steps_in(neighbours), self._loop_of):
+            for group in fuse(self._without_zero_fills(steps_in(neighbours)), self._loop_of):
                 waiting -= set(group)
                 if self._loop_of(group[0]) is None:
                     code.append(emitter_for(self.emitters, group[0])(group[0]))
@@ -91,6 +95,19 @@ class _Block:
                 others = waiting if runs_once else set(self.every_step) - set(group)
                 code.append(self._fused(group, touched(*others), loop))
         return code
+
+    def _without_zero_fills(self, steps: list[Step]) -> list[Step]:
+        """Leave a tile's first value to the product that comes next, if that can write it."""
+        kept = []
+        for n, step in enumerate(steps):
+            user = next((each for each in steps[n + 1 :] if set(step.writes) & touched(each)), None)
+            if is_zero_fill(step) and isinstance(user, ProductStep):
+                product = Product(self.memory, self.live, user, self.every_step)
+                if product.wide.layout.panel and product.is_one_part:
+                    self.overwriting.add(user)
+                    continue
+            kept.append(step)
+        return kept
 
     def _copy(self, step: CopyStep) -> Code:
         layout = self.memory.arrangement.tiles[step.tile.name]
@@ -102,7 +119,7 @@ class _Block:
         product = Product(self.memory, self.live, step, self.every_step)
         layout = product.wide.layout
         if layout.panel:
-            return panel_product(product)
+            return panel_product(product, overwrites=step in self.overwriting)
         return quantized_product(product) if layout.is_quantized else streamed_product(product)
 
     def _control(self, node: Node, loop: Expr | None) -> Code:
@@ -142,11 +159,42 @@ class _Block:
             # The store is all that comes of these steps, so they go no further than it does.
             limits = limits_of(stores[0].inside)
             counts = [lanes.let(tirx.min(a, lanes.value(b))) for a, b in zip(counts, limits, strict=False)]
-        reach, axis = list(counts), self.memory.arrangement.axis % len(counts)
-        reach[axis] = round_up(counts[axis], self.memory.arrangement.lanes_in(step.shape[axis]))
-        return lanes.code, with_interior(
-            self.memory,
-            group,
-            reach,
-            lambda each: FusedLoop(self.memory, each, in_registers, loop).code(counts),
-        )
+        around = Surroundings(in_registers, loop, self._upcoming(group) if loop is None else [])
+        return lanes.code, fused_loop(self.memory, group, counts, around)
+
+    def _upcoming(self, group: Sequence[Step]) -> list[Expr]:
+        """What steps that only compute should prefetch: the block's results, and the next block's rows.
+
+        Memory would otherwise be idle until the steps that need it have to wait for it.
+        """
+        step, axis = group[0], self.memory.arrangement.axis
+        if len(step.shape) != 2 or any(_array_elements(each) for each in group):
+            return []
+        found = []
+        for other in steps_in([node for node in self.live.kernel.body if isinstance(node, Step)]):
+            if other.shape != step.shape:
+                continue
+            for element in _array_elements(other):
+                element = resolve(element, self.definitions)
+                along, across = (accesses.step(element, other.position[n]) for n in (axis, 1 - axis))
+                is_known = not ir.collect(list(element.indices), ir.Load) and not can_fault(
+                    list(element.indices)
+                )
+                if (
+                    not is_known
+                    or along is None
+                    or across is None
+                    or ir.constant(along) != 1
+                    or ir.constant(across) == 0
+                ):
+                    continue
+                lines = 0 if isinstance(other, StoreStep) else step.shape[1 - axis]
+                found.append(
+                    other.at(element, *ordered(axis, step.position[axis], step.position[1 - axis] + lines))
+                )
+        return found
+
+
+def _array_elements(step: Step) -> list[Expr]:
+    """Those that a step reads, or the one that it stores."""
+    return [step.element] if isinstance(step, StoreStep) else ir.array_reads(step.stmt)

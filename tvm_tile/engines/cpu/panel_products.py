@@ -18,12 +18,14 @@ _LARGE = 2**15
 """A tile of so many cells does not stay close at hand from one product to the next."""
 
 
-def panel_product(product: Product) -> Code:
-    return _Panels(product).code()
+def panel_product(product: Product, overwrites: bool) -> Code:
+    """With `overwrites`, the result is taken to hold zeros. Only a product that `is_one_part` may."""
+    return _Panels(product, overwrites).code()
 
 
 class _Panels:
-    def __init__(self, product: Product) -> None:
+    def __init__(self, product: Product, overwrites: bool) -> None:
+        self.overwrites = overwrites
         self.product, self.narrow, self.wide, self.lanes = (
             product,
             product.narrow,
@@ -81,11 +83,13 @@ class _Panels:
         product, code = self.product, list[Code]()
         unroll = product.isa.unroll if width == product.widths[0] and height >= 4 else 1
         narrow = self._narrow_cells(code, line, height)
-        next_strip = self._next_strip(code, line + height, first)
+        next_strip = self._next_strip(code, line + height, first, unroll)
         next_tile = self._next_tile(code, line, height, first, width, unroll)
 
         def keep(i: Expr, j: Expr, total: Expr) -> Code:
             value = total if self.excess is None else total - self.excess[first + j]
+            if self.overwrites:
+                return ir.assign(product.result_cells(line + i, (first + j) * self.lanes, self.lanes), value)
             return product.add(line + i, (first + j) * self.lanes, value)
 
         def part(start: Expr, steps: Expr) -> Code:
@@ -104,7 +108,7 @@ class _Panels:
 
         if product.lines * product.length >= _LARGE:
             code.append(ir.unrolled(height, lambda i: ir.unrolled(width, lambda j: fetch_result(i, j))))
-        if self.excess is None and self.narrow.layout.shape[self.narrow.depth_axis] * product.per_cell > PART:
+        if self.excess is None and not product.is_one_part:
             return code, pieces(ir.i32(0), product.depth, PART, part)
         return code, part(ir.i32(0), product.depth)
 
@@ -123,20 +127,34 @@ class _Panels:
         cells = narrow.cells(0, 0, 1).source
         return lambda i, k: broadcast(cells[starts[i] + ir.i64(k)], self.lanes)
 
-    def _next_strip(self, code: list[Code], line: Expr, first: Expr) -> Prefetches:
+    def _next_strip(self, code: list[Code], line: Expr, first: Expr, unroll: int) -> Prefetches:
         """Of the strip at `line`, whose lines the hardware would not foresee. Each panel takes its share."""
         product, narrow, height, width = self.product, self.narrow, self.heights[0], self.product.widths[0]
+        panels, panel = product.length // self.lanes // width, tirx.truncdiv(first, width)
         if not narrow.layout.strip:
-            is_far = narrow.layout.size >= _LARGE and narrow.layout.axis != narrow.depth_axis
-            return lambda k: prefetch(narrow.cells(line + height, k, 1)) if is_far else None
+            return self._next_lines(code, line, panels, panel, unroll)
         source = packing.source_elements(product.memory, narrow.load, code)
         if source is None:
             return lambda k: None
-        share = ceil(height / (product.length // self.lanes // width))
-        mine = bind(code, line + tirx.min(tirx.truncdiv(first, width) * share, height - share))
+        share = ceil(height / panels)
+        mine = bind(code, line + tirx.min(panel * share, height - share))
         return lambda k: [
             prefetch(source(*narrow.position(mine + n, k * product.per_cell))) for n in range(share)
         ]
+
+    def _next_lines(self, code: list[Code], line: Expr, panels: int, panel: Expr, unroll: int) -> Prefetches:
+        """For a narrow operand that is held whole, and whose lines run across the depth."""
+        memory, narrow, layout = self.product.memory, self.narrow, self.narrow.layout
+        if layout.axis == narrow.depth_axis or layout.shares_cells or not narrow.is_copied:
+            return lambda k: None
+        source, beyond = packing.source_elements(memory, narrow.load, code), layout.shape[narrow.depth_axis]
+        if layout.size >= _LARGE:  # Its own next strip is far away. Otherwise, the array's next tile is.
+            source, beyond = (lambda *position: memory.cells(narrow.name, position, 1)), 0
+        if source is None:
+            return lambda k: None
+        share = ceil(unroll / panels)
+        mine = bind(code, beyond + tirx.truncmod(panel * share, unroll))
+        return lambda k: [prefetch(source(*narrow.position(line, k + mine + n))) for n in range(share)]
 
     def _next_tile(
         self, code: list[Code], line: Expr, height: int, first: Expr, width: int, unroll: int

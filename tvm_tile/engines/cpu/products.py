@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import LoadStep, ProductStep
+from tvm_tile.kernel.steps import CopyStep, LoadStep, ProductStep
 from tvm_tile.kernel.tree import Step
 
 from .fused_loops import ordered
@@ -42,6 +42,11 @@ class Operand:
         """The step that gives it its value, for a layout that leaves the loading to the product."""
         return self._loads[0]
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether its value comes from arrays alone."""
+        return any(isinstance(each, CopyStep) for each in self._loads)
+
     def position(self, line: Expr, k: Expr) -> tuple[Expr, Expr]:
         return ordered(self.depth_axis, k, line)
 
@@ -65,6 +70,10 @@ class Product:
         self.live_length = live.cells(self.result, self.axis)
         self.depth = live.cells(self.narrow.name, self.narrow.depth_axis)
         self.per_cell = max(wide.per_cell)
+
+    @property
+    def is_one_part(self) -> bool:
+        return self.narrow.layout.shape[self.narrow.depth_axis] <= PART
 
     @property
     def live_vectors(self) -> Expr:

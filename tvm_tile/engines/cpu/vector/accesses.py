@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.cpu.llvm import prefetch
-from tvm_tile.engines.cpu.tile_layout import slope
+from tvm_tile.engines.cpu.tile_layout import CACHE_LINE, slope
 from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.tile.reduce_range import strides_of
 
@@ -70,7 +70,14 @@ def _look_ahead(lanes: "Vectorizer", element: Expr, start: Expr) -> Code:
     distance = step(element, lanes.ahead[0])
     if distance is None:
         return None
-    return prefetch(lanes.memory.array(element.source)[start + distance * lanes.ahead[1]])
+    return prefetch_lanes(lanes, element, start + distance * lanes.ahead[1])
+
+
+def prefetch_lanes(lanes: "Vectorizer", element: Expr, start: Expr) -> Code:
+    """Prefetch a run of `element`'s array, as long as the vector, from the offset `start` on."""
+    flat = lanes.memory.array(element.source)
+    per_line = CACHE_LINE // ir.itemsize(ir.dtype_of(flat))
+    return [prefetch(flat[start + n]) for n in range(0, lanes.count, per_line)]
 
 
 def _pattern(lanes: "Vectorizer", element: Expr) -> list[int] | None:
@@ -134,7 +141,7 @@ def store(lanes: "Vectorizer", element: Expr, stored: Expr) -> Code:
 
     def contiguous(start: Expr) -> Code:
         if mask is None:
-            return ir.assign(flat[ramp(start, count)], stored)
+            return ir.assign(flat[ramp(start, count)], stored), _look_ahead(lanes, element, start)
         return tirx.op.masked_store(flat, stored, ramp(start, count), mask)
 
     def scatter(offsets: Expr) -> Code:

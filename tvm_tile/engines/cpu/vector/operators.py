@@ -48,6 +48,11 @@ def llvm(name: str, *args: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(args[0].ty, f"llvm.{name}", *args)
 
 
+def whole(value: Expr) -> Expr:
+    """A value to store in every lane. LLVM would store only those that change, which AMD does slowly."""
+    return llvm("arithmetic.fence", value) if element_type(value) in ("float32", "float64") else value
+
+
 def reduce_lanes(name: str, vector: Expr) -> Expr:
     """One of LLVM's reductions over a vector's lanes."""
     return tirx.call_llvm_pure_intrin(element_type(vector), f"llvm.vector.reduce.{name}", vector)

@@ -11,7 +11,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 
 from .operators import CodeWriter, as_type, clamp, constant_like, convert, llvm, polynomial, select
-from .vectors import element_type, lanes_of
+from .vectors import element_type, halves, lanes_of
 
 LN2 = math.log(2)
 # ln 2 in two parts. The first is short enough for its product with any exponent to be exact.
@@ -19,7 +19,7 @@ _LN2_PARTS = {
     "float32": (0.693359375, LN2 - 0.693359375),
     "float64": (0.6931471803691238, 1.9082149292705877e-10),
 }
-_FIELDS = {"float32": ("int32", 23, 127), "float64": ("int64", 52, 1023)}
+_FIELDS = {"float32": ("uint32", 23, 127), "float64": ("uint64", 52, 1023)}
 """The integer of the same size, the bits of the mantissa and the exponent's bias."""
 
 
@@ -44,27 +44,37 @@ def _near_one(x: Expr, unit: float) -> Expr:
 
 
 def _has_scale(out: CodeWriter, x: Expr) -> bool:
-    """Whether AVX-512's vscalef takes this vector."""
-    return out.isa.name.startswith("avx512") and lanes_of(x) * ir.itemsize(element_type(x)) == 64
+    """Whether AVX-512's vscalef takes this vector, whole or in pieces."""
+    return out.isa.name.startswith("avx512") and lanes_of(x) * ir.itemsize(element_type(x)) % 64 == 0
 
 
-def _nearest(out: CodeWriter, x: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
-    """The integer nearest to x, and what multiplies by 2 to that power, overflowing and underflowing well."""
+def _scaled(y: Expr, power: Expr) -> Expr:
+    """y * 2 ** power, by vscalef."""
+    dtype, lanes = element_type(y), lanes_of(y)
+    if lanes * ir.itemsize(dtype) > 64:
+        return tirx.Shuffle(list(map(_scaled, halves(y), halves(power))), [*range(lanes)])
+    name = f"x86.avx512.mask.scalef.{'ps' if dtype == 'float32' else 'pd'}.512"
+    every_lane, current_rounding = ir.cast(f"int{lanes}", -1), ir.i32(4)
+    return llvm(name, y, power, power, every_lane, current_rounding)
+
+
+def _nearest(out: CodeWriter, x: Expr, factor: float = 1) -> tuple[Expr, Callable[[Expr], Expr]]:
+    """The integer nearest to `x * factor`, and what multiplies by 2 to that power, to 0 or infinity."""
     dtype = element_type(x)
+    scaled = x if factor == 1 else x * constant_like(x, factor)
     if _has_scale(out, x):
-        whole = out.let(llvm("roundeven", x))
-        name = f"x86.avx512.mask.scalef.{'ps' if dtype == 'float32' else 'pd'}.512"
-        every_lane, current_rounding = ir.cast(f"int{lanes_of(x)}", -1), ir.i32(4)
-        return whole, lambda y: llvm(name, y, whole, whole, every_lane, current_rounding)
+        whole = out.let(llvm("roundeven", scaled))
+        return whole, lambda y: _scaled(out.let(y), whole)
+    # One power of 2 could reach neither the subnormal numbers nor infinity, so there are two. Adding `large`
+    # leaves the sum of their biased exponents at the bottom of the mantissa.
     integer, mantissa, bias = _FIELDS[dtype]
-    large = constant_like(x, 1.5 * 2.0**mantissa)
-    count = out.let(convert("int32", as_type(integer, x + large) - as_type(integer, large)))
-    # One factor could reach neither the subnormal numbers nor infinity.
-    first, second = (
-        as_type(dtype, convert(integer, part + bias) << mantissa)
-        for part in (count >> 1, count - (count >> 1))
-    )
-    return out.let(convert(dtype, count)), lambda y: y * first * second
+    large = constant_like(x, 1.5 * 2.0**mantissa + 2 * bias)
+    shifted = out.let(scaled + large)
+    bits = as_type(integer, shifted)
+    first = out.let(bits << constant_like(bits, mantissa - 1) & constant_like(bits, 2 * bias + 1 << mantissa))
+    second = (bits << constant_like(bits, mantissa)) - first
+    whole = out.let(shifted - large)
+    return whole, lambda y: y * as_type(dtype, first) * as_type(dtype, second)
 
 
 def exp2(out: CodeWriter, x: Expr) -> Expr:
@@ -76,7 +86,7 @@ def exp2(out: CodeWriter, x: Expr) -> Expr:
 
 def exp(out: CodeWriter, x: Expr) -> Expr:
     x = clamp(out, x, 2 * _FIELDS[element_type(x)][2] * LN2)
-    whole, scale = _nearest(out, out.let(x * constant_like(x, 1 / LN2)))
+    whole, scale = _nearest(out, x, 1 / LN2)
     high, low = _LN2_PARTS[element_type(x)]
     return scale(
         _near_one(out.let(whole * constant_like(x, -low) + (whole * constant_like(x, -high) + x)), 1)
