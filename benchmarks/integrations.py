@@ -100,7 +100,7 @@ def relax_block():
     mod, target = from_exported_program(program), tt.runtime.Runner("cpu").target
     stock, ours = (
         relax.VirtualMachine(tvm.compile(each, target), tvm.cpu())["main"]
-        for each in (mod, DispatchTileKernels()(mod))
+        for each in (mod, DispatchTileKernels("cpu")(mod))
     )
 
     def run(main, x):

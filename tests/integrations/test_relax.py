@@ -266,3 +266,21 @@ def test_a_view_holds_what_numpys_does(case):
         start, *strides = sized([view.offset, *view.strides])
         found = start + np.tensordot(strides, np.indices(reference(x).shape), 1)
         np.testing.assert_array_equal(found, reference(x))
+
+
+def test_constant_weights_are_prepacked_once_for_the_cpu():
+    x, w = arrays([(3, 5, 70), (2, 100, 70)])
+    weights = relax.const(w)
+
+    def layers(x):
+        second = op.permute_dims(op.reshape(op.strided_slice(weights, [0], [1], [2]), (100, 70)))
+        return op.add(op.nn.relu(op.matmul(x, second)), op.matmul(x, second))
+
+    plain = module(layers, (3, 5, 70))
+    with tvm.target.Target("llvm"):
+        mod = DispatchTileKernels()(plain)
+    (packed,) = set(ir.collect(mod["main"], type(weights)))
+    assert packed.value.shape == (2, 70, 64)
+    assert "prepacked" not in DispatchTileKernels()(plain).script()
+    product = x.astype(float) @ w[1].T
+    np.testing.assert_allclose(on_cpu(mod)(x), np.maximum(product, 0) + product, atol=1e-4)

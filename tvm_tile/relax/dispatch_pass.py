@@ -10,6 +10,7 @@ from tvm import relax
 from tvm_tile import ir
 from tvm_tile.engines import choose
 
+from .constant_weights import ConstantWeights
 from .dataflow import Graph, op_name
 from .kernel_call import Kernel
 from .match_attention import attention_kernel
@@ -35,7 +36,8 @@ _TAKEN = ("Codegen", "Composite")
 def DispatchTileKernels(engine: str | None = None, precision: Literal["full", "tf32"] = "full") -> Any:
     """A pass that sends matmul, attention, softmax and the norms to tile kernels. Apply it before compiling.
 
-    `engine` is that of the matmuls and of attention, and `precision` that of float32 matmuls.
+    `engine` is that of the matmuls and of attention, and `precision` that of float32 matmuls. With
+    `engine="cpu"`, or under a CPU's `with target:`, constant weights are prepacked.
     """
     choose(engine, lambda _: None)
     if precision not in ("full", "tf32"):
@@ -44,7 +46,12 @@ def DispatchTileKernels(engine: str | None = None, precision: Literal["full", "t
     def run(mod: Any, _: Any) -> Any:
         mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
         builder = relax.BlockBuilder(mod)
-        dispatch = partial(_dispatch, builder, {"engine": engine, "precision": precision})
+        target = tvm.target.Target.current(allow_none=True)
+        is_for_cpu = engine == "cpu" or (engine is None and target is not None and target.kind.name == "llvm")
+        constants = ConstantWeights() if is_for_cpu else None
+        dispatch = partial(
+            _dispatch, builder, {"engine": engine, "precision": precision, "constants": constants}
+        )
         for name, function in mod.functions_items():
             if isinstance(function, relax.Function) and not any(each in function.attrs for each in _TAKEN):
                 function = ir.rewrite(function, relax.DataflowBlock, dispatch)

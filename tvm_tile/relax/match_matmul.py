@@ -8,8 +8,10 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.matmul.epilogue import EPILOGUES
 from tvm_tile.schedules.matmul.op import Matmul
+from tvm_tile.schedules.matmul.prepacked_op import PrepackedMatmul
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
+from .constant_weights import ConstantWeights
 from .dataflow import RESHAPES, Graph, op_name
 from .kernel_call import Kernel
 from .tensors import dense, dtype_of, shape_of
@@ -24,7 +26,9 @@ class Chain:
     epilogue: str | None = None
 
 
-def matmul_kernel(graph: Graph, var: Expr, **options: Any) -> Kernel | None:
+def matmul_kernel(
+    graph: Graph, var: Expr, constants: ConstantWeights | None, **options: Any
+) -> Kernel | None:
     left, right = graph.values[var].args
     if dtype_of(left) != dtype_of(right) or not _can_store(dtype_of(left), dtype_of(var)):
         return None
@@ -38,17 +42,20 @@ def matmul_kernel(graph: Graph, var: Expr, **options: Any) -> Kernel | None:
         # A reshape at the end is left, since other kernels read through it.
         chain = chain if op_name(graph.values[last.result]) in RESHAPES else last
 
-    views = {"A": a, "B": b}
+    panels = constants.panels(graph, b) if constants else None
+    views = {"A": a, "B": b} if panels is None else {"A": a, "W": panels}
     if chain.bias:
         views["bias"] = chain.bias.without_repeats()
     views["C"] = dense(chain.result, shape)
     options["epilogue"] = chain.epilogue
-    if dtype_of(left) != "float32":
+    if dtype_of(left) != "float32" or panels is not None:
         del options["precision"]
     name = "_".join(filter(None, ["matmul", "bias" if chain.bias else None, chain.epilogue]))
 
+    declaration = Matmul if panels is None else PrepackedMatmul
+
     def write(**arrays: Buffer) -> None:
-        ir.builder.evaluate(Matmul.call(**arrays, **options))
+        ir.builder.evaluate(declaration.call(**arrays, **options))
 
     return Kernel(name, chain.result, views, write)
 
