@@ -21,17 +21,17 @@ from tvm_tile.kernel.steps import (
     StoreStep,
     TensorizedStep,
     emitter_for,
-    is_zero_fill,
     steps_in,
     touched,
 )
-from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step, resolve
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step
 
 from . import packing
 from .failed_checks import raising
-from .fused_loops import Surroundings, fused_loop, ordered
+from .fused_loops import Surroundings, fused_loop
 from .fusion import fuse
 from .live_extents import LiveExtents
+from .lookahead import Lookahead
 from .memory import Memory
 from .panel_products import panel_product
 from .parallel import each_block
@@ -41,10 +41,10 @@ from .scalar_steps import element_by_element, unvectorize
 from .scans import scan
 from .streamed_products import streamed_product
 from .tile_layout import CpuArrangement, limits_of
-from .vector import accesses
-from .vector.vectorizer import Vectorizer, can_fault
+from .vector.vectorizer import Vectorizer
 from .view_copies import ViewCopy, copy_view, find_view_copies
 from .weight_blocks import unpack
+from .zero_fills import drop_zero_fills
 
 
 def lower(arranged: Arranged, arrays: Arrays) -> Variant:
@@ -54,16 +54,20 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     kernel = replace(kernel, body=unvectorize(memory, kernel, find_view_copies(kernel)))
     live = LiveExtents(replace(arranged, kernel=kernel), memory)
     start = live.at_start()
-    body = ir.seq(start, _Block(memory, live, steps_in(kernel.body)).code(kernel.body, runs_once=True))
+    body = ir.seq(start, _Block(memory, live, steps_in(kernel.body)).whole())
     return Variant(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
 
 
 class _Block:
     def __init__(self, memory: Memory, live: LiveExtents, every_step: list[Step]) -> None:
         self.memory, self.live, self.every_step = memory, live, every_step
-        self.overwriting: set[Step] = set()
-        """The products that write their results in place of a fill with zeros."""
-        self.definitions = live.kernel.definitions()
+        self.lookahead = Lookahead(live.kernel, memory.arrangement.axis)
+        self.is_first: dict[Step, Expr] = {}
+        """For a product that takes the place of a fill with zeros, when it runs for the first time."""
+        self.is_last: dict[Step, Expr] = {}
+        """For a step in one of the block's outermost loops, when it runs for the last time."""
+        for loop in (node for node in live.kernel.body if isinstance(node, Loop)):
+            self.is_last |= dict.fromkeys(steps_in(loop.body), tirx.EQ(loop.var, loop.start + loop.count - 1))
         self.emitters: dict[type[Step], Callable[[Any], Code]] = {
             CopyStep: self._copy,
             MapStep: partial(packing.pack, memory, live),
@@ -74,6 +78,12 @@ class _Block:
             ViewCopy: partial(copy_view, memory),
         }
         """For steps with loops of their own. `fused_loops.py` has the emitters of those that share theirs."""
+
+    def whole(self) -> Code:
+        def has_panels(step: ProductStep) -> bool:
+            return Product(self.memory, self.live, step, self.every_step).wide.layout.panel > 0
+
+        return self.code(drop_zero_fills(self.live.kernel.body, has_panels, self.is_first), runs_once=True)
 
     def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""
@@ -86,7 +96,7 @@ class _Block:
                 waiting -= set(steps_in(neighbours))
                 continue
             code.append(self.live.before(neighbours))
-            for group in fuse(self._without_zero_fills(steps_in(neighbours)), self._loop_of):
+            for group in fuse(steps_in(neighbours), self._loop_of):
                 waiting -= set(group)
                 if self._loop_of(group[0]) is None:
                     code.append(emitter_for(self.emitters, group[0])(group[0]))
@@ -95,19 +105,6 @@ class _Block:
                 others = waiting if runs_once else set(self.every_step) - set(group)
                 code.append(self._fused(group, touched(*others), loop))
         return code
-
-    def _without_zero_fills(self, steps: list[Step]) -> list[Step]:
-        """Leave a tile's first value to the product that comes next, if that can write it."""
-        kept = []
-        for n, step in enumerate(steps):
-            user = next((each for each in steps[n + 1 :] if set(step.writes) & touched(each)), None)
-            if is_zero_fill(step) and isinstance(user, ProductStep):
-                product = Product(self.memory, self.live, user, self.every_step)
-                if product.wide.layout.panel and product.is_one_part:
-                    self.overwriting.add(user)
-                    continue
-            kept.append(step)
-        return kept
 
     def _copy(self, step: CopyStep) -> Code:
         layout = self.memory.arrangement.tiles[step.tile.name]
@@ -119,7 +116,11 @@ class _Block:
         product = Product(self.memory, self.live, step, self.every_step)
         layout = product.wide.layout
         if layout.panel:
-            return panel_product(product, overwrites=step in self.overwriting)
+            out = Vectorizer(self.memory)
+            is_first, is_last = (
+                out.value(each.get(step, tirx.const(False))) for each in (self.is_first, self.is_last)
+            )
+            return out.code, panel_product(product, is_first, is_last, self.lookahead)
         return quantized_product(product) if layout.is_quantized else streamed_product(product)
 
     def _control(self, node: Node, loop: Expr | None) -> Code:
@@ -159,42 +160,5 @@ class _Block:
             # The store is all that comes of these steps, so they go no further than it does.
             limits = limits_of(stores[0].inside)
             counts = [lanes.let(tirx.min(a, lanes.value(b))) for a, b in zip(counts, limits, strict=False)]
-        around = Surroundings(in_registers, loop, self._upcoming(group) if loop is None else [])
+        around = Surroundings(in_registers, loop, self.lookahead.for_steps(group) if loop is None else [])
         return lanes.code, fused_loop(self.memory, group, counts, around)
-
-    def _upcoming(self, group: Sequence[Step]) -> list[Expr]:
-        """What steps that only compute should prefetch: the block's results, and the next block's rows.
-
-        Memory would otherwise be idle until the steps that need it have to wait for it.
-        """
-        step, axis = group[0], self.memory.arrangement.axis
-        if len(step.shape) != 2 or any(_array_elements(each) for each in group):
-            return []
-        found = []
-        for other in steps_in([node for node in self.live.kernel.body if isinstance(node, Step)]):
-            if other.shape != step.shape:
-                continue
-            for element in _array_elements(other):
-                element = resolve(element, self.definitions)
-                along, across = (accesses.step(element, other.position[n]) for n in (axis, 1 - axis))
-                is_known = not ir.collect(list(element.indices), ir.Load) and not can_fault(
-                    list(element.indices)
-                )
-                if (
-                    not is_known
-                    or along is None
-                    or across is None
-                    or ir.constant(along) != 1
-                    or ir.constant(across) == 0
-                ):
-                    continue
-                lines = 0 if isinstance(other, StoreStep) else step.shape[1 - axis]
-                found.append(
-                    other.at(element, *ordered(axis, step.position[axis], step.position[1 - axis] + lines))
-                )
-        return found
-
-
-def _array_elements(step: Step) -> list[Expr]:
-    """Those that a step reads, or the one that it stores."""
-    return [step.element] if isinstance(step, StoreStep) else ir.array_reads(step.stmt)

@@ -71,6 +71,6 @@ def halving(largest: int) -> list[int]:
 
 
 def pieces(start: Expr, count: Expr, most: int, body: Callable[[Expr, Expr], Code]) -> Code:
-    """`body(start, count)` for the pieces of a range, each `most` long but for the last."""
-    number = tirx.truncdiv(count + (most - 1), most)
+    """`body(start, count)` for the pieces of a range, each `most` long but for the last. Never none."""
+    number = tirx.max(tirx.truncdiv(count + (most - 1), most), 1)
     return rolled(number, lambda n: body(start + n * most, tirx.min(count - n * most, most)), "piece")

@@ -1,5 +1,6 @@
 """Many lines: a strip of the narrow operand stays in L1, while the wide one's panels go past."""
 
+from functools import partial
 from math import ceil
 
 from tvm import tirx
@@ -8,30 +9,29 @@ from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code, Expr
 
 from . import packing
-from .llvm import opaque, prefetch
-from .microkernel import OFFSETS, halving, pieces, strip_height, strips
+from .fused_loops import ordered
+from .llvm import opaque, prefetch, rolled
+from .lookahead import Lookahead
+from .microkernel import OFFSETS, Sums, halving, pieces, strip_height, strips
 from .products import PART, Factor, Prefetches, Product
 from .tile_layout import CACHE_LINE
+from .vector import accesses
+from .vector.vectorizer import Vectorizer
 from .vector.vectors import bind, broadcast, vector_type
 
 _LARGE = 2**15
 """A tile of so many cells does not stay close at hand from one product to the next."""
 
 
-def panel_product(product: Product, overwrites: bool) -> Code:
-    """With `overwrites`, the result is taken to hold zeros. Only a product that `is_one_part` may."""
-    return _Panels(product, overwrites).code()
+def panel_product(product: Product, is_first: Expr, is_last: Expr, lookahead: Lookahead) -> Code:
+    """If it `is_first`, the sums are taken to be zeros. If it `is_last`, their store is about to follow."""
+    return _Panels(product, is_first, is_last, lookahead).code()
 
 
 class _Panels:
-    def __init__(self, product: Product, overwrites: bool) -> None:
-        self.overwrites = overwrites
-        self.product, self.narrow, self.wide, self.lanes = (
-            product,
-            product.narrow,
-            product.wide,
-            product.lanes,
-        )
+    def __init__(self, product: Product, is_first: Expr, is_last: Expr, lookahead: Lookahead) -> None:
+        self.product, self.is_first, self.is_last, self.lookahead = product, is_first, is_last, lookahead
+        self.narrow, self.wide, self.lanes = product.narrow, product.wide, product.lanes
         self.heights = halving(min(product.lines, strip_height(product.isa, product.widths[0])))
         self.excess: Buffer | None = None
 
@@ -73,7 +73,7 @@ class _Panels:
                 product.depth,
                 lambda i, k: zeros,
                 lambda j, k: self._wide_cells(first + j, k),
-                lambda i, j, total: ir.assign(excess[first + j], total),
+                lambda sums: sums.each(lambda i, j, total: ir.assign(excess[first + j], total)),
             )
 
         return tirx.AllocBuffer(excess), strips(product.live_vectors, product.widths, find)
@@ -86,11 +86,16 @@ class _Panels:
         next_strip = self._next_strip(code, line + height, first, unroll)
         next_tile = self._next_tile(code, line, height, first, width, unroll)
 
-        def keep(i: Expr, j: Expr, total: Expr) -> Code:
-            value = total if self.excess is None else total - self.excess[first + j]
-            if self.overwrites:
-                return ir.assign(product.result_cells(line + i, (first + j) * self.lanes, self.lanes), value)
-            return product.add(line + i, (first + j) * self.lanes, value)
+        def keep(start: Expr, sums: Sums) -> Code:
+            def write(is_added: bool) -> Code:
+                def one(i: Expr, j: Expr, total: Expr) -> Code:
+                    value = total if self.excess is None else total - self.excess[first + j]
+                    cells = product.result_cells(line + i, (first + j) * self.lanes, self.lanes)
+                    return ir.assign(cells, cells + value if is_added else value)
+
+                return sums.each(one)
+
+            return ir.when(tirx.all(self.is_first, start == 0), write(False), write(True))
 
         def part(start: Expr, steps: Expr) -> Code:
             return product.register_tile(
@@ -98,19 +103,33 @@ class _Panels:
                 steps,
                 lambda i, k: narrow(i, start + k),
                 lambda j, k: self._wide_cells(first + j, start + k),
-                keep,
+                partial(keep, start),
                 lambda k: [next_strip(start + k), next_tile(start + k)],
                 unroll,
             )
 
-        def fetch_result(i: Expr, j: Expr) -> Code:
-            return prefetch(product.result_cells(line + i, (first + j) * self.lanes, 1), level=1)
-
-        if product.lines * product.length >= _LARGE:
-            code.append(ir.unrolled(height, lambda i: ir.unrolled(width, lambda j: fetch_result(i, j))))
-        if self.excess is None and not product.is_one_part:
+        code.append(self._fetch_results(line, height, first, width))
+        if self.excess is None and product.narrow.layout.shape[self.narrow.depth_axis] > PART:
             return code, pieces(ir.i32(0), product.depth, PART, part)
         return code, part(ir.i32(0), product.depth)
+
+    def _fetch_results(self, line: Expr, height: int, first: Expr, width: int) -> Code:
+        """Prefetch a register tile's sums if they are far away, and at the last step where they go."""
+        product, out = self.product, Vectorizer(self.product.memory, count=width * self.lanes)
+
+        def sums(i: Expr, j: Expr) -> Code:
+            return prefetch(product.result_cells(line + i, (first + j) * self.lanes, 1), level=1)
+
+        def stored(i: Expr) -> Code:
+            inner, shape = out.branch(), ordered(product.axis, product.length, product.lines)
+            elements = self.lookahead.results(shape, ordered(product.axis, first * self.lanes, line + i))
+            return inner.code, [
+                accesses.prefetch_lanes(inner, x, accesses.offset(inner, x)) for x in elements
+            ]
+
+        is_far = product.lines * product.length >= _LARGE
+        of_sums = ir.unrolled(height, lambda i: ir.unrolled(width, lambda j: sums(i, j))) if is_far else None
+        return of_sums, ir.when(self.is_last, rolled(height, stored, "line"))
 
     def _narrow_cells(self, code: list[Code], line: Expr, height: int) -> Factor:
         """The strip's elements, each in every lane."""

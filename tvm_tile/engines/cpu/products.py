@@ -17,7 +17,7 @@ from .interior import units_in
 from .live_extents import LiveExtents
 from .llvm import add_pair_products, add_quad_products, rolled
 from .memory import Memory
-from .microkernel import EachSum, Sums, halving, panel_vectors
+from .microkernel import Sums, halving, panel_vectors
 from .vector.vectors import lanes_of, vector_type
 
 PART = 256
@@ -72,10 +72,6 @@ class Product:
         self.per_cell = max(wide.per_cell)
 
     @property
-    def is_one_part(self) -> bool:
-        return self.narrow.layout.shape[self.narrow.depth_axis] <= PART
-
-    @property
     def live_vectors(self) -> Expr:
         return units_in(self.live_length, self.lanes)
 
@@ -101,11 +97,11 @@ class Product:
         steps: Expr,
         narrow: Factor,
         wide: WideFactor,
-        keep: EachSum,
+        keep: Callable[[Sums], Code],
         prefetches: Prefetches = lambda _: None,
         unroll: int = 1,
     ) -> Code:
-        """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `keep` takes each sum.
+        """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `keep` takes the sums.
 
         It prefetches once in every `unroll` steps.
         """
@@ -130,4 +126,4 @@ class Product:
         if unroll > 1:
             loops.append(rolled(steps - turns * unroll, lambda k: step(turns * unroll + k), "k"))
         # Each product starts from zero and is added at the end, which keeps rounding errors small.
-        return tirx.AllocBuffer(row), sums.declare(), loops, sums.each(keep)
+        return tirx.AllocBuffer(row), sums.declare(), loops, keep(sums)

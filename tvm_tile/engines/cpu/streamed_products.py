@@ -67,7 +67,7 @@ def _bands(product: Product, load: LoadStep) -> Code:
                 steps,
                 lambda i, k: broadcast(product.narrow.cells(line + i, start + k, 1), lanes),
                 lambda j, k: _wide_cells(product, load, (first + j) * lanes, start + k, at_once),
-                keep,
+                lambda sums: sums.each(keep),
             )
 
         def panel(first: Expr, width: int) -> Code:
@@ -107,7 +107,7 @@ def _dots(product: Product, load: LoadStep | None) -> Code:
             units_in(product.depth, lanes),
             lambda i, n: product.narrow.cells(line + i, n * lanes, lanes),
             lambda j, n: _wide_cells(product, load, first + j, n * lanes, ahead),
-            keep,
+            lambda sums: sums.each(keep),
             _next_lines(product, code, None if in_one_pass else load, line, height, first + width, width),
         )
 
