@@ -41,7 +41,7 @@ def einsum(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 300))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.long) for n in range(3, 300))]
 )
 def test_a_random_einsum(seed):
     formula, func, lengths = einsum(seed)
