@@ -15,7 +15,7 @@ from tvm_tile.tile import graph, primitives
 from tvm_tile.tile.blocks import shape_of
 from tvm_tile.tile.primitives import DECLARE, INSIDE, LOAD, STORE, STRIDED
 from tvm_tile.tile.ranges import MAX_EXTENT
-from tvm_tile.tile.sharing import LET
+from tvm_tile.tile.sharing import LET, share_lookups
 
 from . import read_bounds
 from .overflow import Overflow
@@ -123,7 +123,7 @@ class _Guard:
             return read_bounds.guard_lets(self.kernel, node)
         parts = graph.operands(node)
         if isinstance(node, ir.Load):
-            parts = [self.overflow.exact(each) for each in parts]
+            parts = [share_lookups(self.overflow.exact(each)) for each in parts]
         if isinstance(node, ir.Call) and graph.is_choice(node):
             test, then, otherwise = parts
             with self.assuming(test):
@@ -146,7 +146,7 @@ class _Guard:
         inside, fill = self.value(inside), self.value(fill)
         row, rows, column, columns = inside.args
         limits = (row, rows), (column, columns)
-        indices = [self.value(index) for index in element.indices]
+        indices = [self.value(share_lookups(index)) for index in element.indices]
         tests = []
         for index, extent in zip(indices, map(ir.i32, element.source.shape), strict=True):
             ends = [index - at + end for at, end in limits if _moves(index, at)]

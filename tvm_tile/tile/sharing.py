@@ -74,6 +74,32 @@ def share(value: Expr) -> Expr:
     return call(LET, *values, result)
 
 
+def share_lookups(index: Expr) -> Expr:
+    """An index such as `Pages[Sequences[t], p]` as a `tt.let`, with a value for each read.
+
+    A guard repeats the index of its read, and TVM's simplifier goes over each test several times. As a tree,
+    every further level of reads would multiply the time to build.
+    """
+    values: list[Expr] = []
+
+    def visit(node: Expr, parts: list[Expr]) -> Expr:
+        new = graph.rebuild(node, parts)
+        if not _reads_array(node):
+            return new
+        values.append(new)
+        return call(BOUND, len(values) - 1, ir.dtype_of(new))
+
+    reads = filter(_reads_array, graph.nodes(index))
+    if not any(ir.array_reads(list(read.indices)) for read in reads):
+        return index
+    result = graph.fold(inline(index), visit)
+    return call(LET, *values, result)
+
+
+def _reads_array(node: Expr) -> bool:
+    return isinstance(node, ir.Load) and node.source.scope() == "global"
+
+
 def inline(value: Expr) -> Expr:
     """`value` with no `tt.let`. It may be vast as a tree, so walk it only with `graph`."""
     inlined: dict[int, Expr] = {}
