@@ -107,6 +107,11 @@ class Writer:
     def write_store(self, name, window, value):
         self.names[name].store(self.source(window), value and self.source(value))
 
+    def write_print(self, name):
+        """A step that must change no result. Hardly any element is printed."""
+        tile = self.names[name]
+        tile.print(where=lambda *at: T.Cast("float32", tile[at]) == 1234.5)
+
     def write_product(self, c, a, b):
         self.names[c].add_product(self.source(a), self.source(b))
 

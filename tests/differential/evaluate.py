@@ -139,6 +139,9 @@ class Block:
         for part, new in zip(array, self.source(value or name, window.shape, array.dtype), strict=True):
             part[tuple(each[inside] for each in indices)] = new[inside]
 
+    def run_print(self, name):
+        """A print changes no tile and no array."""
+
     def run_product(self, c, a, b):
         left, right = (self.value(x) if isinstance(x, Node) else self.tiles[x] for x in (a, b))
         if isinstance(b, Node) or self.roles[b] != "Key":

@@ -11,6 +11,7 @@ A statement is a tuple whose first item names it:
     ("assign", name, expression)                    ("if", condition, body, otherwise)
     ("for", name, start, stop, stages or None, body)
     ("while", name, start, stop, body)              ("jump", condition, "break" or "continue")
+    ("print", name)
 
 A source is a Window, a tile's name, a Node for a function of the coordinates, or a number to fill with.
 """

@@ -1,4 +1,4 @@
-"""Give a random kernel jumps and `while` loops, and have it written with operators and slices."""
+"""Give a random kernel jumps, `while` loops and prints, and have it written with operators and slices."""
 
 import random
 
@@ -8,6 +8,8 @@ from .programs import Node
 def vary(program, seed):
     chances = random.Random(f"variations of {seed}")
     program.is_terse = chances.random() < 0.7
+
+    prints = random.Random(f"prints of {seed}")
 
     def jump(names):
         index = Node("name", "int32", (chances.choice(names),))
@@ -27,6 +29,8 @@ def vary(program, seed):
             elif statement[0] == "if":
                 statement = *statement[:2], varied(statement[2], counters), varied(statement[3], counters)
             result.append(statement)
+            if statement[0] in ("product", "load") and prints.random() < 0.15:
+                result.append(("print", statement[1]))
         for _ in range(chances.choice((0, 1, 1, 2)) if counters else 0):
             result.insert(chances.randint(0, len(result)), jump([*counters, *counters, "b0"]))
         return result
