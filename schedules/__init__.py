@@ -1,6 +1,6 @@
 """The built-in ops, written from the public tile primitives."""
 
-from .attention import Attention, AttentionPlan, MergeAttention
+from .attention import Attention, AttentionBackward, AttentionBackwardPlan, AttentionPlan, MergeAttention
 from .conv.op import Conv, ConvInputGradient, ConvWeightGradient
 from .grouped.op import GroupedMatmul, GroupedWeightGradient, QuantizedGroupedMatmul
 from .matmul.op import Matmul
@@ -14,6 +14,8 @@ from .rowwise.op import LayerNorm, RmsNorm, Softmax, TopK
 
 __all__ = [
     "Attention",
+    "AttentionBackward",
+    "AttentionBackwardPlan",
     "AttentionPlan",
     "Conv",
     "ConvInputGradient",

@@ -8,7 +8,7 @@ from . import patches, runtime, schedules, sim, toolchain
 from .engines.cuda.public_intrinsics import mma_intrinsics, wmma_intrinsics
 from .lowering import lower, schedule
 from .ops import AttrKey, CallEffectKind, OpDef, op_attr
-from .runtime.attention import attention, merge_attention
+from .runtime.attention import attention, attention_backward, merge_attention
 from .runtime.call.array_call import array_call
 from .runtime.conv import conv
 from .runtime.grouped import grouped_matmul
@@ -96,6 +96,7 @@ __all__ = [
     "abs",
     "array_call",
     "attention",
+    "attention_backward",
     "ceil",
     "conv",
     "cos",

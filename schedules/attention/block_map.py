@@ -4,9 +4,10 @@ A list holds the count of whole blocks, in which every key is kept, and the coun
 blocks follow, and the partial ones are stored from the list's end backwards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from math import gcd
+from typing import Protocol
 
 from tvm import tirx
 
@@ -49,44 +50,64 @@ def each_group(
 
 def find_blocks(problem: Problem, lists: Buffer, plan: AttentionPlan) -> None:
     """Fill a block map, in two kernels."""
-    *cells, length = map(ir.i32, lists.shape)
+    cells = [ir.i32(each) for each in lists.shape][:-1]
     states = op.workspace("states", (*cells, problem.sizes.steps(plan, problem.sizes.keys)), "int8")
 
     with each_group(problem, plan, cells, "examine") as (cell, part, keys):
         first = tt.scalar(keys.blocks[0] + part * TOGETHER, "first")
-        # A row of this tile is a block of keys, so what depends on the key alone stays out of the loop.
-        seen = tt.BounceTile((TOGETHER, plan.keys), dtype="int32", name="seen")
-        with ir.builder.If(first < keys.blocks[1]), ir.builder.Then():
-            with ir.builder.serial(tirx.min(keys.rows.left, plan.tile_rows)) as row:
-                seen.load(
-                    lambda n, j: (
-                        seen[n, j]
-                        | tirx.Select(keys.keeps(row, (first + n) * plan.keys, j, mask=True), KEEPS, DROPS)
-                    )
-                )
-            state = tt.RowWise(TOGETHER, dtype="int32", name="state")
-            tt.reduce_rows([state], [seen], lambda a, b: [a[0] | b[0]])
-            state.store(tt.Strided(states, (*cell, part * TOGETHER), TOGETHER))
+        examine(
+            tt.Strided(states, (*cell, part * TOGETHER), TOGETHER),
+            plan.keys,
+            first < keys.blocks[1],
+            tirx.min(keys.rows.left, plan.tile_rows),
+            lambda row, n, j: keys.keeps(row, (first + n) * plan.keys, j, mask=True),
+        )
 
     with each_tile(problem, plan, cells, "list", 1, 1) as (cell, _, keys):
-        whole, partial = variable("whole"), variable("partial")
-        entry = tt.RowWise(TOGETHER, dtype="int32", name="entry")
-        start, stop = keys.blocks
-        with ir.builder.serial(stop - start) as n:
-            found = tt.scalar(ir.i32(states[(*cell, n)]), "found")
-            slot = tt.scalar(tirx.Select(found == KEEPS, HEADER + whole, length - 1 - partial), "slot")
-            window = tt.Strided(lists, (*cell, slot), TOGETHER, valid=[found & KEEPS])
-            entry.store(window, lambda _: start + n)
-            assign(whole, whole + ir.i32(found == KEEPS))
-            assign(partial, partial + ir.i32(found == KEEPS | DROPS))
-        header = tt.Strided(lists, (*cell, 0), TOGETHER, valid=[HEADER])
-        entry.store(header, lambda i: tirx.Select(i == 0, whole, partial))
+        write_list(states, lists, cell, keys.blocks)
+
+
+def examine(states: tt.Strided, keys: int, is_needed: Expr, rows: Expr, keeps: Callable[..., Expr]) -> None:
+    """Find the states of `TOGETHER` blocks. `keeps(row, n, j)` is about key j of the nth."""
+    # A row of this tile is a block, so what depends on the key alone stays out of the loop.
+    seen = tt.BounceTile((TOGETHER, keys), dtype="int32", name="seen")
+    with ir.builder.If(is_needed), ir.builder.Then():
+        with ir.builder.serial(rows) as row:
+            seen.load(lambda n, j: seen[n, j] | tirx.Select(keeps(row, n, j), KEEPS, DROPS))
+        state = tt.RowWise(TOGETHER, dtype="int32", name="state")
+        tt.reduce_rows([state], [seen], lambda a, b: [a[0] | b[0]])
+        state.store(states)
+
+
+def write_list(states: Buffer, lists: Buffer, cell: Sequence[Expr], blocks: tuple[Expr, Expr]) -> None:
+    """One cell's list, from the states of its range of `blocks`."""
+    whole, partial = variable("whole"), variable("partial")
+    entry = tt.RowWise(TOGETHER, dtype="int32", name="entry")
+    (start, stop), length = blocks, ir.i32(lists.shape[-1])
+    with ir.builder.serial(stop - start) as n:
+        found = tt.scalar(ir.i32(states[(*cell, n)]), "found")
+        slot = tt.scalar(tirx.Select(found == KEEPS, HEADER + whole, length - 1 - partial), "slot")
+        window = tt.Strided(lists, (*cell, slot), TOGETHER, valid=[found & KEEPS])
+        entry.store(window, lambda _: start + n)
+        assign(whole, whole + ir.i32(found == KEEPS))
+        assign(partial, partial + ir.i32(found == KEEPS | DROPS))
+    header = tt.Strided(lists, (*cell, 0), TOGETHER, valid=[HEADER])
+    entry.store(header, lambda i: tirx.Select(i == 0, whole, partial))
+
+
+class Ranges(Protocol):
+    """`count` keys in blocks of `size`, or for the backward pass, queries."""
+
+    count: Expr
+    size: Expr
+    blocks: tuple[Expr, Expr]
+    whole: tuple[Expr, Expr]
 
 
 class Steps:
     """The blocks of keys that a tile visits: a range of them, or those that a block map lists."""
 
-    def __init__(self, keys: Keys, lists: Buffer | None, cell: list[Expr]) -> None:
+    def __init__(self, keys: Ranges, lists: Buffer | None, cell: list[Expr]) -> None:
         self._lists = lists
         self.range, self.whole = keys.blocks, keys.whole
         """The steps, and those among them whose blocks need no mask."""

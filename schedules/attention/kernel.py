@@ -10,6 +10,7 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common.scalars import Divisor
 
 from .block_map import Steps
+from .dropout import Dropout, gain
 from .key_ranges import Keys
 from .order import Order
 from .plan import AttentionPlan, padded
@@ -59,6 +60,7 @@ def flash_attention(
         query = tt.Query(rows.window(problem.Q, depth, clip=False), name="q")
         result = tt.BounceTile((plan.rows, width), dtype=wide, name="result")
         softmax = OnlineSoftmax(plan.rows, wide, scoring.folded, lags=wide != dtype)
+        dropout = Dropout(problem, rows.sequence) if problem.call.dropout else None
         with tt.pipeline(*steps.part(part, split), stages=plan.stages) as step:
             first = keys.base + steps.block(step) * plan.keys
             k, v = keys.windows(kv_head, first, depth, width)
@@ -69,6 +71,10 @@ def flash_attention(
             scores.add_product(query, key)
             scoring.adjust(scores, keys, first, mask, tt.edge(step, *steps.whole))
             fade = softmax.update(scores)
+            if dropout is not None:
+                scores.load(
+                    lambda i, j: tt.where(dropout.keeps(*keys.position(i, first + j)[1:]), scores[i, j], 0)
+                )
             result.load(lambda i, j: result[i, j] * fade[i])
             result.add_product(tt.Query(scores, dtype=dtype, name="weights"), value)
 
@@ -81,6 +87,8 @@ def flash_attention(
             none = ir.cast(wide, -math.inf)
             softmax.add_sink(lambda i: tirx.Select(part == 0, ir.cast(wide, sinks[rows.head(i)]), none))
         inverse = softmax.inverse_total()
+        if dropout is not None:
+            inverse *= gain(problem.call.dropout)
         leading = [] if parts is None else [part]
         result.store(rows.window(out, width, *leading), lambda i, j: result[i, j] * inverse[i])
         if lse is not None:

@@ -1,5 +1,7 @@
 """Where a sequence's keys lie, and which of them a tile's rows keep."""
 
+from copy import copy
+
 from tvm import tirx
 
 from tvm_tile import ir
@@ -74,6 +76,19 @@ class Keys:
             return self.count
         return tirx.min(self._diagonal(query) + 1, self.count - self._right) + self._right
 
+    def seen_by(self, key: Expr) -> tuple[Expr, Expr]:
+        """The range of queries that keep a key by their position: the inverse of `_start` and `_stop`."""
+        aligned, queries = ir.i64(key) - ir.i64(self._diagonal(0)), self.rows.queries
+        start = 0 if self._right is None else clamp(aligned - self._right, 0, queries)
+        stop = queries if self._left is None else clamp(aligned + self._left + 1, 0, queries)
+        return ir.i32(start), stop
+
+    def for_rows(self, rows: Rows) -> "Keys":
+        """The same keys, for other rows of their sequence. The ranges of blocks do not follow."""
+        keys = copy(self)
+        keys.rows = rows
+        return keys
+
     def position(self, row: Expr, key: Expr) -> tuple[Expr, Expr, Expr, Expr]:
         """The (b, h, i, j) of a score."""
         return self.rows.sequence, self.rows.head(row), self.rows.query(row), key
@@ -94,6 +109,10 @@ class Keys:
             conditions.append(self.problem.mask_keeps(self.problem.mask_entry(*position)))
         return tirx.all(*(ir.cast("bool", each) for each in conditions))
 
+    def has(self, row: Expr, first: Expr, column: Expr, mask: bool) -> Expr:
+        """Whether a row is one of its sequence's, and keeps the key."""
+        return tirx.all(row < self.rows.left, self.keeps(row, first, column, mask))
+
     def modified(self, score: Expr, row: Expr, first: Expr, column: Expr) -> Expr:
         """What score_mod makes of a score. An index that depends on the score can be checked only here."""
         modify, position = self.problem.score_mod, self.position(row, first + column)
@@ -101,8 +120,13 @@ class Keys:
         value = modify.unchecked(score, *position)
         if not reads_argument(modify.fault, 0):
             return value
-        is_used = tirx.all(row < self.rows.left, self.keeps(row, first, column, mask=True))
-        return modify.check(value, is_used, score, *position)
+        return modify.check(value, self.has(row, first, column, mask=True), score, *position)
+
+    def window(self, array: Buffer, head: Expr, first: Expr, columns: int, clip: bool = True) -> tt.Strided:
+        """The block from the key `first` on, of an array like K. With `clip`, it ends with the sequence."""
+        entry = self.rows.sequence if self.problem.kv_offsets is None else 0
+        valid = (self.count - first, None) if clip and self._is_ragged else None
+        return tt.Strided(array, [entry, head, self.offset + first, 0], (self.size, columns), valid=valid)
 
     def windows(self, head: Expr, first: Expr, depth: int, width: int) -> tuple[tt.Strided, tt.Strided]:
         """The blocks of K and of V that start at the key `first`."""
@@ -110,25 +134,24 @@ class Keys:
         # A weight of 0 would not undo a NaN in V, so V ends with the sequence. K's scores are replaced.
         valid = (self.count - first, None)
         table, page_size = problem.page_table, ir.i32(problem.K.shape[2])
+        if table is None:
+            k = self.window(problem.K, head, first, depth, clip=False)
+            return k, self.window(problem.V, head, first, width)
 
         def in_pages(key: Expr) -> list[Expr]:
-            assert table is not None
             size = tirx.max(page_size, 1)
             slot = tirx.min(quotient(key, size), ir.i32(table.shape[1]) - 1)
             page = clamp(table[b, slot], 0, ir.i32(problem.K.shape[0]) - 1)
             return [page, head, remainder(key, size), 0]
 
-        if table is not None and not ir.proves(page_size % self.size == 0):
+        if not ir.proves(page_size % self.size == 0):
 
             def gathered(array: Buffer, columns: int) -> tt.Strided:
                 return tt.Strided(array, lambda row: in_pages(first + row), (self.size, columns), valid=valid)
 
             return gathered(problem.K, depth), gathered(problem.V, width)
-        if table is None:
-            origin = [b if problem.kv_offsets is None else 0, head, self.offset + first, 0]
-        else:
-            page, *rest = in_pages(first)
-            origin = [tt.scalar(page, "page"), *rest]
+        page, *rest = in_pages(first)
+        origin = [tt.scalar(page, "page"), *rest]
         return (
             tt.Strided(problem.K, origin, (self.size, depth)),
             tt.Strided(problem.V, origin, (self.size, width), valid=valid if self._is_ragged else None),

@@ -27,8 +27,8 @@ from .problem import Problem
 from .sizes import Sizes
 
 INTEGERS = ("int32", "int64")
-_VECTORS = ("sinks", "kv_lengths", "q_offsets", "kv_offsets", "page_table")
-INPUTS = ("Q", "K", "V", "mask", *_VECTORS)
+VECTORS = ("sinks", "kv_lengths", "q_offsets", "kv_offsets", "page_table", "seed")
+INPUTS = ("Q", "K", "V", "mask", *VECTORS)
 FEW_QUERIES = (1, 8)
 """A decode step, and a speculative one."""
 POSITION = ("int32",) * 4
@@ -59,6 +59,8 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     page_table: View | None = reads(INTEGERS, optional=True)
     blocks: View | None = reads("int32", optional=True, only="script")
     reuse_blocks: bool | None = option(None, only="script")
+    dropout: float = 0.0
+    seed: View | None = reads(INTEGERS, optional=True)
 
     planner = plan_attention
 
@@ -72,7 +74,8 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         return {"O": ((*rows, *self.V.shape[-1:]), self.Q.dtype), "lse": (rows, "float32")}
 
     def from_arrays(self) -> Self:
-        return self if self.mask is None else self.replace(mask=self.mask.with_rank(4))
+        ranks = {"mask": 4, "seed": 1}
+        return self.replace(**{name: x.with_rank(ranks[name]) for name, x in self.arrays(*ranks).items()})
 
     def argument_dtypes(self, name: str) -> Sequence[str]:
         score = "float64" if self.Q.dtype == "float64" else "float32"
@@ -91,7 +94,7 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         message = f"tt.attention: blocks must have the shape {op.show(wanted)}, not {op.show(shape)}"
         return [*sizes.rules(), (op.equal(shape, wanted), message)]
 
-    def check(self) -> None:
+    def check_options(self) -> None:
         dtypes = [self[name].dtype for name in "QKV"]
         if len(set(dtypes)) > 1:
             raise TypeError(f"Q, K and V must have one dtype, not {', '.join(dtypes)}")
@@ -107,6 +110,13 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
             raise TypeError(
                 "score_mod must be a function that returns a score, not a bool: is it a mask_mod?"
             )
+        if not 0 <= self.dropout <= 1:
+            raise ValueError(f"dropout must be a probability from 0 to 1, not {self.dropout}")
+        if self.dropout and self.seed is None:
+            raise ValueError("dropout needs a seed, which the backward pass must be given too")
+
+    def check(self) -> None:
+        self.check_options()
         if self.reuse_blocks and self.blocks is None:
             raise ValueError("reuse_blocks needs blocks")
         used = {view.source for view in self.arrays(*INPUTS).values()}
@@ -124,6 +134,8 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     def problem(self) -> dict[str, Any]:
         mask_dtype = None if self.mask is None else self.mask.dtype
         problem = self.sizes.problem(self.score_mod, self.mask_mod, mask_dtype)
+        if self.dropout:  # Its hashes take registers, as lookups do.
+            problem |= {"indexed": True, "plain": False}
         return {"dtype": self.Q.dtype, **problem, "capped": self.softcap is not None}
 
     def specialised(self, plan: AttentionPlan) -> Self:
@@ -136,7 +148,7 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
             K=self.K.fixed(*heads, *page, -1),
             V=self.V.fixed(*heads, *page, -1),
             O=self.O.fixed(*heads, -1),
-            **{name: view.unaligned() for name, view in self.arrays("lse", "blocks", *_VECTORS).items()},
+            **{name: view.unaligned() for name, view in self.arrays("lse", "blocks", *VECTORS).items()},
         )
 
     def dispatch(self, target: Any) -> None:
@@ -145,6 +157,10 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         by_rows(queries, [sizes.keys], FEW_QUERIES, lambda n: self.choose_plan(target, queries=n), describe)
 
     def describe(self, plan: AttentionPlan, target: Any) -> None:
+        attend(self.for_kernels(), plan)
+
+    def for_kernels(self) -> Problem:
+        """Call it in a description."""
         sizes, wide = self.sizes, accumulator_dtype(self.Q.dtype)
         dim = sizes.shapes["Q"][3]
         if self.scale is not None:
@@ -163,7 +179,7 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
 
         functions = function("score_mod", wide), function("mask_mod", "bool")
         buffers = {name: view.buffer for name, view in self.arrays(*INPUTS).items()}
-        attend(Problem(self, sizes, scale, *functions, **buffers), plan)
+        return Problem(self, sizes, scale, *functions, **buffers)
 
 
 def _dtype(value: Any) -> str:

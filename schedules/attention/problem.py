@@ -35,6 +35,7 @@ class Problem:
     q_offsets: Buffer | None = None
     kv_offsets: Buffer | None = None
     page_table: Buffer | None = None
+    seed: Buffer | None = None
 
     @property
     def is_additive(self) -> bool:

@@ -64,16 +64,22 @@ class Rows:
             return self
         return replace(self, first_row=tt.scalar(self.first_row + index * count, "first_row"), count=count)
 
+    def origin(self, row: Expr) -> list[Expr]:
+        """Where a row is in an array [batch, heads, queries]."""
+        if self.offset is None:
+            return [self.sequence, self.head(row), self.query(row)]
+        return [0, self.head(row), self.offset + self.query(row)]
+
     def window(self, array: Buffer, width: int | None, *leading: Expr, clip: bool = True) -> tt.Strided:
         """These rows of an array [*leading, batch, heads, queries], or with a `width`, [..., dim].
 
         Without `clip`, the window may go on into the next sequence.
         """
         shape, column = ((self.count, width), [0]) if width else ((self.count,), [])
-        entry, offset = (self.sequence, 0) if self.offset is None else (0, self.offset)
+        offset = 0 if self.offset is None else self.offset
 
         def origin(row: Expr) -> list[Expr]:
-            return [*leading, entry, self.head(row), offset + self.query(row), *column]
+            return [*leading, *self.origin(row), *column]
 
         valid = (self.left, None)[: len(shape)]
         if self.pack is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 from tvm import tirx
 
@@ -25,6 +26,14 @@ QUICK_CAP = 256
 Entries = Callable[[Expr, Expr], Expr]
 
 
+class Matrix(Protocol):
+    """Scores by row and key, however their tile lies."""
+
+    def __getitem__(self, position: tuple[Expr, Expr], /) -> Expr: ...
+
+    def load(self, entries: Entries, /) -> None: ...
+
+
 def _with_every_key(mask: Buffer, keys: Expr) -> Buffer:
     """A mask as four axes, of which the last has an entry for each key even if the array has one for all."""
     shape, strides = [1, 1, 1, 1, *mask.shape][-4:], [0, 0, 0, 0, *strides_of(mask)][-4:]
@@ -38,9 +47,9 @@ class Scores:
         self.problem, self.dtype = problem, accumulator_dtype(ir.dtype_of(problem.Q))
         is_short = self.dtype != ir.dtype_of(problem.Q)
         self._is_quick = is_short and problem.call.softcap is not None and problem.call.softcap <= QUICK_CAP
-        self._masks_edges = is_mapped and not problem.is_additive
+        self.masks_edges = is_mapped and not problem.is_additive
         self._staged = None
-        if problem.mask is not None and plan.staged and not (plan.packed or self._masks_edges):
+        if problem.mask is not None and plan.staged and not (plan.packed or self.masks_edges):
             self._staged = _with_every_key(problem.mask, problem.sizes.keys)
         self.folded: float | None = None
         """A factor that is left for the softmax to apply."""
@@ -74,8 +83,19 @@ class Scores:
         )
         return lambda i, j: block[tirx.min(ir.u32(i), ir.u32(extents[2] - 1)), j]
 
-    def adjust(self, scores: tt.BounceTile, keys: Keys, first: Expr, mask: Entries, is_edge: Expr) -> None:
+    def adjust(self, scores: Matrix, keys: Keys, first: Expr, mask: Entries, is_edge: Expr) -> None:
         """Turn the products for the keys from `first` on into scores, with -inf for a dropped key."""
+        self.scale(scores)
+        self.modify(scores, keys, first, mask)
+        self.drop(scores, is_edge, lambda i, j: keys.keeps(i, first, j, self.masks_edges))
+
+    def scale(self, scores: Matrix) -> None:
+        """Apply the scale, unless it is folded, and the cap."""
+        if self.folded is None or self.problem.call.softcap is not None:
+            scores.load(lambda i, j: self._scaled(scores[i, j]))
+
+    def modify(self, scores: Matrix, keys: Keys, first: Expr, mask: Entries) -> None:
+        """Apply score_mod, and the mask unless it is left for the edges."""
         problem, dropped = self.problem, self._number(-math.inf)
 
         def masked(i: Expr, j: Expr) -> Expr:
@@ -84,13 +104,11 @@ class Scores:
                 score += self._number(entry)
             return tirx.Select(ir.cast("bool", problem.mask_keeps(entry)), score, dropped)
 
-        if self.folded is None or problem.call.softcap is not None:
-            scores.load(lambda i, j: self._scaled(scores[i, j]))
         if problem.score_mod is not None:
             scores.load(lambda i, j: keys.modified(scores[i, j], i, first, j))
-        if problem.mask is not None and not self._masks_edges:
+        if problem.mask is not None and not self.masks_edges:
             scores.load(masked)
+
+    def drop(self, scores: Matrix, is_edge: Expr, keeps: Entries) -> None:
         with ir.builder.If(is_edge), ir.builder.Then():
-            scores.load(
-                lambda i, j: tirx.Select(keys.keeps(i, first, j, self._masks_edges), scores[i, j], dropped)
-            )
+            scores.load(lambda i, j: tirx.Select(keeps(i, j), scores[i, j], self._number(-math.inf)))

@@ -202,6 +202,7 @@ class Sizes:
             rules.append((fits, "mask must broadcast to [batch, heads, Lq, Lk]"))
         for name, shape, wanted in (
             ("lse", q[:3], "Q's batch, heads and length"),
+            ("seed", [1], "one entry"),
             ("sinks", q[1:2], "an entry for each of Q's heads"),
             ("kv_lengths", [batch], "an entry for each sequence"),
             ("kv_offsets", [batch + 1], "an entry for each sequence, and one more"),

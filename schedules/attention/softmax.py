@@ -94,7 +94,12 @@ class OnlineSoftmax:
         return tt.RowWise(self.rows, inverse)
 
     def log_sum_exp(self, i: Expr) -> Expr:
+        top, rest = self.log_parts(i)
+        return top + rest
+
+    def log_parts(self, i: Expr) -> tuple[Expr, Expr]:
+        """A row's top, and the log of its sum relative to that."""
         if self.sink is None:
-            return self._largest(i) + tirx.log(self.total[i])
+            return self._largest(i), tirx.log(self.total[i])
         top = tirx.max(self._largest(i), self.sink[i])
-        return top + tirx.log(self.total[i] * tirx.exp(self._largest(i) - top) + tirx.exp(self.sink[i] - top))
+        return top, tirx.log(self.total[i] * tirx.exp(self._largest(i) - top) + tirx.exp(self.sink[i] - top))

@@ -1,13 +1,21 @@
-"""`tt.attention` and `tt.merge_attention` on arrays."""
+"""`tt.attention`, its backward pass and `tt.merge_attention` on arrays."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tvm_tile.schedules.attention import Attention, AttentionPlan, MergeAttention
+from tvm_tile.schedules.attention import (
+    Attention,
+    AttentionBackward,
+    AttentionBackwardPlan,
+    AttentionPlan,
+    MergeAttention,
+)
 from tvm_tile.schedules.common.views import View
 
 from .call.array_call import ArrayCall
+from .call.captures import Captures
 from .call.job import Job
+from .call.program import Results
 
 
 class _AttentionCall(ArrayCall):
@@ -24,7 +32,18 @@ class _AttentionCall(ArrayCall):
         return call
 
 
+class _BackwardCall(ArrayCall):
+    destination = "grads"
+
+    def prepare(self, job: Job) -> Results:
+        for name in "mask", "sinks":
+            if job[f"return_d{name}"] and (job.arguments[name] is None or job.array(name).dtype == "bool"):
+                raise ValueError(f"return_d{name} needs {name} to be given, as an array of floats")
+        return super().prepare(job)
+
+
 _attention, _merge_attention = _AttentionCall(Attention), ArrayCall(MergeAttention)
+_attention_backward = _BackwardCall(AttentionBackward)
 
 
 @_attention.public
@@ -51,6 +70,8 @@ def attention(
     out: Any = None,
     engine: str | None = None,
     plan: AttentionPlan | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
 ) -> Any:
     """`softmax(scale q kᵀ) v` on arrays shaped [batch, heads, length, dim]. k and v may have fewer heads.
 
@@ -64,10 +85,59 @@ def attention(
     With `q_offsets` or `kv_offsets`, that side has a batch of 1, in which sequence b lies from offsets[b] to
     offsets[b + 1]. With a `page_table` [batch, pages], k and v are [pages, heads, page size, dim].
 
+    `dropout` is the probability that a weight becomes 0. `seed`, an integer or an array of one, says which.
+
     `return_lse` also returns the log of each row's denominator, in float32. `return_blocks` also returns the
     map of the blocks that the masks keep, which a call with the same masks and lengths takes as `blocks`.
     """
     return _attention.run(locals())
+
+
+@_attention_backward.public
+def attention_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    scale: float | None = None,
+    causal: bool | Literal["top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    mask: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    kv_lengths: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    q_offsets: Any = None,
+    kv_offsets: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    dlse: Any = None,
+    deterministic: bool = False,
+    return_dmask: bool = False,
+    return_dsinks: bool = False,
+    grads: Any = None,
+    engine: str | None = None,
+    plan: AttentionBackwardPlan | None = None,
+) -> Any:
+    """The gradients `(dq, dk, dv)` of `out, lse = attention(q, k, v, return_lse=True, **options)`.
+
+    It takes that call's options. `dout` is the gradient of `out`, and `dlse`, if given, that of `lse`.
+    `return_dmask` and `return_dsinks` also return the gradients of a float `mask` and of `sinks`.
+    `deterministic` gives the same bits on every run. `grads` takes three arrays for the results.
+    """
+    arguments = dict(locals())
+    if callable(score_mod):
+        for name, array in Captures("score_mod", score_mod).arrays:
+            if getattr(array, "requires_grad", False):
+                raise NotImplementedError(
+                    f"{name}, which score_mod captures, requires a gradient, and cannot be given one. "
+                    "Detach it, or pass its bias as a float mask"
+                )
+    return _attention_backward.run(arguments)
 
 
 @_merge_attention.public

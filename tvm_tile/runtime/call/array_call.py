@@ -24,6 +24,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class ArrayCall:
     """Runs an op on the arguments of its public function, by name."""
 
+    destination = "out"
+    """The parameter that takes the caller's arrays for the results."""
+
     def __init__(self, declaration: type[WholeOp]) -> None:
         self.declaration = declaration
         self._prepare = partial(self.prepare)  # It is in every key, and is quicker to compare than a method.
@@ -47,7 +50,7 @@ class ArrayCall:
         keywords: dict[str, Any] = {
             f"return_{x.array_name}": False for x in self.outputs if not x.is_required
         }
-        keywords |= {"out": None} | {field.name: None for field in last}
+        keywords |= {self.destination: None} | {field.name: None for field in last}
         parameters += [make(name, make.KEYWORD_ONLY, default=value) for name, value in keywords.items()]
         return inspect.Signature(parameters)
 
@@ -70,13 +73,15 @@ class ArrayCall:
         for name in self._lists:
             if isinstance(arguments[name], list | tuple):
                 arguments = arguments | _numbered(name, arguments[name]) | {name: (len(arguments[name]),)}
-        out = arguments["out"]
+        out = arguments[self.destination]
         if out is not None and len(self._required_outputs) > 1:
             names = [field.array_name for field in self._required_outputs]
             if not (isinstance(out, tuple | list) and len(out) == len(names)):
                 count = "a pair of" if len(names) == 2 else f"a tuple of {len(names)}"
-                raise TypeError(f"out must be {count} arrays, for the {' and the '.join(names)}")
-            arguments = arguments | _numbered("out", out) | {"out": None}
+                raise TypeError(
+                    f"{self.destination} must be {count} arrays, for the {' and the '.join(names)}"
+                )
+            arguments = arguments | _numbered(self.destination, out) | {self.destination: None}
         return run(self._prepare, arguments)
 
     def prepare(self, job: Job) -> Results:
@@ -104,7 +109,7 @@ class ArrayCall:
     def _make_outputs(self, job: Job, call: WholeOp) -> dict[str, View]:
         results, outputs = call.results(), {}
         for n, field in enumerate(self._required_outputs):
-            name = "out" if len(self._required_outputs) == 1 else f"out[{n}]"
+            name = self.destination if len(self._required_outputs) == 1 else f"{self.destination}[{n}]"
             outputs[field.name] = job.result(name, *results[field.name])
         for field in self.outputs:
             if not field.is_required and job[f"return_{field.array_name}"]:

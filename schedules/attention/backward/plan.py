@@ -1,0 +1,100 @@
+"""Tile sizes for attention's backward pass."""
+
+from typing import Any, NamedTuple
+
+from tvm_tile import display, ir, thread_pool
+from tvm_tile.engines import engine_for
+from tvm_tile.schedules.attention.plan import AttentionPlan, padded
+from tvm_tile.schedules.common.cpu_plans import BLOCKS_PER_THREAD
+from tvm_tile.schedules.common.devices import multiprocessors, shared_bytes, shared_room
+from tvm_tile.toolchain.archs import capability
+
+
+class AttentionBackwardPlan(NamedTuple):
+    """A block holds `keys` keys and their gradients, and visits the queries `rows` at a time."""
+
+    engine: str
+    keys: int
+    rows: int
+    warps: tuple[int, int] = (1, 1)
+    stages: int = 1
+    fill: int = 0
+    """If 0, blocks add to dQ atomically. Otherwise about this many each add to their own copy, in order."""
+    transposed: bool = True
+    """Whether keys lie down a tile of scores, which then is the left operand for dK and dV as it lies."""
+
+    @property
+    def by_rows(self) -> AttentionPlan:
+        """The same tile for a kernel that holds rows and visits keys."""
+        return AttentionPlan(self.engine, self.keys, self.rows, self.warps, self.stages)
+
+    def widths(self, dims: tuple[int, int]) -> tuple[int, int]:
+        """Of the tiles that hold a head of K and of V. All the warps may lie across dQ's few rows."""
+        down, across = self.warps
+        spare = max(1, down * (8 if self.engine == "simt" else 16) // self.rows)
+        return padded(dims[0], across * spare), padded(dims[1], across)
+
+    def _repr_html_(self) -> str:
+        return display.fields(self)
+
+
+# (keys, rows, warps, stages), the best first.
+_TILES = {
+    "wgmma": [(128, 64, (8, 1), 2), (64, 64, (4, 2), 2), (64, 64, (4, 2), 1)],
+    "mma": [
+        (128, 64, (8, 1), 2),
+        (128, 32, (8, 1), 2),
+        (64, 64, (4, 2), 2),
+        (64, 32, (4, 2), 2),
+        (32, 32, (2, 2), 2),
+        (32, 32, (2, 2), 1),
+        (16, 16, (1, 1), 1),
+    ],
+    "simt": [(32, 32, (4, 2), 2), (32, 16, (4, 1), 1), (16, 16, (2, 1), 1)],
+}
+_TILES["wmma"] = _TILES["mma"]
+_REGISTERS = {"wgmma": 200, "mma": 168, "wmma": 136, "simt": 128}
+"""How many a thread's tiles may take before the compiler spills."""
+
+
+def _fits(target: Any, dtype: str, dims: tuple[int, int], plan: AttentionBackwardPlan, plain: bool) -> bool:
+    depth, width = plan.widths(dims)
+    scores = plan.keys, plan.rows
+    operands = [(plan.keys, depth), (plan.keys, width), scores]
+    operands += [(plan.rows, depth), (plan.rows, width)] * plan.stages
+    if plan.engine in ("wmma", "simt") or plan.warps[1] > 1:
+        operands.append(scores)
+    passing = max((2 if plain else 3) * plan.keys * plan.rows, plan.rows * depth)
+    words = (plan.keys * (depth + width) + passing) * max(4, ir.itemsize(dtype)) / 4
+    if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
+        words += plan.rows * (depth + width) * ir.itemsize(dtype) / 4
+    return (
+        shared_bytes(plan.engine, dtype, plan.warps, operands) <= shared_room(target)
+        and words / (32 * plan.warps[0] * plan.warps[1]) <= _REGISTERS[plan.engine]
+    )
+
+
+def plan_attention_backward(
+    target: Any,
+    dtype: str,
+    engine: str | None,
+    dims: tuple[int, int],
+    kv_heads: int,
+    span: int | None,
+    plain: bool,
+    deterministic: bool,
+) -> AttentionBackwardPlan:
+    """The plan for these sizes. `kv_heads` counts those of the whole batch.
+
+    `span` is the most keys that a window keeps. `plain` says that there is no mask array, function, softcap
+    or dropout, all of which take registers.
+    """
+    chosen = engine_for(engine, target, dtype)
+    if chosen == "cpu":
+        threads = thread_pool.size()
+        fill = threads if kv_heads % threads == 0 or threads % kv_heads == 0 else BLOCKS_PER_THREAD * threads
+        return AttentionBackwardPlan("cpu", 64, 64, fill=fill, transposed=False)
+    fill = multiprocessors(target) if deterministic else 0
+    engines = [chosen, "mma"] if engine is None and chosen == "wgmma" else [chosen]
+    plans = [AttentionBackwardPlan(name, *tile, fill=fill) for name in engines for tile in _TILES[name]]
+    return next((plan for plan in plans if _fits(target, dtype, dims, plan, plain)), plans[-1])
