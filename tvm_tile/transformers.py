@@ -19,7 +19,6 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from .schedules.attention.plan import MAX_DIM
 from .torch import attention
 from .torch.causal_mask import CausalMask
-from .torch.sdpa import refuse_dropout
 
 _UNSUPPORTED = {
     "output_attentions": "the weights are never stored",
@@ -62,7 +61,6 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """A layer's attention, as [batch, length, heads, dim]. Any window or padding is in the mask."""
-    refuse_dropout("dropout", options.get("dropout", 0))
     for name, reason in _UNSUPPORTED.items():
         if options.get(name) is not None and options[name] is not False:
             raise NotImplementedError(f'{name} needs attn_implementation="eager": {reason}')
@@ -94,6 +92,7 @@ def attention_forward(
         sinks=options.get("s_aux"),
         return_lse=options.get("sinks") is not None,
         engine=engine,
+        dropout=options.get("dropout") or 0.0,
     )
     if options.get("sinks") is not None:  # One for each query, where `s_aux` has one for each head.
         out, lse = out

@@ -20,19 +20,18 @@ def plain(*args, **options):
         return pytorch(*args, **options)
 
 
-def samples(dtype):
+def samples(dtype, requires_grad=False):
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (each for each in op_db if each.name == "nn.functional.scaled_dot_product_attention")
-    return [((each.input, *each.args), each.kwargs) for each in info.sample_inputs("cpu", dtype)]
+    return [
+        ((each.input, *each.args), each.kwargs) for each in info.sample_inputs("cpu", dtype, requires_grad)
+    ]
 
 
 def check_samples(dtype):
     every = samples(dtype)
-    for args, options in (each for each in every if each[1]["dropout_p"]):
-        with pytest.raises(NotImplementedError, match="dropout_p must be 0"):
-            ours(*args, **options)
     kept = [each for each in every if not each[1]["dropout_p"]]
     results = [ours(*args, **options) for args, options in kept]
     for result, (args, options) in zip(results, kept, strict=True):
@@ -61,6 +60,38 @@ def test_opinfo_samples_in_the_simulator():
     with tt.simulate("sm_80") as simulation:
         check_samples(torch.float16)
     assert all(each.tensor_core_flops for each in simulation.launches) and len(simulation.launches) >= 13
+
+
+def dropped_as_ours(query, key, value, attn_mask=None, dropout_p=0.0, **options):
+    """PyTorch's attention, without the weights that ours drops after `manual_seed(0)`."""
+    identity = torch.eye(key.shape[-2], dtype=query.dtype).expand(*value.shape[:-1], -1)
+    weights = plain(query, key, identity, attn_mask, **options)
+    if dropout_p:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            kept = ours(query * 0, key, identity, None, dropout_p, enable_gqa=options.get("enable_gqa")) != 0
+        weights = weights * kept / (1 - dropout_p)
+    return weights @ value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3)
+
+
+@pytest.mark.parametrize(
+    "dtype, step",
+    [
+        pytest.param(torch.float32, 9, marks=pytest.mark.slow),
+        *(pytest.param(each, 1, marks=pytest.mark.long) for each in (torch.float32, torch.float64)),
+    ],
+    ids=str,
+)
+def test_opinfo_samples_with_gradients(dtype, step):
+    for args, options in samples(dtype, requires_grad=True)[::step]:
+        leaves = [each for each in (*args, options.get("attn_mask")) if getattr(each, "requires_grad", False)]
+        expected = dropped_as_ours(*args, **options)
+        torch.manual_seed(0)
+        result, dout = ours(*args, **options), random(*expected.shape, dtype=dtype)
+        pair = [(each, *torch.autograd.grad(each, leaves, dout)) for each in (result, expected)]
+        for got, wanted in zip(*pair, strict=True):
+            allowed = 256 * torch.finfo(dtype).eps * float(wanted.detach().abs().max().clamp(min=1))
+            torch.testing.assert_close(got, wanted, atol=allowed, rtol=0)
 
 
 KEEPS = random(2, 4, 5, 9) > 0

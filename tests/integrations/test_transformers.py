@@ -229,8 +229,25 @@ def test_a_sink_for_each_query():
     torch.testing.assert_close(out, (weights @ k).transpose(1, 2))
 
 
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.long)])
+def test_a_models_gradients_equal_eagers(kind):
+    tokens = torch.arange(18).view(2, 9)
+    padding = None if kind == "llama" else tokens > 2  # The padding's rows keep no key.
+
+    def gradients(implementation):
+        model = small(kind, DECODER, implementation, transformers.AutoModelForCausalLM).train()
+        with torch.enable_grad():
+            model(tokens, attention_mask=padding, labels=tokens).loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    torch.testing.assert_close(gradients(NAME), gradients("eager"), atol=2e-5, rtol=1e-4)
+
+
+def test_a_layer_in_training_has_dropout():
+    q = torch.ones(1, 2, 5, 16)
+    assert not attention_forward(None, q, q, q, None, is_causal=False, dropout=1.0)[0].any()
+
+
 def test_what_the_kernels_lack_is_an_error():
-    with pytest.raises(NotImplementedError, match="eval mode"):
-        small("bert", SIZES, NAME).train()(torch.arange(9)[None])
     with pytest.raises(NotImplementedError, match="output_attentions"):
         small("bert", SIZES, NAME)(torch.arange(9)[None], output_attentions=True)

@@ -15,7 +15,6 @@ from torch.fx.operator_schemas import normalize_function
 from tvm import relax
 
 from tvm_tile.ir import Expr
-from tvm_tile.torch.sdpa import refuse_dropout
 
 from .decompositions import DECOMPOSITIONS
 from .importer import Importer
@@ -79,7 +78,8 @@ def _attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Expr:
-    refuse_dropout("dropout_p", dropout_p)
+    if dropout_p != 0:
+        raise NotImplementedError(f"dropout_p must be 0, not {dropout_p}: export the model in eval mode")
     dtype = dtype_of(query)
 
     def with_four_axes(x: Expr) -> Expr:

@@ -24,8 +24,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     engine: str | None = None,
 ) -> Tensor:
-    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`, without dropout or gradients."""
-    refuse_dropout("dropout_p", dropout_p)
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
     least = 3 if enable_gqa else 2
     for name, each in ("query", query), ("key", key), ("value", value):
         if not isinstance(each, Tensor) or each.is_nested:
@@ -33,12 +32,12 @@ def scaled_dot_product_attention(
         if each.ndim < least:
             raise ValueError(f"{name} must have at least {least} axes, not the shape {tuple(each.shape)}")
     causal, mask = _masks(query, key, attn_mask, is_causal)
-    if is_plain(query, key, value, enable_gqa):
-        return attention(query, key, value, scale, causal, mask=mask, engine=engine)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return attention(q, k, v, scale, causal, mask=mask, engine=engine)
+        return attention(q, k, v, scale, causal, mask=mask, engine=engine, dropout=dropout_p)
 
+    if is_plain(query, key, value, enable_gqa):
+        return attend(query, key, value, mask)
     return on_four_axes(attend, query, key, value, mask, enable_gqa)
 
 
@@ -71,13 +70,6 @@ def on_four_axes(
     query, key, value = (_with_one_batch(each, batch) for each in (query, key, value))
     out = attend(query, key, value, mask)
     return out.reshape((*batch, *out.shape[1:])[-rank:])
-
-
-def refuse_dropout(name: str, probability: float) -> None:
-    if probability != 0:
-        raise NotImplementedError(
-            f"{name} must be 0, not {probability}: these kernels have no dropout. Is the model in eval mode?"
-        )
 
 
 def _masks(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> tuple[Any, Tensor | None]:

@@ -8,7 +8,6 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.references.attention import inputs, packed
 from tests.schedules.marks import every_engine, slow
-from tvm_tile.runtime import Runner
 from tvm_tile.schedules import AttentionBackwardPlan
 
 torch = pytest.importorskip("torch")
