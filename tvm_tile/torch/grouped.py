@@ -1,0 +1,29 @@
+"""`tt.grouped_matmul` as a custom op, with its gradients."""
+
+from torch import Tensor
+
+from tvm_tile import schedules
+
+from .autograd import Call
+from .custom_ops import CustomOp
+
+_weight_gradient = CustomOp(schedules.GroupedWeightGradient, "grouped_weight_gradient").function()
+
+
+def _saves(call: Call) -> list[str]:
+    return ["offsets", *(other for name, other in ("ab", "ba") if name in call.needs)]
+
+
+def _backward(call: Call) -> dict[str, Tensor]:
+    options = {"precision": call.precision, "engine": call.engine}
+    dc, gradients = call.d_c.to(call.a.dtype), {}
+    if "a" in call.needs:
+        gradients["a"] = grouped_matmul(dc, call.b.mT, call.offsets, **options)
+    if "b" in call.needs and call.b.stride(-2) == 1:  # As for `weights.mT`, which then need no copy.
+        gradients["b"] = _weight_gradient(dc, call.a, call.offsets, **options).mT
+    elif "b" in call.needs:
+        gradients["b"] = _weight_gradient(call.a, dc, call.offsets, **options)
+    return gradients
+
+
+grouped_matmul = CustomOp(schedules.GroupedMatmul, "grouped_matmul", ("a", "b"), _backward, _saves).function()
