@@ -13,9 +13,11 @@ from tests.references.matmul import check_matmul, check_quantized
 from tvm_tile.schedules import MatmulPlan
 
 from .test_cpu import call, fenced
-from .test_cpu_numbers import HAS_AVX2, HOST, targets
+from .test_cpu_numbers import HAS_AVX2, HOST
 
 K, N = 300, 83
+AVX2 = {"kind": "llvm", "mcpu": "haswell"}
+needs_avx2 = pytest.mark.skipif(not HAS_AVX2, reason="this CPU has no AVX2")
 
 
 def quantized(target, dtype, bits, group, rows, precision="full"):
@@ -37,22 +39,29 @@ def quantized(target, dtype, bits, group, rows, precision="full"):
     return values, scales, lambda a: call(module, a, weights.packed, scales, np.full((len(a), N), 7, dtype))
 
 
-@targets
 @pytest.mark.parametrize(
-    ("dtype", "bits", "group", "rows"),
-    [("float32", 4, 16, 8), ("float16", 8, 256, 1), ("bfloat16", 4, 64, 48)],
+    ("target", "dtype", "bits", "group", "rows"),
+    [
+        (HOST, "float32", 4, 32, 1),
+        (HOST, "float32", 4, 16, 8),
+        (HOST, "bfloat16", 4, 64, 48),
+        pytest.param(AVX2, "float16", 8, 256, 4, marks=needs_avx2),
+        ("llvm", "float32", 8, 64, 48),
+    ],
 )
-def test_quantised_weights_on_each_instruction_set(target, dtype, bits, group, rows):
+def test_each_form_of_quantised_product(target, dtype, bits, group, rows):
     values, scales, multiply = quantized(target, dtype, bits, group, rows)
     a = normal(2, 15, K, dtype=dtype)
     check_quantized(multiply(a), a, values, scales, group)
 
 
-@pytest.mark.skipif(not HAS_AVX2, reason="only x86 rounds the activations")
-@pytest.mark.parametrize("target", [HOST, {"kind": "llvm", "mcpu": "haswell"}], ids=["host", "avx2"])
-@pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 128)])
-def test_int8_precision_rounds_each_group_of_activations(target, bits, group):
-    values, scales, multiply = quantized(target, "float32", bits, group, 6, "int8")
+@needs_avx2
+@pytest.mark.parametrize(
+    ("target", "bits", "group", "rows"),
+    [(HOST, 4, 32, 6), (HOST, 8, 128, 1), (AVX2, 4, 64, 1), (AVX2, 8, 16, 2)],
+)
+def test_int8_precision_rounds_each_group_of_activations(target, bits, group, rows):
+    values, scales, multiply = quantized(target, "float32", bits, group, rows, "int8")
     a = normal(2, 7, K, dtype="float32")
     a[0], a[1], a[2, :group], a[3] = 1, -1, 0, a[3] * 1e-30
     rounded = np.zeros(a.shape)

@@ -44,13 +44,9 @@ class Sums:
             self.height, lambda i: ir.unrolled(self.width, lambda j: body(i, j, self.at(i, j)))
         )
 
-    def declare(self, first_value: Callable[[Expr, Expr], Expr] | None = None) -> Code:
-        """The sums start from zero, unless `first_value(i, j)` gives another value."""
-
-        def start(i: Expr, j: Expr, total: Expr) -> Code:
-            return ir.assign(total, self._zero if first_value is None else first_value(i, j))
-
-        return tirx.AllocBuffer(self._buffer), self.each(start)
+    def declare(self) -> Code:
+        """The sums start from zero."""
+        return tirx.AllocBuffer(self._buffer), self.each(lambda i, j, total: ir.assign(total, self._zero))
 
 
 def strips(count: Expr, sizes: Sequence[int], body: Callable[[Expr, int], Code]) -> Code:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from tvm import tirx
 
@@ -25,6 +26,9 @@ from .vector.vectors import broadcast, vector_type
 _BYTES_AHEAD = 4096
 _EXPONENT = 0x7F800000
 
+ReadWords = Callable[[list[Code], Expr, Expr], Expr]
+"""`read(code, row, n)` gives the nth vector of a row's words."""
+
 
 @dataclass(frozen=True)
 class Field:
@@ -41,10 +45,12 @@ class WeightBlock:
     def __init__(self, memory: Memory, step: LoadStep) -> None:
         self.memory, self.step, self.args = memory, step, arguments(step.value)
         self.bits, self.group, self.lanes = self.args.bits, self.args.group, memory.arrangement.lanes
+        self.dtype = ir.dtype_of(step.tile)
         self.span = 128 // self.bits
         """Four words hold this many neighbouring weights between them."""
         places = [(k, *locate(k, self.bits)) for k in range(self.span)]
         self.fields = [Field(shift + 16 * half, k) for k, word, shift, half in places if word == 0]
+        self.fields.sort(key=lambda field: field.shift)
         self._words = ir.buffer("words", (4 * self.bits * VECTORS,), vector_type("uint32", self.lanes))
         self._scales = ir.buffer(
             "scales", (DEPTH // self.group * VECTORS,), vector_type("float32", self.lanes)
@@ -61,35 +67,45 @@ class WeightBlock:
         return (word >> 2) * self.span + (word & 3) * 2
 
     def each_band(self, rows: Expr, body: Callable[[Expr], Code]) -> Code:
-        """`body(first)` for each band of rows, once its words and its scales are at hand."""
+        """`body(first)` for each band of rows, once its scales are at hand."""
 
         def band(n: Expr) -> Code:
             first = n * (VECTORS * self.lanes)
-            buffers = tirx.AllocBuffer(self._words), tirx.AllocBuffer(self._scales)
-            words = self._load(self.args.word, 4 * self.bits, first, self._load_words)
             scales = self._load(self.args.scale, DEPTH // self.group, first, self._load_scales)
-            return buffers, words, scales, body(first)
+            return tirx.AllocBuffer(self._scales), scales, body(first)
 
         return rolled(units_in(rows, VECTORS * self.lanes), band, "band")
+
+    def transpose(self, first: Expr) -> Code:
+        """Bring a band's words to hand."""
+        return tirx.AllocBuffer(self._words), self.with_rows(first, lambda read: self._transpose(read, first))
+
+    def with_rows(self, first: Expr, body: Callable[[ReadWords], Code]) -> Code:
+        """`body(read)` for a band, in a version with tests for the array's edge and in one without."""
+
+        def read(step: LoadStep, code: list[Code], row: Expr, vector: Expr) -> Expr:
+            line, start = ir.Var("row", "int32"), ir.Var("start", "int32")
+            out = Vectorizer(self.memory, start, self.lanes)
+            out.ahead = line, _BYTES_AHEAD // (16 * self.bits)
+            code += [tirx.Bind(line, row), tirx.Bind(start, ir.i32(vector * self.lanes)), out.code]
+            return out.vector(step.at(step.value, line, start))
+
+        return self._load(self.args.word, 4 * self.bits, first, lambda step, _: body(partial(read, step)))
 
     def _load(self, value: Expr, columns: int, first: Expr, load: Callable[[LoadStep, Expr], Code]) -> Code:
         step = replace(self.step, value=value, shape=(self.step.shape[0], columns))
         reach = [first + VECTORS * self.lanes, ir.i32(columns)]
         return with_interior(self.memory, [step], reach, lambda steps: load(steps[0], first))
 
-    def _load_words(self, step: LoadStep, first: Expr) -> Code:
+    def _transpose(self, read: ReadWords, first: Expr) -> Code:
         lanes, per_row = self.lanes, 4 * self.bits // self.lanes
 
         def square(vector: Expr, n: Expr) -> Code:
             rows = ir.buffer("rows", (lanes,), vector_type("uint32", lanes))
 
             def fetch(r: Expr) -> Code:
-                row, start = ir.Var("row", "int32"), ir.Var("start", "int32")
-                out = Vectorizer(self.memory, start, lanes)
-                out.ahead = row, _BYTES_AHEAD // (16 * self.bits)
-                words = out.vector(step.at(step.value, row, start))
-                bound = tirx.Bind(row, first + vector * lanes + r), tirx.Bind(start, n * lanes)
-                return bound, out.code, ir.assign(rows[r], words)
+                code: list[Code] = []
+                return code, ir.assign(rows[r], read(code, first + vector * lanes + r, n))
 
             code: list[Code] = [tirx.AllocBuffer(rows), ir.loop(lanes, fetch)]
             columns = transposed(code, [rows[r] for r in range(lanes)])
@@ -136,15 +152,30 @@ class WeightBlock:
         One mask keeps a field where it lies in the mantissa, and picks the exponent that makes its unit 1.
         """
         ones = broadcast(ir.u32(opaque(_EXPONENT)), self.lanes)
-        halves = out.let(word | ones), out.let(word >> constant_like(word, 16) | ones)
+
+        @cache
+        def half(n: int) -> Expr:
+            return out.let(word >> constant_like(word, 16 * n) | ones)
 
         def integer(field: Field) -> Expr:
-            half, shift = divmod(field.shift, 16)
+            n, shift = divmod(field.shift, 16)
             mask = 127 + 23 - shift << 23 | 2**self.bits - 1 << shift
-            biased = as_type("float32", halves[half] & constant_like(word, mask))
+            biased = as_type("float32", half(n) & constant_like(word, mask))
             return biased - constant_like(biased, 2.0 ** (23 - shift) + 2 ** (self.bits - 1))
 
         return integer
+
+    def weight(self, out: CodeWriter, integer: Expr, scale: Expr) -> Expr:
+        """Rounded to the weights' dtype."""
+        exact = out.let(integer * scale)
+        if self.dtype != "bfloat16":
+            return out.let(rounded(out, self.dtype, exact))
+        # A NaN here has no low bits that could carry into its exponent, so it needs no case of its own.
+        bits = as_type("uint32", exact)
+        is_odd = bits >> constant_like(bits, 16) & constant_like(bits, 1)
+        return out.let(
+            as_type("float32", bits + constant_like(bits, 0x7FFF) + is_odd & constant_like(bits, 0xFFFF0000))
+        )
 
 
 def unpack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
@@ -155,8 +186,7 @@ def unpack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
     def one_word(first: Expr, vector: Expr, group: Expr, n: Expr, fields: Sequence[Field]) -> Code:
         out, row = CodeWriter(memory.arrangement.isa), first + vector * block.lanes
         integer = block.integers(out, block.word(n, vector))
-        scale, dtype = block.scale(group, vector), ir.dtype_of(step.tile)
-        weights = {each.k: out.let(rounded(out, dtype, out.let(integer(each) * scale))) for each in fields}
+        weights = {each.k: block.weight(out, integer(each), block.scale(group, vector)) for each in fields}
         for k, weight in weights.items():
             if not in_pairs:
                 out.code.append(memory.write(name, (row, block.depth_of(n) + k), weight))
@@ -173,6 +203,6 @@ def unpack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
 
             return rolled(count, word, "word")
 
-        return block.each_group(group)
+        return block.transpose(first), block.each_group(group)
 
     return block.each_band(live.count(name, 0), band)

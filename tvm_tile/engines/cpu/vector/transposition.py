@@ -50,11 +50,30 @@ def _by_quads(code: list[Code], vectors: list[Expr]) -> list[Expr]:
     """x86 has one instruction for a shuffle within each 16 bytes, and one that moves 16 bytes whole."""
     width = len(vectors)
     quads = [_interleaved(code, vectors[n : n + 4], 4) for n in range(0, width, 4)]
-    even, odd = ([start + n for start in range(first, 2 * width, 8) for n in range(4)] for first in (0, 4))
-    columns = []
-    for group in map(list, zip(*quads, strict=True)):
-        for _ in range(len(group).bit_length() - 1):
-            pairs = list(zip(group[::2], group[1::2], strict=True))
-            group = _shuffled(code, pairs, [even]) + _shuffled(code, pairs, [odd])
-        columns.append(group)
+    columns = [transposed_quads(code, list(group)) for group in zip(*quads, strict=True)]
     return [columns[n % 4][n // 4] for n in range(width)]
+
+
+def transposed_quads(code: list[Code], vectors: list[Expr]) -> list[Expr]:
+    """The columns of a square matrix whose elements are runs of four lanes."""
+    width = lanes_of(vectors[0])
+    even, odd = ([start + n for start in range(first, 2 * width, 8) for n in range(4)] for first in (0, 4))
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = _shuffled(code, pairs, [even]) + _shuffled(code, pairs, [odd])
+    return vectors
+
+
+def quad_sums(code: list[Code], vectors: list[Expr]) -> Expr:
+    """Of four vectors, one in which lane `4 * q + n` is the sum of the qth four lanes of the nth."""
+    width = lanes_of(vectors[0])
+    even, odd = (
+        [side + start + n for start in range(0, width, 4) for side in (0, width) for n in (first, first + 2)]
+        for first in (0, 1)
+    )
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [
+            bind(code, tirx.Shuffle(list(pair), even) + tirx.Shuffle(list(pair), odd)) for pair in pairs
+        ]
+    return vectors[0]
