@@ -5,6 +5,7 @@ from .conv.op import Conv, ConvInputGradient, ConvWeightGradient
 from .grouped.op import GroupedMatmul, GroupedWeightGradient, QuantizedGroupedMatmul
 from .matmul.op import Matmul
 from .matmul.prepacked_op import PrepackedMatmul, PrepackedPlan
+from .matmul.quantized_backward import QuantizedBackwardPlan, QuantizedMatmulBackward
 from .matmul.quantized_op import QuantizedMatmul
 from .matmul_plan import MatmulPlan
 from .reduce.op import Reduce
@@ -29,8 +30,10 @@ __all__ = [
     "MergeAttention",
     "PrepackedMatmul",
     "PrepackedPlan",
+    "QuantizedBackwardPlan",
     "QuantizedGroupedMatmul",
     "QuantizedMatmul",
+    "QuantizedMatmulBackward",
     "Reduce",
     "ReducePlan",
     "RmsNorm",

@@ -30,7 +30,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
 
     A: View = reads(FLOATS)
     W: View = reads("int32", array_name="b")
-    scales: View = reads(FLOATS, array_name="b.scales")
+    scales: View = reads(FLOATS)
     C: View = writes()
     group: int | None = DEPTH
     engine: str | None = None

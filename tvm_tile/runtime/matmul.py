@@ -49,5 +49,5 @@ def matmul(
             raise ValueError(f"precision must be 'full' for prepacked weights, not {precision!r}")
         return _prepacked_matmul.run(locals() | {"b": b.panels, "columns": b.columns})
     return _quantized_matmul.run(
-        locals() | {"b": b.packed, "b.scales": b.scales, "depth": b.depth, "group": b.group}
+        locals() | {"b": b.packed, "scales": b.scales, "depth": b.depth, "group": b.group}
     )
