@@ -41,10 +41,10 @@ def plan_quantized_backward(target: Any, dtype: str, engine: str | None, m: int)
 class QuantizedMatmulBackward(WholeOp, name="tt.quantized_matmul_backward", trusted=True):
     """dA = dC @ weights.T, which is the gradient of the A of `tt.quantized_matmul`."""
 
-    dC: View = reads(FLOATS)  # noqa: N815
+    dC: View = reads(FLOATS)
     W: View = reads(QuantizedMatmul.fields["W"].dtypes, array_name="b")
     scales: View = reads(FLOATS)
-    dA: View = writes(FLOATS)  # noqa: N815
+    dA: View = writes(FLOATS)
     depth: int = option(only="arrays")
     group: int | None = DEPTH
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tvm_tile import schedules
 from tvm_tile.schedules.common.fields import Field
 
+from . import splits
 from .autograd import Call, no_gradient
 from .custom_ops import CustomOp
 from .schemas import Encoding
@@ -107,7 +108,9 @@ def _empty_gradients(arguments: dict[str, Any]) -> list[Tensor]:
     return [_with_inner_heads(x, x) if _has_inner_heads(x) else x.new_empty(x.shape) for x in inputs]
 
 
-attention_backward = _BackwardOp(schedules.AttentionBackward, "attention_backward").function()
+attention_backward = _BackwardOp(
+    schedules.AttentionBackward, "attention_backward", splits=splits.attention
+).function()
 _ARRAYS = ("mask", "sinks", "kv_lengths", "q_offsets", "kv_offsets", "seed")
 _OPTIONS = (*_ARRAYS, "scale", "causal", "window", "softcap", "dropout", "engine")
 SAVES = ("q", "k", "v", "o", "lse", *_ARRAYS)

@@ -22,8 +22,8 @@ Saves = Collection[str] | Callable[[Call], Collection[str]] | None
 
 
 @dataclass(frozen=True)
-class Unsaved:
-    """What a backward function knows of a tensor that the forward pass did not keep."""
+class TensorInfo:
+    """A tensor without its elements, such as one that the forward pass did not keep."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -76,7 +76,7 @@ class Gradient:
         saved = {name: x for name, x in values.items() if name in names and _has_tensors(x)}
         tensors, ctx.structure = tree_flatten(saved)
         ctx.save_for_backward(*tensors)
-        ctx.values = tree_map_only(Tensor, lambda x: Unsaved(x.shape, x.dtype, x.stride()), values)
+        ctx.values = tree_map_only(Tensor, lambda x: TensorInfo(x.shape, x.dtype, x.stride()), values)
         ctx.set_materialize_grads(False)
 
     def backward(self, ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from tvm_tile.schedules.common.fields import Field
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import WholeOp
 
+from . import dtensor
 from .autograd import Backward, Gradient, Saves, no_gradient
 from .schemas import Encoding, encoding_of
 
@@ -45,9 +46,10 @@ class CustomOp:
         autocasts: Sequence[str] = (),
         backward: Backward | None = None,
         saves: Saves = None,
+        splits: dtensor.Splits | None = None,
     ) -> None:
         self.declaration, self.name, self._autocasts = declaration, name, autocasts
-        self._backward, self._saves = backward, saves
+        self._backward, self._saves, self._splits = backward, saves, splits
         self.ops: dict[tuple[str, ...], Any] = {}
         """The ops that are defined, by the `return_<name>` flags that each sets."""
         self._array_function = array_call(declaration)
@@ -124,6 +126,7 @@ class CustomOp:
         )
         above = gradient.kernel(op, kernel, lambda: self.ops[tuple(self._optional)])
         self._library.impl(name, above, "Autograd", with_keyset=True)
+        dtensor.register(op, gradient.parameters, gradient.outputs, gradient.decode, self._splits)
         return op
 
     def kernel_function(self) -> Callable[..., Any]:
@@ -173,6 +176,7 @@ def custom_op(
     autocast: Sequence[str] = (),
     backward: Backward | None = None,
     saves: Saves = None,
+    splits: dtensor.Splits | None = None,
 ) -> Callable[..., Any]:
     """A declared op as a function of tensors that `torch.compile` and `torch.export` can trace.
 
@@ -182,9 +186,14 @@ def custom_op(
     `backward(call)` returns the gradients of the inputs in `call.needs`, by name. `call` has the arguments,
     each output `y` and its gradient `d_y`. Tensors that `saves` does not name have only a shape and a dtype.
     It names all the inputs by default, and may be a function of the call's arguments.
+
+    `splits(call)` lists the ways in which DTensor may split the op. Each is a dict from a tensor's name to
+    its sharded axis, or to "sum" if each device has a term of it. Other tensors are whole on every device.
     """
     array_call(declaration)  # It refuses what is no declaration.
-    return CustomOp(declaration, declaration.name.replace(".", "_"), autocast, backward, saves).function()
+    return CustomOp(
+        declaration, declaration.name.replace(".", "_"), autocast, backward, saves, splits
+    ).function()
 
 
 def _described(field: Field, value: Any) -> Any:

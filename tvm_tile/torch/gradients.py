@@ -7,12 +7,13 @@ from torch import Tensor
 
 from tvm_tile import schedules
 
+from . import splits
 from .autograd import Call
 from .custom_ops import CustomOp
 
-_softmax = CustomOp(schedules.SoftmaxBackward, "softmax_backward").function()
-_rms_norm = CustomOp(schedules.RmsNormBackward, "rms_norm_backward").function()
-_layer_norm = CustomOp(schedules.LayerNormBackward, "layer_norm_backward").function()
+_softmax = CustomOp(schedules.SoftmaxBackward, "softmax_backward", splits=splits.rows).function()
+_rms_norm = CustomOp(schedules.RmsNormBackward, "rms_norm_backward", splits=splits.rows).function()
+_layer_norm = CustomOp(schedules.LayerNormBackward, "layer_norm_backward", splits=splits.rows).function()
 
 
 def widened(x: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def reduce_saves(call: Call) -> tuple[str, ...]:
 
 def reduce(call: Call) -> dict[str, Tensor]:
     """Ties share the gradient evenly, as in `torch.amax`."""
-    x, axes = call.x, reduced_axes(call.axis, call.x.ndim)
+    x, axes = call.x, splits.reduced_axes(call.axis, call.x.ndim)
     # To PyTorch, no axes are all of them.
     if not axes:
         return {"x": call.d_y * x.sgn() if call.op == "maxabs" else call.d_y}
@@ -75,16 +76,10 @@ def reduce(call: Call) -> dict[str, Tensor]:
         return {"x": dx * x.sgn() if call.op == "maxabs" else dx}
     if call.op == "logsumexp":
         wide = widened(x)  # A rounded result would shift every exponent.
-        return {"x": dy * (wide - wide.logsumexp(axes, keepdim=True)).exp()}
+        return {"x": dy * (wide - torch.ops.tvm_tile.reduce.default(wide, "logsumexp", axes, True)).exp()}
     if call.op == "prod":
         return {"x": dy * _products_of_others(widened(x), axes)}
     return {}
-
-
-def reduced_axes(axis: Any, ndim: int) -> list[int]:
-    if axis is None or ndim == 0:
-        return list(range(ndim))
-    return sorted(each % ndim for each in ([axis] if isinstance(axis, int) else axis))
 
 
 def _products_of_others(x: Tensor, axes: list[int]) -> Tensor:

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from tvm_tile import schedules
+
+from . import splits
 from .autograd import Call
+from .custom_ops import CustomOp
 from .gradients import widened
+from .schemas import Encoding
+from .summed_matmul import summed_matmul
 
 _SCALES = ("scale_a", "scale_b")
 _SLOPES = {
@@ -17,6 +23,15 @@ _SLOPES = {
     "silu": torch.ops.aten.silu_backward,
 }
 """Each takes the gradient of an activation's result, and its argument."""
+
+
+class QuantizedOp(CustomOp):
+    encodings: ClassVar[dict[str, Encoding]] = {"group": Encoding({"group": "int? group=128"})}
+
+
+_times_transposed_weights = QuantizedOp(
+    schedules.QuantizedMatmulBackward, "quantized_matmul_backward", splits=splits.quantized_matmul_backward
+).function()
 
 
 def epilogue_saves(call: Call, linear: Sequence[str]) -> Sequence[str]:
@@ -81,12 +96,27 @@ def matmul(call: Call) -> dict[str, Tensor]:
     dp = scaled(dz).to(dtype)
     if "a" in call.needs:
         b = call.b.unsqueeze(-1) if b_is_vector else call.b
-        da = _operand_gradient(product, dp, b.to(dtype).mT, call.a)
+        da = _operand_gradient(call, dp, b.to(dtype).mT, call.a)
         gradients["a"] = da.squeeze(-2) if a_is_vector else da
     if "b" in call.needs:
         a = call.a.unsqueeze(-2) if a_is_vector else call.a
-        db = _operand_gradient(product, a.to(dtype).mT, dp, call.b)
+        db = _operand_gradient(call, a.to(dtype).mT, dp, call.b)
         gradients["b"] = db.squeeze(-1) if b_is_vector else db
+    return gradients
+
+
+def quantized_matmul_saves(call: Call) -> Sequence[str]:
+    return epilogue_saves(call, ["b", "scales"])
+
+
+def quantized_matmul(call: Call) -> dict[str, Tensor]:
+    """The weights and their scales are constants."""
+    options = {"depth": call.depth, "group": call.group, "engine": call.engine}
+    product = partial(torch.ops.tvm_tile.quantized_matmul.default, call.a, call.b, call.scales, **options)
+    dz = before_epilogue(call, partial(product, bias=call.bias, precision=call.precision))
+    gradients = bias_gradient(call, dz)
+    if "a" in call.needs:
+        gradients["a"] = _times_transposed_weights(dz.to(call.a.dtype), call.b, call.scales, **options)
     return gradients
 
 
@@ -96,26 +126,27 @@ def _sum_dtype(operand: torch.dtype, result: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in (operand, result) else torch.float32
 
 
-def _operand_gradient(product: Callable[..., Tensor], left: Tensor, right: Tensor, operand: Any) -> Tensor:
+def _operand_gradient(call: Call, left: Tensor, right: Tensor, operand: Any) -> Tensor:
     """`left @ right`, summed over the batch axes along which `operand` was broadcast, and in its layout."""
-    if operand.ndim > 1 and operand.stride(-2) == 1 and operand.stride(-1) != 1:
-        # As for `weight.T`: the weight's gradient then needs no copy.
-        return _summed_product(product, right.mT, left.mT, operand.shape[:-2]).mT
-    return _summed_product(product, left, right, operand.shape[:-2])
+    # As for `weight.T`: the weight's gradient then needs no copy.
+    is_transposed = operand.ndim > 1 and operand.stride(-2) == 1 and operand.stride(-1) != 1
+    if is_transposed:
+        left, right = right.mT, left.mT
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    axes = [axis - 2 for axis in _broadcast_axes(batch, operand.shape[:-2])]
+    if axes:
+        result = _with_rank(
+            summed_matmul(left, right, axes, call.precision, call.engine), max(operand.ndim, 2)
+        )
+    else:
+        result = torch.ops.tvm_tile.matmul.default(left, right, precision=call.precision, engine=call.engine)
+    return result.mT if is_transposed else result
 
 
-def _summed_product(
-    product: Callable[..., Tensor], left: Tensor, right: Tensor, batch: Sequence[int]
-) -> Tensor:
-    """The batch axes that are summed join the inner one, so the sum takes no memory and is rounded once."""
-    full = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    axes = [axis - 2 for axis in _broadcast_axes(full, batch)]
-    if not axes:
-        return product(left, right)
-    inner = list(range(-2 - len(axes), -2))
-    columns, rows = (each.movedim(axes, inner).flatten(inner[0], -2) for each in (left.mT, right))
-    result = product(columns.mT, rows)
-    return result.reshape(*batch, *result.shape[-2:])
+def _with_rank(x: Tensor, ndim: int) -> Tensor:
+    while x.ndim > ndim:
+        x = x.squeeze(0)
+    return x
 
 
 def _broadcast_axes(full: Sequence[int], own: Sequence[int]) -> list[int]:
@@ -125,4 +156,4 @@ def _broadcast_axes(full: Sequence[int], own: Sequence[int]) -> list[int]:
 
 def _summed_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     axes = _broadcast_axes(x.shape, shape)
-    return x.sum(axes, keepdim=True).reshape(shape) if axes else x
+    return _with_rank(x.sum(axes, keepdim=True), len(shape)) if axes else x
