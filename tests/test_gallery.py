@@ -178,12 +178,13 @@ def test_linear_cross_entropy(call, normal):
 
 @without_products
 def test_layer_norm_backward(call, normal):
-    (dy, x), weight = normal(2, 70, 256), normal(256)
+    (dy, dresidual, x), weight = normal(3, 70, 256), normal(256)
     mean, rstd = x.mean(-1, dtype="float64"), (x.var(-1, dtype="float64") + 1e-5) ** -0.5
     dx, (dweight, dbias) = nans(*x.shape), np.zeros((2, 256), "float32")
-    for launch in call("layer_norm_backward", dy, x, weight, *np.float32([mean, rstd]), dx, dweight, dbias):
-        assert_read_once(launch, arg0=dy, arg1=x)
-    check([dx, dweight, dbias], references.layer_norm_backward, dy, x, weight, plain="float32")
+    inputs = dy, dresidual, x, weight
+    for launch in call("layer_norm_backward", *inputs, *np.float32([mean, rstd]), dx, dweight, dbias):
+        assert_read_once(launch, arg0=dy, arg1=dresidual, arg2=x)
+    check([dx, dweight, dbias], references.layer_norm_backward, *inputs, plain="float32")
 
 
 @on("wgmma")

@@ -72,11 +72,11 @@ def linear_cross_entropy(x, w, labels):
     return [-np.log(softmax(x @ w.T)[np.arange(len(x)), labels])]
 
 
-def layer_norm_backward(dy, x, weight):
+def layer_norm_backward(dy, dresidual, x, weight):
     deviation = np.sqrt(x.var(-1, keepdims=True) + 1e-5)
     normal, g = (x - x.mean(-1, keepdims=True)) / deviation, dy * weight
     dx = (g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True)) / deviation
-    return dx, (dy * normal).sum(0), dy.sum(0)
+    return dx + dresidual, (dy * normal).sum(0), dy.sum(0)
 
 
 def convolution(x, w):

@@ -1,7 +1,7 @@
-"""The gradients of a layer norm, from one read of X and dY.
+"""The gradients of a layer norm that has a residual connection around it, in one kernel.
 
-Mean and Rstd are the forward pass's. Row sums give dX, and column sums the gradients of the weight and the
-bias. Each block adds its part to those two, so they start as zeros.
+Unlike the built-in backward pass, it adds the residual's gradient to dX, and takes Mean and Rstd from the
+forward pass. Each block adds its column sums to dWeight and dBias, which so accumulate over micro-batches.
 """
 
 from tvm.ir import Var
@@ -16,6 +16,7 @@ tokens, dim = Var("tokens", "int32"), 256
 @T.prim_func(s_tir=True)
 def layer_norm_backward(
     dY: T.Buffer((tokens, dim), "float16"),
+    dResidual: T.Buffer((tokens, dim), "float16"),
     X: T.Buffer((tokens, dim), "float16"),
     Weight: T.Buffer((dim,), "float16"),
     Mean: T.Buffer((tokens,), "float32"),
@@ -29,6 +30,7 @@ def layer_norm_backward(
         dy, rstd = tt.Tile(dY[rows, :], dtype="float32"), tt.RowWise(Rstd[rows])
         normal = tt.Tile((X[rows, :] - tt.RowWise(Mean[rows])) * rstd)
         g = tt.Tile(dy * tt.ColumnWise(Weight[:]))
-        g.store(dX[rows, :], rstd * (g - (g.row_sum() + normal * (g * normal).row_sum()) / dim))
+        through_norm = rstd * (g - (g.row_sum() + normal * (g * normal).row_sum()) / dim)
+        g.store(dX[rows, :], through_norm + tt.Tile(dResidual[rows, :], dtype="float32"))
         (dy * normal).column_sum().store(dWeight[:], combine="add")
         dy.column_sum().store(dBias[:], combine="add")
