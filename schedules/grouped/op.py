@@ -14,7 +14,7 @@ from tvm_tile.schedules.common.plans import MANY
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import Results, WholeOp
 from tvm_tile.schedules.matmul.kernel import Matrices, Product
-from tvm_tile.schedules.matmul.quantized import Weights, check_group
+from tvm_tile.schedules.matmul.quantized import WORDS, Weights, check_format, check_group, scales_rule
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH, MatmulPlan, plan_matmul, ranked_plans
 
@@ -68,12 +68,16 @@ class _Grouped(WholeOp):
         ]
 
     def _check_arrays(self, other: str) -> None:
-        a, b, c = (self[name].dtype for name in ("A", other, "C"))
+        a, b = self["A"].dtype, self[other].dtype
         if a != b:
             raise TypeError(f"A and {other} must have one dtype, not {a} and {b}")
+        self._check_result(other)
+
+    def _check_result(self, other: str) -> None:
+        a, c = self["A"].dtype, self["C"].dtype
         if ("float" in a) != ("float" in c) or c == "bool":
             raise TypeError(f"C cannot be {c} when A is {a}")
-        if any(self["C"].source.same_as(self[name].source) for name in self.ranks if name != "C"):
+        if any(self["C"].source.same_as(self[name].source) for name in (*self.ranks, other) if name != "C"):
             raise ValueError("C must not be the same buffer as an input")
 
     def _problem(self, rows: Expr) -> tuple[dict[str, Any], int]:
@@ -139,11 +143,11 @@ class GroupedMatmul(_Grouped, name="tt.grouped_matmul", trusted=True):
 class QuantizedGroupedMatmul(_Grouped, name="tt.quantized_grouped_matmul", trusted=True):
     """`tt.grouped_matmul` by weights that `tt.quantize` made of a stack of matrices."""
 
-    ranks: ClassVar[dict[str, int]] = {"A": 2, "W": 4, "scales": 3, "offsets": 1, "C": 2}
+    ranks: ClassVar[dict[str, int]] = {"A": 2, "W": 4, "offsets": 1, "C": 2}
 
     A: View = reads(FLOATS)
-    W: View = reads("int32", array_name="b")
-    scales: View = reads(FLOATS, array_name="b.scales")
+    W: View = reads(WORDS, array_name="b")
+    scales: View = reads(FLOATS)
     offsets: View = reads(_INDICES)
     C: View = writes()
     group: int | None = WEIGHT_DEPTH
@@ -166,15 +170,15 @@ class QuantizedGroupedMatmul(_Grouped, name="tt.quantized_grouped_matmul", trust
         (groups, blocks, n, words), k = op.shape_of(self.W), op.shape_of(self.A)[1]
         if ir.constant(words) not in (16, 32):
             raise ValueError("the last axis of W must have the length 16 (4 bits) or 32 (8 bits)")
-        scales = groups, op.ceildiv(k, self.group) if self.group else 1, n
         rules = [
             (op.equal([blocks], [op.ceildiv(k, WEIGHT_DEPTH)]), "A and W differ in their inner size"),
-            (op.equal(op.shape_of(self.scales), scales), "scales must have a row for each group of weights"),
+            scales_rule(self.W, self.scales, k, self.group),
         ]
         return self._named([*rules, *self._row_rules(groups, n)])
 
     def check(self) -> None:
-        self._check_arrays("scales")
+        check_format(self.A.dtype, self.W, self.scales, self.precision)
+        self._check_result("scales")
 
     def problem(self) -> dict[str, Any]:
         shared, rows = self._problem(self.A.shape[0])
@@ -189,7 +193,7 @@ class QuantizedGroupedMatmul(_Grouped, name="tt.quantized_grouped_matmul", trust
             raise Unsupported(
                 f"a plan for quantised weights needs the depth {WEIGHT_DEPTH}, not {plan.depth}"
             )
-        weights = Weights(self.W.buffer, self.scales.buffer, self.group)
+        weights = Weights(self.W.buffer, self.scales.buffer, self.group, self.A.dtype)
         a, c = (Matrices(each.buffer, True, ()) for each in (self.A, self.C))
         grouped_rows(Product(weights, a, c, a.shape[0], plan, self.precision), self.offsets.buffer)
 

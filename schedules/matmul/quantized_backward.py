@@ -82,7 +82,7 @@ class QuantizedMatmulBackward(WholeOp, name="tt.quantized_matmul_backward", trus
 
     def describe(self, plan: QuantizedBackwardPlan, target: Any) -> None:
         (*batch, m, n), k = op.shape_of(self.dC), op.shape_of(self.dA)[-1]
-        weights = Weights(self.W.buffer, self.scales.buffer, self.group)
+        weights = Weights(self.W.buffer, self.scales.buffer, self.group, self.dC.dtype)
         extents = *batch, op.ceildiv(m, plan.rows), op.ceildiv(k, DEPTH)
         with tt.grid(*extents, engine=plan.engine, warps=plan.warps, name="quantized_backward") as index:
             *outer, row, column = *index[:-2], index[-2] * plan.rows, index[-1] * DEPTH

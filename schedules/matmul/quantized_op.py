@@ -20,7 +20,7 @@ from .epilogue import check_epilogue, epilogue_of, epilogue_rules
 from .kernel import Matrices
 from .multiply import multiply
 from .op import ProductOp
-from .quantized import Weights, check_group
+from .quantized import WORDS, Weights, check_format, check_group, scales_rule
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -29,7 +29,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
     """C = epilogue(A @ weights + bias). W and scales are the arrays that `tt.quantize` makes."""
 
     A: View = reads(FLOATS)
-    W: View = reads("int32", array_name="b")
+    W: View = reads(WORDS, array_name="b")
     scales: View = reads(FLOATS)
     C: View = writes()
     group: int | None = DEPTH
@@ -70,19 +70,16 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
                 f"W must have three axes, and the last of length 16 (4 bits) or 32 (8 bits): {shapes}"
             )
         (m, k), n = a[-2:], w[1]
-        groups = op.ceildiv(k, self.group) if self.group else 1
         rules = [
             (op.equal(w[:1], [op.ceildiv(k, DEPTH)]), f"W must have a block for each {DEPTH} columns of A"),
-            (op.equal(scales, [groups, n]), "scales must have a row for each group, and W's columns"),
+            scales_rule(self.W, self.scales, k, self.group),
             (op.equal([m, n], c[-2:]), "C must have A's rows and W's columns"),
             (op.broadcasts(a[:-2], c[:-2]), "the batch of A does not broadcast to C's"),
         ]
         return [(rule, f"{self.name}: {message}: {shapes}") for rule, message in rules] + epilogue_rules(self)
 
     def check(self) -> None:
-        a, scales = self.A.dtype, self.scales.dtype
-        if a != scales:
-            raise TypeError(f"A and the weights' scales must have one dtype, not {a} and {scales}")
+        check_format(self.A.dtype, self.W, self.scales, self.precision)
         check_epilogue(self)
         if any(self.C.source.same_as(each.source) for each in (self.A, self.scales)):
             raise ValueError("C must not be the same buffer as A or scales")
@@ -111,7 +108,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         if plan.depth != DEPTH:
             raise Unsupported(f"the depth of a plan for quantised weights must be {DEPTH}, not {plan.depth}")
         batch, k = op.shape_of(self.C)[:-2], op.shape_of(self.A)[-1]
-        weights = Weights(self.W.buffer, self.scales.buffer, self.group)
+        weights = Weights(self.W.buffer, self.scales.buffer, self.group, self.A.dtype)
         # It computes the transpose of C, so that few rows of A waste little of each instruction.
         a, c = (Matrices(each.buffer, True, batch) for each in (self.A, self.C))
         multiply(weights, a, c, ir.i32(k), plan, epilogue_of(self), target, self.precision)

@@ -30,6 +30,4 @@ def grouped_matmul(
     """
     if type(b) is not QuantizedWeights:
         return _grouped.run(locals())
-    return _quantized.run(
-        locals() | {"b": b.packed, "b.scales": b.scales, "depth": b.depth, "group": b.group}
-    )
+    return _quantized.run(locals() | {"b": b.packed, "scales": b.scales, "depth": b.depth, "group": b.group})

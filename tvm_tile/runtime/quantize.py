@@ -6,19 +6,21 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_tile.schedules.matmul.quantized import check_group
+from tvm_tile.schedules.matmul.quantized import FLOAT8_WORDS, check_group
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
-from tvm_tile.tile.packed_weights import locate
+from tvm_tile.tile.packed_weights import FLOAT8, locate
 
 from .arrays.host_copies import like, to_host
 
 
 class QuantizedWeights(NamedTuple):
-    """A matrix (K, N), or a stack of them, as small integers with a scale for each `group` along K."""
+    """A matrix (K, N), or a stack of them, as small numbers with a scale for each `group` along K."""
 
     packed: Any
+    """Words: int32 ones of integers, or uint32 ones of float8."""
     scales: Any
+    """(groups, N). With zero points it is (2, groups, N), and they are its second half."""
     depth: int
     """K."""
     group: int | None
@@ -36,11 +38,18 @@ class QuantizedWeights(NamedTuple):
         """The matrix that `tt.matmul` multiplies by, in the dtype of the scales."""
         words, scales = to_host("packed", self.packed), to_host("scales", self.scales)
         word, shift = _places(self.bits)
-        fields = words[..., word] >> shift & 2**self.bits - 1
+        fields = words.view(np.int32)[..., word] >> shift & 2**self.bits - 1
         *stack, blocks, columns, _ = words.shape
         values = fields.mT.reshape(*stack, blocks * DEPTH, columns)[..., : self.depth, :]
         each = _for_each_row(scales, self.depth, self.group).astype(np.float64)
-        return like(self.scales, ((values - 2 ** (self.bits - 1)) * each).astype(scales.dtype))
+        if words.dtype == FLOAT8_WORDS:
+            weights = values.astype(np.uint8).view(FLOAT8).astype(np.float64) * each
+        elif scales.ndim == words.ndim:
+            factors, zeros = np.moveaxis(each, -3, 0)
+            weights = (values - 2 ** (self.bits - 1) - zeros) * factors
+        else:
+            weights = (values - 2 ** (self.bits - 1)) * each
+        return like(self.scales, weights.astype(scales.dtype))
 
 
 def quantize(weights: Any, bits: int = 4, group: int | None = DEPTH) -> QuantizedWeights:
@@ -67,24 +76,70 @@ def quantize(weights: Any, bits: int = 4, group: int | None = DEPTH) -> Quantize
     patterns += exact < largest.astype(np.float64) / (top + 0.5)
     patterns -= exact >= float(ml_dtypes.finfo(scales.dtype).max) / top
     divisors = _for_each_row(np.where(scales == 0, 1, scales.astype(wide.dtype)), depth, group)
-    values = np.rint(wide / divisors).clip(-top, top).astype(np.int8)
-    return QuantizedWeights(like(weights, _pack(values, bits)), like(weights, scales), depth, group)
+    fields = np.rint(wide / divisors).clip(-top, top).astype(np.int16) + top + 1
+    return QuantizedWeights(like(weights, _pack(fields, bits, top + 1)), like(weights, scales), depth, group)
 
 
-def pack_weights(values: Any, scales: Any, bits: int = 4, group: int | None = DEPTH) -> QuantizedWeights:
-    """Pack weights that are already quantised: `values[k, n] * scales[k // group, n]`, with signed values."""
+def pack_weights(
+    values: Any,
+    scales: Any,
+    bits: int = 4,
+    group: int | tuple[int | None, int | None] | None = DEPTH,
+    zeros: Any = None,
+) -> QuantizedWeights:
+    """Pack weights that are already quantised: `(values - zeros) * scales`, with a scale for each group.
+
+    `values` are signed integers, or with `bits=8` they may be float8_e4m3fn. `zeros` has the shape of
+    `scales` and the range of `values`, which may then also be unsigned. A `group` is that many rows of one
+    column, or a block such as (128, 128). None stands for a whole axis.
+    """
+    group, across = group if isinstance(group, tuple) and len(group) == 2 else (group, 1)
     _check_format(bits, group)
-    integers, factors, half = _matrices("values", values), _matrices("scales", scales), 2 ** (bits - 1)
-    if integers.dtype.kind not in "iu":
-        raise TypeError(f"values must be integers, not {integers.dtype}")
+    if across is not None and not (type(across) is int and across > 0):
+        raise ValueError(f"a block's count of columns must be a positive int or None, not {across!r}")
+    matrix, factors = _matrices("values", values), _matrices("scales", scales)
     if factors.dtype.name not in FLOATS:
         raise TypeError(f"scales must be {' or '.join(FLOATS)}, not {factors.dtype}")
-    if integers.size and not -half <= int(integers.min()) <= int(integers.max()) < half:
-        raise ValueError(f"values of {bits} bits must lie from {-half} to {half - 1}")
-    *stack, depth, columns = integers.shape
-    if factors.shape != (wanted := (*stack, -(-depth // group) if group else 1, columns)):
+    *stack, depth, columns = matrix.shape
+    wanted = *stack, -(-depth // group) if group else 1, -(-columns // across) if across else 1
+    if factors.shape != wanted:
         raise ValueError(f"scales must have the shape {wanted}, not {factors.shape}")
-    return QuantizedWeights(like(values, _pack(integers, bits)), like(values, factors.copy()), depth, group)
+    if matrix.dtype.name == FLOAT8:
+        words = _pack_float8(matrix, bits, zeros)
+    elif zeros is None:
+        words = _pack(_from_lowest(bits, values=matrix)[0], bits, 2 ** (bits - 1))
+    else:
+        if (points := to_host("zeros", zeros)).shape != wanted:
+            raise ValueError(f"zeros must have the shape of scales, {wanted}, not {points.shape}")
+        fields, points = _from_lowest(bits, values=matrix, zeros=points)
+        words = _pack(fields, bits, None)
+        factors = np.stack([factors, (points - 2 ** (bits - 1)).astype(factors.dtype)], axis=-3)
+    by_column = factors.take(np.arange(columns) // (across or max(columns, 1)), axis=-1)
+    return QuantizedWeights(like(values, words), like(values, by_column), depth, group)
+
+
+def _from_lowest(bits: int, **arrays: NDArray[Any]) -> list[NDArray[Any]]:
+    """Integers as counts from the start of their range. Beside zero points, that may be 0."""
+    for name, array in arrays.items():
+        if array.dtype.kind not in "iu":
+            other = f" or {FLOAT8}" if name == "values" else ""
+            raise TypeError(f"{name} must be integers{other}, not {array.dtype}")
+    half, has_zeros = 2 ** (bits - 1), "zeros" in arrays
+    least = min(int(each.min(initial=0)) for each in arrays.values())
+    most = max(int(each.max(initial=0)) for each in arrays.values())
+    lowest = 0 if has_zeros and most >= half else -half
+    if not lowest <= least <= most < lowest + 2 * half:
+        other = f", or all from 0 to {2 * half - 1}" if has_zeros else ""
+        raise ValueError(f"{' and '.join(arrays)} of {bits} bits must lie from {-half} to {half - 1}{other}")
+    return [each.astype(np.int16) - lowest for each in arrays.values()]
+
+
+def _pack_float8(values: NDArray[Any], bits: int, zeros: Any) -> NDArray[Any]:
+    if bits != 8 or zeros is not None:
+        raise ValueError(f"{FLOAT8} values need bits=8, and have no zeros")
+    if np.isnan(values).any():
+        raise ValueError("values must not be NaN")
+    return _pack(values.view(np.uint8), bits, 0).view(FLOAT8_WORDS)
 
 
 def _matrices(name: str, array: Any) -> NDArray[Any]:
@@ -105,11 +160,14 @@ def _places(bits: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return word, shift + 16 * half
 
 
-def _pack(values: NDArray[Any], bits: int) -> NDArray[Any]:
-    *stack, depth, columns = values.shape
+def _pack(fields: NDArray[Any], bits: int, padding: int | None) -> NDArray[Any]:
+    """`padding` fills the last block, and must stand for a finite weight. None repeats the last row."""
+    *stack, depth, columns = fields.shape
     blocks = -(-depth // DEPTH)
-    padded = np.pad(values.astype(np.int16), [*((0, 0) for _ in stack), (0, blocks * DEPTH - depth), (0, 0)])
-    fields = (padded + 2 ** (bits - 1)).reshape(*stack, blocks, DEPTH, columns)
+    fields = fields.take(np.arange(blocks * DEPTH), axis=-2, mode="clip")
+    if padding is not None:
+        fields[..., depth:, :] = padding
+    fields = fields.reshape(*stack, blocks, DEPTH, columns)
     words = np.zeros((*stack, blocks, 4 * bits, columns), np.uint32)
     for k, (word, shift) in enumerate(zip(*_places(bits), strict=True)):
         words[..., word, :] |= fields[..., k, :].astype(np.uint32) << np.uint32(shift)

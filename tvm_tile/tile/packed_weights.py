@@ -1,7 +1,8 @@
-"""Weights of 4 or 8 bits in int32 words, and the op that gives one of them as a float.
+"""Weights of 4 or 8 bits in 32-bit words, and the op that gives one of them as a float.
 
 A column's weights are packed in blocks of `DEPTH`. Each word holds only weights that one GPU thread
 multiplies, in pairs that lie 16 bits apart, so one instruction moves a pair into the halves of a register.
+An integer is stored plus half of its range, and a float8, which is never NaN, as it is.
 """
 
 from typing import Any
@@ -12,9 +13,10 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.ops import arguments, op_attr
 
-from .primitives import pure
+from .primitives import accumulator_dtype, pure
 
 DEPTH = 128
+FLOAT8 = "float8_e4m3fn"
 
 
 def locate(k: Any, bits: int) -> tuple[Any, Any, Any]:
@@ -24,23 +26,32 @@ def locate(k: Any, bits: int) -> tuple[Any, Any, Any]:
 
 
 def unpack(value: Expr) -> Expr:
-    args, dtype = arguments(value), ir.dtype_of(value)
+    args = arguments(value)
     field = args.word >> ir.u32(args.half * 16) & ir.u32(2**args.bits - 1)
-    # As the low bits of 2 ** 23, an integer becomes a float without the slow conversion unit.
-    biased = tirx.reinterpret("float32", field | ir.u32(0x4B000000))
-    wide = "float64" if dtype == "float64" else "float32"
-    weight = ir.cast(wide, biased - ir.cast("float32", 2**23 + 2 ** (args.bits - 1)))
-    return ir.cast(dtype, weight * ir.cast(wide, args.scale))
+    wide = accumulator_dtype(args.dtype)
+    if args.float8:
+        weight = ir.cast(wide, tirx.reinterpret(FLOAT8, ir.cast("uint8", field)))
+    else:
+        # As the low bits of 2 ** 23, an integer becomes a float without the slow conversion unit.
+        biased = tirx.reinterpret("float32", field | ir.u32(0x4B000000))
+        weight = ir.cast(wide, biased - ir.cast("float32", 2**23 + 2 ** (args.bits - 1)))
+    if not ir.is_zero(args.zero):
+        weight -= ir.cast(wide, args.zero)
+    return ir.cast(args.dtype, weight * ir.cast(wide, args.scale))
 
 
 DEQUANTIZE = (
     pure(
-        "tt.dequantize", "The weight in the lowest bits of one half of a word, less its bias, times a scale."
+        "tt.dequantize", "The weight in the lowest bits of a word's half, less its zero point, times a scale."
     )
     .arg("scale")
+    .arg("zero")
     .arg("word", dtype="uint32")
     .arg("half", dtype="int32")
     .option("bits", int)
+    .option("float8", bool)
+    .option("dtype", str)
+    .returns(lambda args: args.dtype)
     .set_attr(op_attr.FLowerIntrinsic("default"), unpack)
     .op()
 )

@@ -1,11 +1,16 @@
 """`tt.grouped_matmul` as a custom op, with its gradients."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from tvm_tile import schedules
+from tvm_tile.runtime.quantize import QuantizedWeights
 
 from .autograd import Call
 from .custom_ops import CustomOp
+from .matmul_gradients import QuantizedOp
 
 _weight_gradient = CustomOp(schedules.GroupedWeightGradient, "grouped_weight_gradient").function()
 
@@ -26,4 +31,23 @@ def _backward(call: Call) -> dict[str, Tensor]:
     return gradients
 
 
-grouped_matmul = CustomOp(schedules.GroupedMatmul, "grouped_matmul", ("a", "b"), _backward, _saves).function()
+_plain = CustomOp(schedules.GroupedMatmul, "grouped_matmul", ("a", "b"), _backward, _saves).function()
+_quantized = QuantizedOp(
+    schedules.QuantizedGroupedMatmul, "quantized_grouped_matmul", ("a", "scales")
+).function()
+
+
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor | QuantizedWeights,
+    offsets: Tensor,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "full",
+    *,
+    engine: str | None = None,
+) -> Any:
+    """`tt.grouped_matmul` as a custom op. With quantised experts, it has no gradient."""
+    options = {"out_dtype": out_dtype, "precision": precision, "engine": engine}
+    if not isinstance(b, QuantizedWeights):
+        return _plain(a, b, offsets, **options)
+    return _quantized(a, b.packed, b.scales, offsets, group=b.group, depth=b.depth, **options)

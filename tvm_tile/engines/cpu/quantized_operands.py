@@ -19,9 +19,13 @@ VECTORS = 2
 BLOCK = (
     primitives.pure("tt.cpu_weight_block", "Packed weights. The column counts a row's scales, and its words.")
     .arg("scale")
+    .arg("zero")
     .arg("word", dtype="uint32")
     .option("bits", int)
     .option("group", int)
+    .option("float8", bool)
+    .option("dtype", str)
+    .returns(lambda args: args.dtype)
     .op()
 )
 
@@ -53,7 +57,8 @@ def _as_block(value: Expr) -> Expr | None:
         return None
     (row, column), k = primitives.coordinates(2), ir.Var("k", "int32")
     args = arguments(primitives.at(value, row, k))
-    if args.bits not in (4, 8) or not isinstance(args.word, tirx.RShift):
+    has_short_scales = ir.dtype_of(args.scale) != "float64"
+    if not (args.bits in (4, 8) and has_short_scales and isinstance(args.word, tirx.RShift)):
         return None
     index, shift, half = locate(k, args.bits)
 
@@ -66,6 +71,7 @@ def _as_block(value: Expr) -> Expr | None:
     if word is None or not ir.same([args.word.b, args.half], [ir.u32(shift), half]):
         return None
     for group in (DEPTH, 64, 32, 16):
-        if (scale := by_column(args.scale, k // group)) is not None:
-            return call(BLOCK, scale, word, args.bits, group)
+        scale, zero = (by_column(each, k // group) for each in (args.scale, args.zero))
+        if scale is not None and zero is not None:
+            return call(BLOCK, scale, zero, word, args.bits, group, args.float8, args.dtype)
     return None

@@ -32,13 +32,13 @@ def quantized_product(product: Product) -> Code:
 
 
 class _Floats:
-    """Each integer becomes a float, and meets the activations as they are."""
+    """Each weight becomes a float, and meets the activations as they are."""
 
     def __init__(self, product: Product, block: WeightBlock) -> None:
         self.product, self.block, self.lanes = product, block, block.lanes
         self.scales_sums = block.dtype == "float32"
         """Whether a scale can wait for its group's sum. A weight of 16 bits is rounded after its scale."""
-        self.suits_rows = self.scales_sums and product.isa.registers >= 32
+        self.suits_rows = self.scales_sums and product.isa.registers >= 32 and not block.has_zeros
         """Whether vectors along a row are faster for one line. Its activations then fill eight registers."""
 
     def code(self) -> Code:
@@ -108,10 +108,10 @@ class _Floats:
                 activations[n, field] = bind(code, tirx.Shuffle([values], order))
 
         def terms(out: CodeWriter, totals: list[Expr], rows: list[Expr], n: int) -> list[Expr]:
-            integers = [block.integers(out, words) for words in rows]
+            unscaled = [block.unscaled(out, words, None) for words in rows]
             for field in block.fields:
-                pairs = zip(integers, totals, strict=True)
-                totals = [out.let(integer(field) * activations[n, field] + total) for integer, total in pairs]
+                pairs = zip(unscaled, totals, strict=True)
+                totals = [out.let(each(field) * activations[n, field] + total) for each, total in pairs]
             return totals
 
         return "float32", terms
@@ -132,11 +132,13 @@ class _Floats:
 
         def word(n: Expr) -> Code:
             out = CodeWriter(self.product.isa)
-            integers = [block.integers(out, block.word(start + n, j)) for j in range(VECTORS)]
+            unscaled = [
+                block.unscaled(out, block.word(start + n, j), block.zero(group, j)) for j in range(VECTORS)
+            ]
             depth = out.let(block.depth_of(start + n))
             for number, field in enumerate(fields):
                 sums = chains[number % len(chains)]
-                weights = [out.let(integer(field)) for integer in integers]
+                weights = [out.let(each(field)) for each in unscaled]
                 if not self.scales_sums:
                     weights = [
                         block.weight(out, each, block.scale(group, j)) for j, each in enumerate(weights)
@@ -237,7 +239,11 @@ class _Bytes(_Floats):
 
     def scaled(self, line: Expr, vector: Expr, group: Expr, total: Expr) -> Expr:
         at = line * self.groups + group
-        exact = total + broadcast(self.excess[at], self.lanes)
+        excess = broadcast(self.excess[at], self.lanes)
+        exact = total + excess
+        if (zero := self.block.zero(group, vector)) is not None:
+            # The excess is that of a zero point of half the range.
+            exact += convert("int32", zero) * (excess >> constant_like(excess, self.block.bits - 1))
         return convert("float32", exact) * (
             self.block.scale(group, vector) * broadcast(self.scales[at], self.lanes)
         )

@@ -52,15 +52,20 @@ class WeightBlock:
         self.fields = [Field(shift + 16 * half, k) for k, word, shift, half in places if word == 0]
         self.fields.sort(key=lambda field: field.shift)
         self._words = ir.buffer("words", (4 * self.bits * VECTORS,), vector_type("uint32", self.lanes))
-        self._scales = ir.buffer(
-            "scales", (DEPTH // self.group * VECTORS,), vector_type("float32", self.lanes)
-        )
+        self.has_zeros = not ir.is_zero(self.args.zero)
+        self._for_groups = {
+            name: ir.buffer(f"{name}s", (DEPTH // self.group * VECTORS,), vector_type("float32", self.lanes))
+            for name in (("scale", "zero") if self.has_zeros else ("scale",))
+        }
 
     def word(self, n: Expr, vector: Expr) -> Expr:
         return self._words[n * VECTORS + vector]
 
     def scale(self, group: Expr, vector: Expr) -> Expr:
-        return self._scales[group * VECTORS + vector]
+        return self._for_groups["scale"][group * VECTORS + vector]
+
+    def zero(self, group: Expr, vector: Expr) -> Expr | None:
+        return self._for_groups["zero"][group * VECTORS + vector] if self.has_zeros else None
 
     def depth_of(self, word: Expr) -> Expr:
         """That of a word's first weight."""
@@ -70,9 +75,14 @@ class WeightBlock:
         """`body(first)` for each band of rows, once its scales are at hand."""
 
         def band(n: Expr) -> Code:
-            first = n * (VECTORS * self.lanes)
-            scales = self._load(self.args.scale, DEPTH // self.group, first, self._load_scales)
-            return tirx.AllocBuffer(self._scales), scales, body(first)
+            first, code = n * (VECTORS * self.lanes), list[Code]()
+            for name, into in self._for_groups.items():
+                load = partial(self._load_scales, into)
+                code += [
+                    tirx.AllocBuffer(into),
+                    self._load(self.args[name], DEPTH // self.group, first, load),
+                ]
+            return code, body(first)
 
         return rolled(units_in(rows, VECTORS * self.lanes), band, "band")
 
@@ -115,7 +125,7 @@ class WeightBlock:
             VECTORS, lambda vector: rolled(per_row, lambda n: square(vector, n), "square"), "vector"
         )
 
-    def _load_scales(self, step: LoadStep, first: Expr) -> Code:
+    def _load_scales(self, into: ir.Buffer, step: LoadStep, first: Expr) -> Code:
         def fetch(group: Expr, vector: Expr) -> Code:
             start = ir.Var("start", "int32")
             out = Vectorizer(self.memory, start, self.lanes)
@@ -124,7 +134,7 @@ class WeightBlock:
             return (
                 tirx.Bind(start, first + vector * self.lanes),
                 out.code,
-                ir.assign(self.scale(group, vector), scales),
+                ir.assign(into[group * VECTORS + vector], scales),
             )
 
         return ir.loop(step.shape[1], lambda group: ir.loop(VECTORS, lambda vector: fetch(group, vector)))
@@ -146,11 +156,13 @@ class WeightBlock:
 
         return rolled(4 * self.bits // words, some_words, "group")
 
-    def integers(self, out: CodeWriter, word: Expr) -> Callable[[Field], Expr]:
-        """What gives a word's signed integers as floats, in two instructions each.
+    def unscaled(self, out: CodeWriter, word: Expr, zero: Expr | None) -> Callable[[Field], Expr]:
+        """What gives a word's weights as floats, before their scale. An integer takes two instructions.
 
         One mask keeps a field where it lies in the mantissa, and picks the exponent that makes its unit 1.
         """
+        if self.args.float8:
+            return partial(_float8, out, word)
         ones = broadcast(ir.u32(opaque(_EXPONENT)), self.lanes)
 
         @cache
@@ -161,14 +173,15 @@ class WeightBlock:
             n, shift = divmod(field.shift, 16)
             mask = 127 + 23 - shift << 23 | 2**self.bits - 1 << shift
             biased = as_type("float32", half(n) & constant_like(word, mask))
-            return biased - constant_like(biased, 2.0 ** (23 - shift) + 2 ** (self.bits - 1))
+            bias = constant_like(biased, 2.0 ** (23 - shift) + 2 ** (self.bits - 1))
+            return biased - (bias if zero is None else bias + zero)
 
         return integer
 
-    def weight(self, out: CodeWriter, integer: Expr, scale: Expr) -> Expr:
+    def weight(self, out: CodeWriter, unscaled: Expr, scale: Expr) -> Expr:
         """Rounded to the weights' dtype."""
-        exact = out.let(integer * scale)
-        if self.dtype != "bfloat16":
+        exact = out.let(unscaled * scale)
+        if self.dtype != "bfloat16" or ir.dtype_of(self.args.scale) != "bfloat16":
             return out.let(rounded(out, self.dtype, exact))
         # A NaN here has no low bits that could carry into its exponent, so it needs no case of its own.
         bits = as_type("uint32", exact)
@@ -178,6 +191,20 @@ class WeightBlock:
         )
 
 
+def _float8(out: CodeWriter, word: Expr, field: Field) -> Expr:
+    """No step makes a subnormal float32, on which a CPU would stall."""
+
+    def number(value: int) -> Expr:
+        return constant_like(word, value)
+
+    top = out.let(word << number(24 - field.shift))
+    normal = out.let(as_type("float32", (top >> number(4) & number(0x07F00000)) + number(127 - 7 << 23)))
+    # Without its leading 1, a subnormal's value is this, which for any other is the larger.
+    subnormal = normal + normal - constant_like(normal, 2.0**-6)
+    magnitude = as_type("uint32", tirx.Min(normal, subnormal))
+    return as_type("float32", magnitude | top & number(0x80000000))
+
+
 def unpack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
     """Give a tile of weights its elements."""
     block, (name,) = WeightBlock(memory, step), step.writes
@@ -185,8 +212,8 @@ def unpack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
 
     def one_word(first: Expr, vector: Expr, group: Expr, n: Expr, fields: Sequence[Field]) -> Code:
         out, row = CodeWriter(memory.arrangement.isa), first + vector * block.lanes
-        integer = block.integers(out, block.word(n, vector))
-        weights = {each.k: block.weight(out, integer(each), block.scale(group, vector)) for each in fields}
+        unscaled = block.unscaled(out, block.word(n, vector), block.zero(group, vector))
+        weights = {each.k: block.weight(out, unscaled(each), block.scale(group, vector)) for each in fields}
         for k, weight in weights.items():
             if not in_pairs:
                 out.code.append(memory.write(name, (row, block.depth_of(n) + k), weight))
