@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, logging
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from .schedules.attention.plan import MAX_DIM
+from .schedules.attention.plan import MAX_DIMS, USUAL_DIM
 from .torch import attention
 from .torch.causal_mask import CausalMask
 
@@ -69,7 +69,7 @@ def attention_forward(
         flag = getattr(module, "is_causal", False)
     # With no mask, only the layer's own function knows whether the flag is meant.
     is_causal = bool(attention_mask is None and flag and query.shape[2] > 1)
-    if is_causal or max(query.shape[3], value.shape[3]) > MAX_DIM:
+    if is_causal or not _has_room(query, key, value):
         eager = _eager_function(type(module))
         if eager is not None:
             return eager(module, query, key, value, attention_mask, **options)[0], None
@@ -98,6 +98,18 @@ def attention_forward(
         out, lse = out
         out = (out * torch.sigmoid(lse[..., None] - options["sinks"])).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _has_room(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernels are sure to take heads so wide. A GPU has a backward pass only for usual ones."""
+    depth, width = key.shape[3], value.shape[3]
+    if max(depth, width) <= USUAL_DIM:
+        return True
+    if query.is_cuda:
+        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+        if needs_gradients or query.itemsize > 2 or torch.cuda.get_device_capability(query.device) < (8, 0):
+            return False
+    return depth <= MAX_DIMS[0] and width <= MAX_DIMS[1]
 
 
 def _biased(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -10,6 +10,7 @@ from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common.scalars import Divisor
 
 from .block_map import Steps
+from .cache import CacheTiles, head_scale, is_one_for_all_keys
 from .dropout import Dropout, gain
 from .key_ranges import Keys
 from .order import Order
@@ -63,12 +64,13 @@ def flash_attention(
         dropout = Dropout(problem, rows.sequence) if problem.call.dropout else None
         with tt.pipeline(*steps.part(part, split), stages=plan.stages) as step:
             first = keys.base + steps.block(step) * plan.keys
-            k, v = keys.windows(kv_head, first, depth, width)
-            key = tt.Key(k, name="k")
+            cache = CacheTiles(keys, kv_head, first, depth, width)
+            key = cache.key()
             mask = scoring.mask_block(keys, first)
-            value = tt.Value(v, name="v")
+            value = cache.value()
             scores = tt.BounceTile((plan.rows, plan.keys), dtype=wide, name="scores")
             scores.add_product(query, key)
+            cache.scale_products(scores)
             scoring.adjust(scores, keys, first, mask, tt.edge(step, *steps.whole))
             fade = softmax.update(scores)
             if dropout is not None:
@@ -89,6 +91,8 @@ def flash_attention(
         inverse = softmax.inverse_total()
         if dropout is not None:
             inverse *= gain(problem.call.dropout)
+        if problem.v_scale is not None and is_one_for_all_keys(keys, problem.v_scale):
+            inverse *= head_scale(keys, problem.v_scale, kv_head)
         leading = [] if parts is None else [part]
         result.store(rows.window(out, width, *leading), lambda i, j: result[i, j] * inverse[i])
         if lse is not None:

@@ -122,29 +122,33 @@ class Keys:
             return value
         return modify.check(value, self.has(row, first, column, mask=True), score, *position)
 
+    def origin(self, head: Expr, key: Expr) -> list[Expr]:
+        """Where a key is along the first three axes of K."""
+        problem, b = self.problem, self.rows.sequence
+        if (table := problem.page_table) is None:
+            return [b if problem.kv_offsets is None else 0, head, self.offset + key]
+        size = tirx.max(ir.i32(problem.K.shape[2]), 1)
+        slot = tirx.min(quotient(key, size), ir.i32(table.shape[1]) - 1)
+        return [clamp(table[b, slot], 0, ir.i32(problem.K.shape[0]) - 1), head, remainder(key, size)]
+
     def window(self, array: Buffer, head: Expr, first: Expr, columns: int, clip: bool = True) -> tt.Strided:
         """The block from the key `first` on, of an array like K. With `clip`, it ends with the sequence."""
-        entry = self.rows.sequence if self.problem.kv_offsets is None else 0
         valid = (self.count - first, None) if clip and self._is_ragged else None
-        return tt.Strided(array, [entry, head, self.offset + first, 0], (self.size, columns), valid=valid)
+        return tt.Strided(array, [*self.origin(head, first), 0], (self.size, columns), valid=valid)
 
     def windows(self, head: Expr, first: Expr, depth: int, width: int) -> tuple[tt.Strided, tt.Strided]:
         """The blocks of K and of V that start at the key `first`."""
-        problem, b = self.problem, self.rows.sequence
+        problem = self.problem
         # A weight of 0 would not undo a NaN in V, so V ends with the sequence. K's scores are replaced.
         valid = (self.count - first, None)
-        table, page_size = problem.page_table, ir.i32(problem.K.shape[2])
-        if table is None:
+        if problem.page_table is None:
             k = self.window(problem.K, head, first, depth, clip=False)
             return k, self.window(problem.V, head, first, width)
 
         def in_pages(key: Expr) -> list[Expr]:
-            size = tirx.max(page_size, 1)
-            slot = tirx.min(quotient(key, size), ir.i32(table.shape[1]) - 1)
-            page = clamp(table[b, slot], 0, ir.i32(problem.K.shape[0]) - 1)
-            return [page, head, remainder(key, size), 0]
+            return [*self.origin(head, key), 0]
 
-        if not ir.proves(page_size % self.size == 0):
+        if not ir.proves(ir.i32(problem.K.shape[2]) % self.size == 0):
 
             def gathered(array: Buffer, columns: int) -> tt.Strided:
                 return tt.Strided(array, lambda row: in_pages(first + row), (self.size, columns), valid=valid)

@@ -16,7 +16,7 @@ from tvm_tile.schedules.common.scalars import Divisor
 from tvm_tile.tile import fast
 from tvm_tile.tile.primitives import accumulator_dtype
 
-from .plan import MAX_DIM
+from .plan import USUAL_DIM
 from .query_rows import Rows
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -88,7 +88,7 @@ def merge_parts(
 ) -> None:
     """A part of `outputs` is [batch, heads, queries, dim], and one of `lses` the same without dim."""
     batch, heads, queries, dim = map(ir.i32, out.shape)
-    width = max(1, op.ceildiv(size_or(dim, MAX_DIM), COLUMNS)) * COLUMNS
+    width = max(1, op.ceildiv(size_or(dim, USUAL_DIM), COLUMNS)) * COLUMNS
     count = op.ceildiv(heads * queries, ROWS)
     pack, blocks = Divisor(heads), Divisor(count)
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from tvm_tile import ir
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.fields import reads, writes
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import Results, WholeOp
 
 from .merge import FLOATS, merge_parts
-from .plan import MAX_DIM
+from .plan import MAX_DIMS, dim_rule
 
 Parts = View | tuple[View, ...]
 """One array with a leading axis of parts, or an array for each part."""
@@ -55,7 +54,7 @@ class MergeAttention(WholeOp, name="tt.merge_attention", trusted=True):
             (op.equal(shape, wanted), f"{name} must have the shape {op.show(wanted)}, not {op.show(shape)}")
             for name, shape, wanted in shapes
         ]
-        rules.append((ir.i32(out[3]) <= MAX_DIM, f"a head's dim is at most {MAX_DIM}"))
+        rules.append(dim_rule("O", out[3], MAX_DIMS[1]))
         return [(condition, f"{self.name}: {message}") for condition, message in rules]
 
     def check(self) -> None:

@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.engines.addressing import INTERLEAVED
+from tvm_tile.engines.engine import FLOAT8
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common import user_functions
@@ -21,14 +22,14 @@ from tvm_tile.tile.primitives import accumulator_dtype
 
 from .launches import attend
 from .merge import FLOATS
-from .plan import AttentionPlan
+from .plan import USUAL_DIM, AttentionPlan
 from .planner import plan_attention
 from .problem import Problem
-from .sizes import Sizes
+from .sizes import SCALES, Sizes
 
 INTEGERS = ("int32", "int64")
 VECTORS = ("sinks", "kv_lengths", "q_offsets", "kv_offsets", "page_table", "seed")
-INPUTS = ("Q", "K", "V", "mask", *VECTORS)
+INPUTS = ("Q", "K", "V", "mask", *VECTORS, *SCALES)
 FEW_QUERIES = (1, 8)
 """A decode step, and a speculative one."""
 POSITION = ("int32",) * 4
@@ -39,8 +40,8 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     """O = softmax(scale Q Kt) V, on arrays shaped [batch, heads, length, dim]."""
 
     Q: View = reads(FLOATS)
-    K: View = reads(FLOATS)
-    V: View = reads(FLOATS)
+    K: View = reads((*FLOATS, *FLOAT8))
+    V: View = reads((*FLOATS, *FLOAT8))
     O: View = writes(FLOATS)  # noqa: E741
     scale: float | None = None
     causal: Literal[True, False, "top_left"] = False
@@ -59,6 +60,8 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     page_table: View | None = reads(INTEGERS, optional=True)
     blocks: View | None = reads("int32", optional=True, only="script")
     reuse_blocks: bool | None = option(None, only="script")
+    k_scale: View | None = reads(FLOATS, optional=True)
+    v_scale: View | None = reads(FLOATS, optional=True)
     dropout: float = 0.0
     seed: View | None = reads(INTEGERS, optional=True)
 
@@ -69,12 +72,55 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         shapes = {name: op.shape_of(view) for name, view in self.arrays(*INPUTS, "O", "lse").items()}
         return Sizes(shapes, self.causal, self.window)
 
+    @property
+    def may_share_cache(self) -> bool:
+        """Whether V lies as some of K's columns would, and the kernel would then read them once.
+
+        All of a usual K is loaded twice, so that such calls never look at addresses.
+        """
+        k, v = self.K, self.V
+        if k.dtype != v.dtype or (k.ndim, v.ndim) != (4, 4):
+            return False
+        depth, width = ir.constant(k.shape[3]), ir.constant(v.shape[3])
+        if not (depth and width and (width < depth or width == depth > USUAL_DIM)):
+            return False
+        axes = zip(v.shape, k.strides, v.strides, strict=True)
+        has_strides = all(equal(size, 1) or equal(of_k, of_v) for size, of_k, of_v in axes)
+        return has_strides and equal(k.strides[3], 1) and all(map(equal, k.shape[:3], v.shape[:3]))
+
+    @property
+    def v_start(self) -> int | None:
+        """The column of K at which V starts, if it is a view of K that is read with it."""
+        if self.V.source not in {self.K.source}:
+            return None
+        start = ir.constant(ir.i64(self.V.offset) - ir.i64(self.K.offset)) if self.may_share_cache else None
+        return start if start is not None and 0 <= start <= self.K.shape[3] - self.V.shape[3] else None
+
+    def with_v_in_k(self, start: int) -> Self:
+        return self.replace(V=self.K.part(3, start, self.V.shape[3]))
+
+    def declared(self) -> Self:
+        call = super().declared()
+        return call if self.v_start is None else call.with_v_in_k(self.v_start)
+
+    def arguments(self) -> dict[str, Any]:
+        """An array call's kernel takes no V if that is a range of K's columns."""
+        if (start := self.v_start) is None:
+            return super().arguments()
+        return super().arguments() | {"V": range(start, start + self.V.shape[3])}
+
+    @classmethod
+    def call(cls, *args: Any, **kwargs: Any) -> Expr:
+        if isinstance(columns := kwargs.get("V"), range):
+            kwargs["V"] = kwargs["K"][:, :, :, columns.start : columns.stop]
+        return super().call(*args, **kwargs)
+
     def results(self) -> Results:
         rows = self.Q.shape[:3]
         return {"O": ((*rows, *self.V.shape[-1:]), self.Q.dtype), "lse": (rows, "float32")}
 
     def from_arrays(self) -> Self:
-        ranks = {"mask": 4, "seed": 1}
+        ranks = {"mask": 4, "seed": 1, "k_scale": 3, "v_scale": 3}
         return self.replace(**{name: x.with_rank(ranks[name]) for name, x in self.arrays(*ranks).items()})
 
     def argument_dtypes(self, name: str) -> Sequence[str]:
@@ -95,9 +141,11 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         return [*sizes.rules(), (op.equal(shape, wanted), message)]
 
     def check_options(self) -> None:
-        dtypes = [self[name].dtype for name in "QKV"]
-        if len(set(dtypes)) > 1:
-            raise TypeError(f"Q, K and V must have one dtype, not {', '.join(dtypes)}")
+        q, k, v = (self[name].dtype for name in "QKV")
+        if k != v or k not in (q, *FLOAT8):
+            raise TypeError(f"Q, K and V must have one dtype, or K and V one float8, not {q}, {k}, {v}")
+        if self.arrays(*SCALES) and k not in FLOAT8:
+            raise TypeError(f"k_scale and v_scale are for a float8 K and V, not {k}")
         if self.softcap is not None and not 2.0**-64 <= self.softcap <= 2.0**64:
             raise ValueError(
                 f"softcap must be a positive, finite number, or None for no cap, not {self.softcap}"
@@ -136,7 +184,8 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         problem = self.sizes.problem(self.score_mod, self.mask_mod, mask_dtype)
         if self.dropout:  # Its hashes take registers, as lookups do.
             problem |= {"indexed": True, "plain": False}
-        return {"dtype": self.Q.dtype, **problem, "capped": self.softcap is not None}
+        cache = {"shared": self.v_start is not None, "float8": self.K.dtype in FLOAT8}
+        return {"dtype": self.Q.dtype, **problem, "capped": self.softcap is not None, **cache}
 
     def specialised(self, plan: AttentionPlan) -> Self:
         # Packed heads go by TMA if the kernel knows how many there are.
@@ -149,6 +198,7 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
             V=self.V.fixed(*heads, *page, -1),
             O=self.O.fixed(*heads, -1),
             **{name: view.unaligned() for name, view in self.arrays("lse", "blocks", *VECTORS).items()},
+            **{name: _with_fixed_ones(view).unaligned() for name, view in self.arrays(*SCALES).items()},
         )
 
     def dispatch(self, target: Any) -> None:
@@ -178,8 +228,15 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
             return user_functions.read(name, self[name], dtype, is_idle, count, sizes.extents)
 
         functions = function("score_mod", wide), function("mask_mod", "bool")
-        buffers = {name: view.buffer for name, view in self.arrays(*INPUTS).items()}
+        whole = self if self.v_start is None else self.replace(V=self.K)
+        buffers = {name: view.buffer for name, view in whole.arrays(*INPUTS).items()}
         return Problem(self, sizes, scale, *functions, **buffers)
+
+
+def _with_fixed_ones(scales: View) -> View:
+    """The kernel must know along which axes the scales repeat."""
+    scales = scales.without_repeats()
+    return scales.fixed(*(axis for axis, size in enumerate(scales.shape) if size == 1))
 
 
 def _dtype(value: Any) -> str:

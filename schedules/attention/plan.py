@@ -5,9 +5,11 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from tvm_tile import display, ir
-from tvm_tile.engines import engine_for
+from tvm_tile.engines import Unsupported, engine_for
+from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import shared_bytes, shared_room
+from tvm_tile.schedules.common.operands import Rule
 from tvm_tile.schedules.common.search import (
     Change,
     Search,
@@ -19,7 +21,27 @@ from tvm_tile.schedules.common.search import (
 )
 from tvm_tile.toolchain.archs import capability
 
-MAX_DIM = 256
+MAX_DIMS = 576, 512
+"""Of a head of K and of V."""
+USUAL_DIM = 256
+"""Heads up to this wide fit every GPU. A dim that is not known at build time is taken to be so wide."""
+
+
+def dim_rule(name: str, dim: Expr, most: int) -> Rule:
+    if ir.constant(dim) is None:
+        return ir.i32(dim) <= USUAL_DIM, f"a symbolic head dim is at most {USUAL_DIM}"
+    return ir.i32(dim) <= most, f"the head dim of {name} is at most {most}"
+
+
+class CacheForm(NamedTuple):
+    """What decides the shared memory that K and V take, beside their dims."""
+
+    shared: bool = False
+    """Whether V is some of K's columns."""
+    float8: bool = False
+
+
+PLAIN_CACHE = CacheForm()
 
 
 class AttentionPlan(NamedTuple):
@@ -49,7 +71,8 @@ class AttentionPlan(NamedTuple):
     def candidates(self, search: Search) -> list["AttentionPlan"]:
         problem = search.problem
         rows = problem["group"] * problem["queries"]
-        others = attention_plans(search.target, problem["dtype"], problem["engine"], problem["dims"], rows)
+        dtype, engine, dims = problem["dtype"], problem["engine"], problem["dims"]
+        others = attention_plans(search.target, dtype, engine, dims, rows, _cache_of(search))
         return [search.rescaled(plan) for plan in (self, *others)]
 
     def neighbours(self, search: Search) -> list["AttentionPlan"]:
@@ -60,11 +83,16 @@ class AttentionPlan(NamedTuple):
         return [
             plan
             for plan in plans
-            if has_usable_warps(plan) and attention_fits(search.target, dtype, dims, plan)
+            if has_usable_warps(plan)
+            and attention_fits(search.target, dtype, dims, plan, cache=_cache_of(search))
         ]
 
     def _repr_html_(self) -> str:
         return display.fields(self)
+
+
+def _cache_of(search: Search) -> CacheForm:
+    return CacheForm(search.problem["shared"], search.problem["float8"])
 
 
 def _changes(plan: AttentionPlan, search: Search) -> Iterator[Change]:
@@ -131,20 +159,47 @@ _SHORT = {
     "wmma": _FEW_ROWS,
     "simt": [(8, 64, (1, 4), 2), (8, 32, (1, 2), 2), (8, 32, (1, 2), 1)],
 }
+# Warps share a wide result's columns. These also serve when float8 leaves no room for the usual tiles.
+_WIDE_ON_WARPS = [
+    (64, 32, (4, 2), 2),
+    (32, 64, (2, 4), 2),
+    (32, 32, (2, 2), 2),
+    (64, 32, (4, 2), 1),
+    (32, 32, (2, 2), 1),
+    (16, 32, (1, 2), 2),
+    (16, 32, (1, 2), 1),
+]
+_WIDE = {
+    "wgmma": [(64, 64, (4, 2), 2), (64, 32, (4, 2), 3), (64, 32, (4, 2), 2), (64, 32, (4, 2), 1)],
+    "mma": _WIDE_ON_WARPS,
+    "wmma": _WIDE_ON_WARPS,
+    "simt": [(8, 32, (1, 2), 1)],
+}
 _REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 176, "simt": 160}
 """How many a thread's scores and output may take before the compiler spills."""
 
 
 def attention_fits(
-    target: Any, dtype: str, dims: tuple[int, int], plan: AttentionPlan, mask_bytes: int = 0
+    target: Any,
+    dtype: str,
+    dims: tuple[int, int],
+    plan: AttentionPlan,
+    mask_bytes: int = 0,
+    cache: CacheForm = PLAIN_CACHE,
 ) -> bool:
     depth, width = padded(dims[0]), padded(dims[1], plan.warps[1])
-    operands = [(plan.rows, depth), *[(plan.keys, depth), (plan.keys, width)] * plan.stages]
+    loaded = [max(depth, width)] if cache.shared else [depth, width]
+    operands = [(plan.rows, depth)]
+    if cache.float8:  # Its stages hold bytes, and one step at a time is widened.
+        operands += [(plan.keys, padded(each, 2) // ir.itemsize(dtype)) for each in loaded] * plan.stages
+        operands += [(plan.keys, depth), (plan.keys, width)]
+    else:
+        operands += [(plan.keys, each) for each in loaded] * plan.stages
     if plan.engine in ("wmma", "simt") or plan.warps[1] > 1:
         operands.append((plan.rows, plan.keys))
     words = plan.rows * (width + 1.5 * plan.keys) * max(4, ir.itemsize(dtype)) / 4
     if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
-        words += plan.keys * (depth + width) * ir.itemsize(dtype) / 4
+        words += plan.keys * sum(loaded) * (1 if cache.float8 else ir.itemsize(dtype)) / 4
     staging = (0, 0) if plan.engine == "wgmma" else plan.warps  # Its stores make do with what is left.
     masks = plan.stages * plan.rows * plan.keys * mask_bytes if plan.staged and not plan.packed else 0
     return (
@@ -154,7 +209,12 @@ def attention_fits(
 
 
 def attention_plans(
-    target: Any, dtype: str, engine: str | None, dims: tuple[int, int], rows: int
+    target: Any,
+    dtype: str,
+    engine: str | None,
+    dims: tuple[int, int],
+    rows: int,
+    cache: CacheForm = PLAIN_CACHE,
 ) -> list[AttentionPlan]:
     """The plans that fit the target, the best first. `rows` counts the queries of all heads in a group."""
     chosen = engine_for(engine, target, dtype)
@@ -166,4 +226,15 @@ def attention_plans(
     short = "mma" if engine is None and chosen == "wgmma" and rows <= 32 else chosen
     plans = [AttentionPlan(short, *each, packed=True) for each in _SHORT[short] if rows <= each[0]]
     plans += [AttentionPlan(chosen, *each) for each in _LONG[chosen]]
-    return [plan for plan in plans if attention_fits(target, dtype, dims, plan)] or plans[-1:]
+    if max(dims) <= USUAL_DIM and not cache.float8:
+        return [plan for plan in plans if attention_fits(target, dtype, dims, plan, cache=cache)] or plans[
+            -1:
+        ]
+    plans += [AttentionPlan(chosen, *each) for each in _WIDE[chosen]]
+    fitting = [plan for plan in plans if attention_fits(target, dtype, dims, plan, cache=cache)]
+    if not fitting:
+        raise Unsupported(
+            f"on {chosen}, {dtype} attention with head dims of {dims[0]} and {dims[1]} needs more than the "
+            f"{shared_room(target)} bytes of shared memory that a block may count on with {target.arch}"
+        )
+    return sorted(fitting, key=lambda plan: plan.rows >= 2 * max(rows, 16))  # Half-empty tiles come last.

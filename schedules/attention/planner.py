@@ -12,7 +12,7 @@ from tvm_tile.schedules.common.search import Added
 from tvm_tile.toolchain.archs import capability
 
 from .cost import Workload
-from .plan import AttentionPlan, attention_fits, attention_plans
+from .plan import USUAL_DIM, AttentionPlan, CacheForm, attention_fits, attention_plans
 
 NARROW = 384
 """Under a window of up to this many keys, a large tile's corners outside it cost more than the tile saves."""
@@ -89,6 +89,8 @@ def plan_attention(
     plain: bool = True,
     mask_bytes: Added[int] = 0,
     capped: Added[bool] = False,
+    shared: Added[bool] = False,
+    float8: Added[bool] = False,
 ) -> AttentionPlan:
     """The plan for these sizes. `kv_heads` counts those of the whole batch.
 
@@ -96,8 +98,10 @@ def plan_attention(
     that each score reads an array, which takes registers. `page` is the page size of a paged cache.
     `plain` says that only `causal` drops keys, and that no function changes the scores. `mask_bytes` is the
     size of a mask's entries, if its rows are whole vectors. `capped` says that there is a softcap.
+    `shared` says that V is some of K's columns, and `float8` that both are of such a dtype.
     """
-    plans = attention_plans(target, dtype, engine, dims, group * queries)
+    cache = CacheForm(shared, float8)
+    plans = attention_plans(target, dtype, engine, dims, group * queries, cache)
     first = plans[0]
     if first.engine == "cpu":
         if not (causal or span or ragged) and cpu_plans.suits_tall_tiles(kv_heads * group, queries):
@@ -105,12 +109,15 @@ def plan_attention(
         return first._replace(fill=cpu_plans.attention_fill(kv_heads, group * queries, span or keys))
     sms, is_decoding = multiprocessors(target), first.packed and first.engine != "wgmma"
     is_uneven = ragged or (is_decoding and page > 0)
-    work = Workload(ir.itemsize(dtype), dims, kv_heads, max(group, 1), queries, keys, causal, span, is_uneven)
+    itemsize = 1 if float8 else ir.itemsize(dtype)
+    work = Workload(itemsize, dims, kv_heads, max(group, 1), queries, keys, causal, span, is_uneven)
 
     def fits(plan: AttentionPlan) -> bool:
-        return attention_fits(target, dtype, dims, plan, mask_bytes)
+        return attention_fits(target, dtype, dims, plan, mask_bytes, cache)
 
-    if first.engine == "wgmma":
+    if first.engine == "wgmma" and max(dims) > USUAL_DIM:
+        options, fill = [first._replace(packed=first.packed or work.gains_by_packing(first))], sms
+    elif first.engine == "wgmma":
         options = list(_wgmma_plans(work, fits, indexed, page, plain, mask_bytes > 0, capped)) or [first]
         if dims[1] <= 192:  # Wider results leave no registers for the next tile.
             options = [plan._replace(blocks=sms) for plan in options]

@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm import tirx
-
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
+from tvm_tile.schedules.common.operands import clamped_entry
 from tvm_tile.schedules.common.user_functions import Function
 
 from .sizes import Sizes
@@ -36,16 +35,17 @@ class Problem:
     kv_offsets: Buffer | None = None
     page_table: Buffer | None = None
     seed: Buffer | None = None
+    k_scale: Buffer | None = None
+    v_scale: Buffer | None = None
 
     @property
     def is_additive(self) -> bool:
         return self.mask is not None and ir.dtype_of(self.mask) != "bool"
 
     def mask_entry(self, *position: Expr) -> Expr:
-        """The mask at (b, h, i, j). One clamp serves both a broadcast axis and a tile that overhangs."""
+        """The mask at (b, h, i, j)."""
         assert self.mask is not None
-        axes = zip(position[::-1], list(self.mask.shape)[::-1], strict=False)
-        return self.mask[tuple(tirx.min(index, ir.i32(extent) - 1) for index, extent in axes)[::-1]]
+        return clamped_entry(self.mask, position)
 
     def mask_keeps(self, entry: Expr) -> Expr:
         if not self.is_additive:

@@ -14,11 +14,12 @@ from tvm_tile.schedules.common import user_functions
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import MANY
 
-from .plan import MAX_DIM, AttentionPlan
+from .plan import MAX_DIMS, USUAL_DIM, AttentionPlan, dim_rule
 
 HEADER = 2
 """A list of a block map starts with its counts of whole and of partial blocks."""
 MAX_LENGTH = 2**31 - 2**16
+SCALES = ("k_scale", "v_scale")
 Window = tuple[int | None, int | None]
 
 _RANKS = {
@@ -101,7 +102,7 @@ class Sizes:
     @property
     def dims(self) -> tuple[int, int]:
         """At least the head dims of K and of V."""
-        return size_or(self.shapes["K"][3], MAX_DIM), size_or(self.shapes["V"][3], MAX_DIM)
+        return size_or(self.shapes["K"][3], USUAL_DIM), size_or(self.shapes["V"][3], USUAL_DIM)
 
     @property
     def reach(self) -> Window:
@@ -179,7 +180,8 @@ class Sizes:
             (op.equal(v[:3], k[:3]), "V must have K's batch, heads and length"),
             (op.equal([self.group * self.kv_heads], [self.heads]), "Q's heads must be a multiple of K's"),
             (op.equal(out, [*q[:3], v[3]]), "O must have Q's batch, heads and length, and V's dim"),
-            (tirx.max(ir.i32(q[3]), ir.i32(v[3])) <= MAX_DIM, f"a head's dim is at most {MAX_DIM}"),
+            dim_rule("K", k[3], MAX_DIMS[0]),
+            dim_rule("V", v[3], MAX_DIMS[1]),
         ]
         if "q_offsets" in self:
             rules += [
@@ -200,6 +202,11 @@ class Sizes:
         if "mask" in self:
             fits = op.broadcasts(shapes["mask"], [*q[:3], self.keys])
             rules.append((fits, "mask must broadcast to [batch, heads, Lq, Lk]"))
+        for name in SCALES:
+            if name in self:
+                rules.append(
+                    (op.broadcasts(shapes[name], k[:3]), f"{name} must broadcast to K's first three axes")
+                )
         for name, shape, wanted in (
             ("lse", q[:3], "Q's batch, heads and length"),
             ("seed", [1], "one entry"),

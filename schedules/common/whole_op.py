@@ -104,6 +104,11 @@ class WholeOp:
         """With all that an array call compiles in. Its kernel sees no lengths but those that are `fixed`."""
         return self
 
+    def declared(self) -> Self:
+        """With a buffer of its own for each view, since no declaration may stand inside a kernel."""
+        views = {name: _each(lambda view: View.of(view.buffer), self[name]) for name in self._array_names}
+        return self.replace(**views)
+
     # What an op uses.
 
     def __init__(self, **values: Any) -> None:
@@ -221,9 +226,7 @@ class WholeOp:
             _each(operands.require_inside, _regions(cls.fields[name], args[name]))
         if call.plan is None:  # A plan is for the axes as they stand.
             call = call.canonical()
-        # A view is declared here, once, since no declaration may stand inside a kernel.
-        declared = {name: _each(lambda view: View.of(view.buffer), call[name]) for name in cls._array_names}
-        call.replace(**declared).dispatch(target)
+        call.declared().dispatch(target)
 
 
 def _fields_of(cls: type[WholeOp]) -> dict[str, Field]:

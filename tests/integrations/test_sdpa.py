@@ -161,7 +161,7 @@ def test_autocast():
         ((q, k, k, KEEPS[..., :3]), {}, ValueError, "mask must broadcast"),
         ((q[0], k[0], k[0], KEEPS), {}, ValueError, "attn_mask must have at most 3 axes"),
         ((q, k, k, causal_lower_right(5, 8)), {}, ValueError, "other lengths"),
-        ((random(1, 1, 2, 264),) * 3, {}, ValueError, "at most 256"),
+        ((random(1, 1, 2, 520),) * 3, {}, ValueError, "at most 512"),
     ],
 )
 def test_pytorch_refuses_or_the_kernels_lack(args, options, error, message):

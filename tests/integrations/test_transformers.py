@@ -105,7 +105,7 @@ MECHANISMS = {
     "window and softcap": ("causal", "gemma2", 4, 2),
     "sinks": ("causal", "gpt_oss", 4, 2),
     "writes into its mask": ("causal", "deepseek_v4", 4, 4),
-    "slices its mask, and has heads of 512": ("causal", "gemma4_text", 3, 3),
+    "slices its mask, and has heads of 512": ("causal", "gemma4_text", 4, 3),
     "causal without the interface": ("causal", "bloom", 0, 0),
     "a table of attention classes": ("causal", "gpt_neo", 0, 0),
     "encoder": ("masked", "bert", 4, 0),

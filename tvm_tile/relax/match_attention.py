@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules import Attention
-from tvm_tile.schedules.attention.plan import MAX_DIM
+from tvm_tile.schedules.attention.plan import USUAL_DIM
 from tvm_tile.schedules.common.views import equal
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
@@ -25,7 +25,7 @@ def attention_kernel(graph: Graph, var: Expr, engine: str | None, **_: Any) -> K
     suits = (
         {dtype_of(k), dtype_of(v)} == {dtype_of(q)}
         and all(dtype_of(each) in FLOATS for each in call.args)
-        and all(ir.proves(shape_of(each)[3] <= MAX_DIM) for each in (q, v))
+        and all(ir.proves(shape_of(each)[3] <= USUAL_DIM) for each in (q, v))
         and causal in (None, "TopLeft", "BottomRight")
         and (window is None or (causal is not None and int(window) > 0))
     )

@@ -19,6 +19,21 @@ from .call.program import Results
 
 
 class _AttentionCall(ArrayCall):
+    def before_planning(self, job: Job, call: Attention) -> Attention:
+        """Only its address tells whether V is a view of K."""
+        if not call.may_share_cache:
+            return call
+        k_pointer, v_pointer = (job.arrays[name][0].pointer for name in "kv")
+        size = call.K.itemsize
+        starts = {column * size: column for column in range(call.K.shape[3] - call.V.shape[3] + 1)}
+
+        def v_start(arguments: dict[str, Any]) -> int | None:
+            return starts.get(v_pointer(arguments["v"]) - k_pointer(arguments["k"]))
+
+        job.variant = v_start
+        start = v_start(job.arguments)
+        return call if start is None else call.with_v_in_k(start)
+
     def after_planning(self, job: Job, call: Attention, results: list[View]) -> Attention:
         """A block map serves one size of tile."""
         if job.arguments["blocks"] is not None:
@@ -70,6 +85,8 @@ def attention(
     out: Any = None,
     engine: str | None = None,
     plan: AttentionPlan | None = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
 ) -> Any:
@@ -84,6 +101,9 @@ def attention(
 
     With `q_offsets` or `kv_offsets`, that side has a batch of 1, in which sequence b lies from offsets[b] to
     offsets[b + 1]. With a `page_table` [batch, pages], k and v are [pages, heads, page size, dim].
+
+    k and v may be float8, and then stand for their products with `k_scale` and `v_scale`, which broadcast to
+    k's first three axes. If v is some of k's columns, as in latent attention, they are read once.
 
     `dropout` is the probability that a weight becomes 0. `seed`, an integer or an array of one, says which.
 

@@ -119,6 +119,8 @@ SAVES = ("q", "k", "v", "o", "lse", *_ARRAYS)
 def gradients(call: Call) -> dict[str, Tensor]:
     if call.page_table is not None:
         no_gradient("attention", " with a page_table")
+    if call.k.dtype != call.q.dtype:
+        no_gradient("attention", " with a float8 k and v")
     # The gradient of a sum is one number, broadcast, which would take a slow kernel of its own.
     dout = call.d_o if call.d_o.stride(-1) == 1 else call.d_o.contiguous()
     others = [name for name in ("mask", "sinks") if name in call.needs]

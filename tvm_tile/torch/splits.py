@@ -88,6 +88,7 @@ def attention(call: Call) -> Iterator[Split]:
     for axis in (0, 1) if is_dense else (1,):
         split: Split = dict.fromkeys(("q", "o", "lse", "dout", "out", "dlse", "dq"), axis)
         own = {name: _own_axis(getattr(call, name), axis - 4) for name in ("k", "v", "mask")}
+        own |= {name: _own_axis(getattr(call, name, None), axis - 3) for name in ("k_scale", "v_scale")}
         own["sinks"] = _own_axis(call.sinks, -1) if axis == 1 else None
         for name, way in own.items():
             split |= {name: way, f"d{name}": "sum" if way is None else way}

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
+from tvm_tile.engines import Unsupported
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.attention.merge import FLOATS
 from tvm_tile.schedules.attention.op import INPUTS, INTEGERS, VECTORS, Attention
+from tvm_tile.schedules.attention.plan import USUAL_DIM
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common import user_functions
 from tvm_tile.schedules.common.fields import reads, user_function, writes
@@ -111,4 +113,6 @@ class AttentionBackward(WholeOp, name="tt.attention_backward", trusted=True):
         )
 
     def describe(self, plan: AttentionBackwardPlan, target: Any) -> None:
+        if plan.engine != "cpu" and (dim := max(self.forward.sizes.dims)) > USUAL_DIM:
+            raise Unsupported(f"on a GPU, the backward pass takes head dims up to {USUAL_DIM}, not {dim}")
         attend_backward(self, self.forward.for_kernels(), plan)

@@ -91,7 +91,7 @@ class ArrayCall:
         call, templates = self._trace_functions(job, call)
         if not call.trusted:
             validate(job.checks)
-        call = call.canonical()
+        call = self.before_planning(job, call.canonical())
         if call.plan is not None:
             if not isinstance(call.plan, call.plan_type):
                 raise TypeError(f"plan must be a {call.plan_type.__name__}, not {call.plan!r}")
@@ -101,6 +101,10 @@ class ArrayCall:
         call = self.after_planning(job, call.replace(plan=plan), results).specialised(plan)
         job.call(self.declaration, **call.arguments() | templates)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def before_planning(self, job: Job, call: Any) -> WholeOp:
+        """For an op that depends on where its arrays lie."""
+        return call  # type: ignore[no-any-return]
 
     def after_planning(self, job: Job, call: Any, results: list[View]) -> WholeOp:
         """For an op with arrays whose shapes depend on the plan."""

@@ -104,8 +104,23 @@ def _run_anew(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, An
             for name, value in arguments.items()
         )
         if key is not None and is_repeatable:
-            _programs.add(key, program)
+            _remember(prepare, key, job, program)
     return program(job.arguments | numbers)
+
+
+def _remember(prepare: Prepare, key: Hashable, job: Job, program: Program) -> None:
+    if (variant := job.variant) is None:
+        _programs.add(key, program)
+        return
+    constants = {name: value for name, value in job.arguments.items() if name not in job.arrays}
+
+    def by_variant(arguments: dict[str, Any]) -> Any:
+        if (found := _find_program((key, variant(arguments)))) is not None:
+            return found(arguments)
+        return uncompiled(tuned.or_default)(partial(_run_anew, prepare, constants | arguments, {}, key))
+
+    _programs.add((key, variant(job.arguments)), program)
+    _programs.add(key, by_variant)
 
 
 def jobs(target: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job]:

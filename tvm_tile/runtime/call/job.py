@@ -1,6 +1,6 @@
 """What an op's `prepare` function works with: it reads the arguments, and lists results and calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class Job:
         self.made: list[str] = []
         self.checks: list[OpCall] = []
         self.calls: list[Call] = []
+        self.variant: Callable[[dict[str, Any]], Hashable] | None = None
+        """If `prepare` looked at more than layouts, the function of the arguments that gives what it saw."""
         self._first: str | None = None
         self._given_target = target
 

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.cuda import copies, tma
-from tvm_tile.engines.cuda.allocation import Memory
+from tvm_tile.engines.cuda.allocation import Memory, Region
 from tvm_tile.engines.instructions import elect, lane, ptx, thread
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
@@ -17,6 +17,9 @@ from tvm_tile.kernel.tree import Loop, resolve
 from tvm_tile.tile.primitives import OPERANDS
 
 from .short_rows import ShortRows
+
+_LONGEST_UNROLLED_ROW = 512
+"""In bytes. For a longer row, a producer would keep so many panels' addresses that it spilled."""
 
 PRODUCERS = 128
 """The threads that fill a slot when TMA cannot."""
@@ -182,15 +185,20 @@ class Ring:
                 nbytes += size
             elif box:
                 region = self.memory.region(step.writes[0])
-                (rows, columns), panel = region.storage.shape, region.storage.panel
-                row = rank * (rows // 2) if multicast else 0
-                panels = [
-                    box.load(region.memory[region.corner(self.slot, row, j)], row, j, full, multicast)
-                    for j in range(0, columns, panel)
-                ]
-                code.append(ir.when(box.clips, panels))
+                code.append(ir.when(box.clips, self._load_panels(box, region, rank, multicast)))
                 nbytes += ir.i32(box.clips) * region.storage.nbytes
         return [choices, ptx(f"mbarrier.{expect}.shared.b64", full, ir.u32(nbytes)), code] if code else None
+
+    def _load_panels(self, box: tma.Box, region: Region, rank: Expr, multicast: bool) -> Code:
+        (rows, columns), panel = region.storage.shape, region.storage.panel
+        row, full = rank * (rows // 2) if multicast else 0, self.full(self.slot)
+
+        def load(j: Expr) -> Code:
+            return box.load(region.memory[region.corner(self.slot, row, j)], row, j, full, multicast)
+
+        if columns * region.storage.itemsize <= _LONGEST_UNROLLED_ROW:
+            return [load(j) for j in range(0, columns, panel)]
+        return ir.loop(columns // panel, lambda n: load(n * panel), annotations={"pragma_unroll": 1})
 
     def acquire(self) -> Code:
         wait = ir.builder.cuda.mbarrier_wait(self.full(self.slot), self.phase)
