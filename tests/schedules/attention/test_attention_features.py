@@ -104,19 +104,19 @@ def test_dead_blocks_cost_nothing(engine, options, share):
     assert launch.tensor_core_flops / (launch.bytes_read["arg1"] + launch.bytes_read["arg2"]) in (64, 128)
 
 
-def scratch_bytes(run, queries, keys, **options):
+def workspace_bytes(run, queries, keys, **options):
     """The size of each array that the call allocates."""
     q, k = (np.broadcast_to(np.zeros(64, "float16"), (1, 2, length, 64)) for length in (queries, keys))
     (function,) = trace(run.target, tt.attention, q, k, k, engine=run.engine, **options)
     views = Workspaces(function).views([View.dense("x", "float16", each.shape) for each in (q, k, k, q)])
-    return {view.name: view.size * view.itemsize for view in views}
+    return {view.source: view.size * view.itemsize for view in views}
 
 
 @slow
 @pytest.mark.parametrize("queries", [1, None])
 def test_extra_memory_grows_linearly(run, queries):
     usual, tenfold = (
-        scratch_bytes(run, queries or n, n, mask_mod=lambda b, h, i, j: i >= j) for n in (4096, 40960)
+        workspace_bytes(run, queries or n, n, mask_mod=lambda b, h, i, j: i >= j) for n in (4096, 40960)
     )
     # The block map takes 5 bytes for each pair of tiles.
     assert tenfold.pop("lists") + tenfold.pop("states") <= 6 * -(-(queries or 40960) // 64) * (40960 // 32)
