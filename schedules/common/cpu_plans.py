@@ -51,7 +51,7 @@ def _span(batch: int, m: int, n: int, rows: int, columns: int) -> float:
 
 def _run_length(batch: int, length: int, choices: Sequence[int]) -> int:
     """The share of an axis for each block. Long runs are faster to read, if the threads end together."""
-    return min(choices, key=lambda each: _span(batch, 1, length, 1, each) * (1 + 32 / each))
+    return min(choices, key=lambda each: _span(batch, 1, length, 1, each) * (1 + 16 / each))
 
 
 def _split(batch: int, m: int, n: int, k: int, tile: Tile) -> int:
@@ -81,7 +81,7 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
     # With few rows or columns, the large operand is read once, where it lies.
     if min(m, n) <= FEW_LINES:
         few = 1 if min(m, n) == 1 else FEW_LINES
-        many = _run_length(batch, max(m, n), (4096, 2048, 1024, 256, 64))
+        many = _run_length(batch, max(m, n), [4096 >> n for n in range(7)])
         tile = (few, many, 4096) if m <= n else (many, few, 4096)
     elif m <= SOME_LINES and min(n, k) >= 256 and ir.itemsize(dtype) > 1:
         rows = SOME_LINES // 2 if m <= SOME_LINES // 2 else SOME_LINES
