@@ -79,6 +79,8 @@ def contract(
     strided = [each for each in (a, b) if each is not None]
     rows = _lines(out.in_memory_order(_own_axes(formula, left, right)), out, a)
     columns = _lines(out.in_memory_order(_own_axes(formula, right, left)), out, b)
+    if target.kind.name == "llvm" and b is None:
+        columns = _whole_vectors(columns, formula)
     orders = [*(each.in_memory_order(formula.reduced) for each in strided), formula.reduced]
     depth = max(orders, key=lambda group: sum(each.follows(group) for each in strided))
     batch = runs([axis for axis in order if axis not in {*rows, *columns}], [out, *strided])
@@ -163,6 +165,12 @@ def _lines(axes: Group, out: Access, operand: Access | None) -> Group:
     if operand is not None and size(shared := longest([out, operand])) >= _ENOUGH_LINES:
         return shared
     return longest([out])
+
+
+def _whole_vectors(columns: Group, formula: Formula) -> Group:
+    """Only the last axis, if it is long and fills the CPU's vectors. A padded read then needs no division."""
+    size = size_or(length(columns[-1:], formula.extents), 0)
+    return columns[-1:] if size >= _ENOUGH_LINES and size % 16 == 0 else columns
 
 
 def _runs_along(factor: Expr, group: Group) -> bool:

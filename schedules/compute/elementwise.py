@@ -23,6 +23,7 @@ from .space import Function, Space
 _ELEMENTS, _WIDEST = 1024, 256
 """Of a block's tile."""
 _MOST_UNROLLED = 9
+_SHORT_ROW = 12
 Source = Callable[[Expr, Expr], Expr]
 
 
@@ -33,10 +34,14 @@ def result_groups(formula: Formula, order: Access | None = None) -> tuple[Access
     reads = accesses_in(formula.value, formula.extents)
     if formula.term is not None:
         reads |= accesses_in(formula.term, formula.extents)
+    axes = (order or out).in_memory_order(formula.spatial)
+    if axes and size_or(formula.extents[axes[-1]], _SHORT_ROW) < _SHORT_ROW:
+        # Such rows fill few lanes. It pays to join them, even if tests for padding must then divide.
+        reads = {load: access_of(load, formula.extents) for load in reads}
     strided = [out, *(access for access in reads.values() if access is not None)]
     others = [load for load, access in reads.items() if access is None]
     apart = [axis for axis in formula.spatial if ir.mentions(others, axis)]
-    return out, runs((order or out).in_memory_order(formula.spatial), strided, apart)
+    return out, runs(axes, strided, apart)
 
 
 def elementwise(formula: Formula, target: Any) -> None:

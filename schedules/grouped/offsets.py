@@ -16,6 +16,7 @@ from tvm_tile.tile.checks import checked
 
 _ENTRIES, _GROUPS = 8, 64
 """A block lists so many tiles of rows, and looks at so many groups at a time."""
+_WARPS = 1, 4
 
 
 class RowTile(NamedTuple):
@@ -46,7 +47,7 @@ def _turns(offsets: Buffer) -> Expr:
 
 
 def check_offsets(offsets: Buffer, rows: Expr) -> None:
-    with tt.grid(_turns(offsets), warps=(1, 1), name="check") as turn:
+    with tt.grid(_turns(offsets), warps=_WARPS, name="check") as turn:
         shape = _ENTRIES, _GROUPS
         tt.Tile(shape, lambda _, j: _length(offsets, rows, turn * _GROUPS + j), name="checked")
 
@@ -58,7 +59,7 @@ def list_tiles(offsets: Buffer, rows: Expr, height: int) -> Buffer:
     count = op.bound(tirx.max(ir.i32(most), 1), "row_tiles")
     table, shape = op.workspace("row_tiles", (len(RowTile._fields), count), "int32"), (_ENTRIES, _GROUPS)
 
-    with tt.grid(op.ceildiv(count, _ENTRIES), warps=(1, 1), name="list_tiles") as block:
+    with tt.grid(op.ceildiv(count, _ENTRIES), warps=_WARPS, name="list_tiles") as block:
         found = [tt.RowWise(_ENTRIES, tt.Filled(0), dtype="int32", name=name) for name in RowTile._fields]
         earlier = tt.RowWise(_ENTRIES, tt.Filled(0), dtype="int32", name="earlier")
         with ir.builder.serial(_turns(offsets)) as turn:

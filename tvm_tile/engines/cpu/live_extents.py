@@ -19,6 +19,7 @@ from tvm_tile.kernel.steps import (
 )
 from tvm_tile.kernel.tree import Loop, Node, Step, resolve, walk
 from tvm_tile.ops import arguments
+from tvm_tile.tile import graph
 from tvm_tile.tile.primitives import INSIDE, MATRICES, PRODUCT
 
 from .interior import units_in
@@ -152,6 +153,19 @@ def _zeros_from(copy: CopyStep) -> Sequence[Expr]:
     """The row and the column from which a copy gives only zeros, or nothing if it is no such window."""
     window = window_of(copy.value)
     if window is None:
-        return ()
+        return _tested_limits(copy)
     args = arguments(window)
     return limits_of(args.inside) if ir.is_call(args.inside, INSIDE) and ir.is_zero(args.fill) else ()
+
+
+def _tested_limits(load: CopyStep) -> Sequence[Expr]:
+    """The same for a function that is `if_then_else(i < rows and j < columns, value, 0)`."""
+    if graph.op_name(load.value) != "prim.if_then_else" or len(load.position) != 2:
+        return ()
+    condition, _, otherwise = load.value.args
+    is_zero = isinstance(otherwise, tirx.IntImm | tirx.FloatImm) and otherwise.value == 0
+    tests = [condition.a, condition.b] if is_zero and isinstance(condition, tirx.And) else []
+    pairs = zip(tests, load.position, strict=False)
+    limits = [test.b for test, var in pairs if isinstance(test, tirx.LT) and test.a.same_as(var)]
+    is_fixed = not (ir.mentions(limits, *load.position) or can_fault(limits))
+    return limits if len(limits) == 2 and is_fixed else ()

@@ -11,6 +11,7 @@ from tvm_tile.engines.cpu.tile_layout import CACHE_LINE, slope
 from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.tile.reduce_range import strides_of
 
+from . import runs
 from .operators import constant_like, convert, lane, matched, reduce_lanes, select
 from .vectors import broadcast, element_type, lanes_of, ramp
 
@@ -102,6 +103,21 @@ def _pattern(lanes: "Vectorizer", element: Expr) -> list[int] | None:
     return pattern
 
 
+def is_one_run(lanes: "Vectorizer", element: Expr) -> bool:
+    """Whether a value is an array's element whose lanes are known to lie evenly and close together."""
+    is_read = isinstance(element, ir.Load) and element.source.scope() == "global"
+    if not is_read or lanes.var is None or ir.array_reads(list(element.indices)):
+        return False
+    distance = step(element, lanes.var)
+    return distance is not None and 1 <= (ir.constant(distance) or 0) <= runs.WIDEST
+
+
+def load_run(lanes: "Vectorizer", element: Expr, mask: Expr) -> Expr:
+    """`load` for an element that `is_one_run`, under a mask that may be empty."""
+    flat, start = lanes.memory.array(element.source), lanes.let(offset(lanes, element))
+    return runs.spaced(flat, start, ir.constant(step(element, lanes.var)) or 0, mask, lanes.count)
+
+
 def load(lanes: "Vectorizer", element: Expr) -> Expr:
     """The stored form of an array's element in each lane. Lanes outside the mask get any value."""
     flat, mask, count = lanes.memory.array(element.source), lanes.mask, lanes.count
@@ -111,6 +127,12 @@ def load(lanes: "Vectorizer", element: Expr) -> Expr:
         near = lanes.let(flat[ramp(lanes.let(offset(lanes, element)), max(pattern) + 1)])
         copies = -(-count // lanes_of(near))  # TVM lets a shuffle give no more lanes than it takes.
         return tirx.Shuffle([near] * copies, pattern) if any(pattern) else broadcast(near, count)
+    if lanes.var is not None:
+        active = broadcast(tirx.const(True), count) if mask is None else mask
+        if is_one_run(lanes, element) and ir.constant(step(element, lanes.var)) != 1:
+            return load_run(lanes, element, active)
+        if (pieced := runs.in_runs(lanes, element, active)) is not None:
+            return pieced
     result = lanes.cell(ir.dtype_of(flat), count)
 
     def contiguous(start: Expr) -> Code:

@@ -257,11 +257,24 @@ class Vectorizer(CodeWriter):
     def _either(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         if not can_fault([then, otherwise]):
             return select(*map(self.value, (condition, then, otherwise)))
+        if accesses.is_one_run(self, then) and not can_fault([list(then.indices), otherwise]):
+            return self._padded(condition, then, otherwise)
         result, put = self._result(then, condition, otherwise)
+        if isinstance(otherwise, tirx.IntImm | tirx.FloatImm):
+            self.code.append(put(self, otherwise))
+            self.where(condition, lambda inner: put(inner, then), fast=False)
+            return result
         self.code.append(put(self, ir.cast(ir.dtype_of(then), 0)))
         self.where(condition, lambda inner: put(inner, then), fast=False)
         self.where(tirx.Not(condition), lambda inner: put(inner, otherwise), fast=False)
         return result
+
+    def _padded(self, condition: Expr, element: Expr, otherwise: Expr) -> Expr:
+        """A masked load needs no branch, even if no lane reads."""
+        holds = self.vector(condition)
+        mask = holds if self.mask is None else tirx.And(self.mask, holds)
+        stored = self.let(accesses.load_run(self, element, mask))
+        return select(mask, decode(self, ir.dtype_of(element), stored), self.value(otherwise))
 
     def where(self, condition: Expr, body: Callable[["Vectorizer"], Code], fast: bool = True) -> None:
         """Run `body` for the lanes in which a condition holds. If `fast`, it has no mask when all do."""
