@@ -200,8 +200,11 @@ def plan_matmul(
     if weight_bits:
         rows, columns, fill = cpu_plans.quantized_tile(batch, m, n, k, precision)
         return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH, fill=fill)
+    transposed = cpu_plans.is_streamed(dtype, n, m, k)  # Then A is the operand to read only once.
+    if transposed:
+        m, n = n, m
     rows, columns, depth, fill = cpu_plans.matmul_tile(dtype, batch, m, n, k)
-    return MatmulPlan("cpu", rows, columns, depth, fill=fill)
+    return MatmulPlan("cpu", rows, columns, depth, fill=fill, transposed=transposed)
 
 
 def ranked_plans(

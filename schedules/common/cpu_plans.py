@@ -62,8 +62,13 @@ def _split(batch: int, m: int, n: int, k: int, tile: Tile) -> int:
 def matmul_tiles(dtype: str) -> list[Tile]:
     """For many rows and columns. A block computes only the part of its tile that lies inside the result."""
     # B's panels are read again for each strip of A, so they stay in L2 while A and the sums pass through.
-    shapes = [(1024, 256), (1024, 128), (256, 256), (256, 128), (64, 256), (64, 128)]
+    shapes = [(1024, 256), (1024, 128), (256, 256), (256, 128), (256, 64), (64, 256), (64, 128)]
     return [(rows, columns, _depth(dtype, columns, 1 / 4, 256, 512)) for rows, columns in shapes]
+
+
+def is_streamed(dtype: str, m: int, n: int, k: int) -> bool:
+    """Whether there are some rows, but too few to repay packing B."""
+    return FEW_LINES < m <= SOME_LINES and min(n, k) >= 256 and ir.itemsize(dtype) > 1
 
 
 def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
@@ -76,6 +81,8 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
         of_b, of_a, of_sums = 12 + 384 / tile[1], 3, 4
         of_result = 8 if rows * columns * 4 <= _l2_bytes() // 4 else 24
         rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / tile[2] + of_result / max(k, 1)
+        if n <= tile[1] // 2:  # Each panel prefetches its share of A, and here some would be missing.
+            rate *= 1.2
         return rate * _span(batch, m, n, tile[0], tile[1])
 
     # With few rows or columns, the large operand is read once, where it lies.
@@ -83,7 +90,7 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
         few = 1 if min(m, n) == 1 else FEW_LINES
         many = _run_length(batch, max(m, n), [4096 >> n for n in range(7)])
         tile = (few, many, 4096) if m <= n else (many, few, 4096)
-    elif m <= SOME_LINES and min(n, k) >= 256 and ir.itemsize(dtype) > 1:
+    elif is_streamed(dtype, m, n, k):
         rows = SOME_LINES // 2 if m <= SOME_LINES // 2 else SOME_LINES
         tile = rows, _run_length(batch, n, (512, 128)), _depth(dtype, rows, 1 / 4, 512, 4096)
     else:
