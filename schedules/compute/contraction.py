@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -21,13 +22,15 @@ from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .factors import Factors
-from .formula import Axis, Formula, Precision
+from .formula import Axis, Extents, Formula, Precision
 from .indices import Access, Group, access_of, length, runs
 from .reduction import WINDOW
 from .space import Function, Space
 
 _ENOUGH_LINES = 64
 """With so many rows or columns, further axes may as well be a batch, if that spares computing an operand."""
+_NEAR = 4
+"""Elements this close are read about as fast as neighbours, which spares a transposition."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +94,7 @@ def contract(
     def operand(factor: Expr, access: Access | None, down: Group, across: Group) -> Matrices | Implicit:
         space = Space([*batch, down, across], extents)
         if access is None or not (access.follows(down) and access.follows(across)):
-            transposed = _runs_along(factor, down) and not _runs_along(factor, across)
+            transposed = _lies_closer(factor, down, across, extents)
             return Implicit(space.function(factor), space.shape[-2:], ir.dtype_of(factor), transposed)
         leading = [group if access.moves(group) else () for group in batch]
         while leading and not leading[0]:
@@ -162,15 +165,33 @@ def _lines(axes: Group, out: Access, operand: Access | None) -> Group:
         contiguous = [group for group in groups if out.is_contiguous(group) and size(group) >= 16]
         return max(contiguous or groups[::-1], key=size, default=())
 
-    if operand is not None and size(shared := longest([out, operand])) >= _ENOUGH_LINES:
-        return shared
-    return longest([out])
+    most = longest([out])
+    if operand is None:
+        return most
+    shared = longest([out, operand])
+    inner = tuple(takewhile(lambda axis: axis not in set(shared), reversed(axes)))
+    # An unknown count of images may be 1, and is no reason to take their pixels one at a time.
+    is_doubtful = ir.constant(length(shared, out.extents)) is None and size(inner) >= 16
+    return shared if size(shared) >= _ENOUGH_LINES and not is_doubtful else most
 
 
 def _whole_vectors(columns: Group, formula: Formula) -> Group:
     """Only the last axis, if it is long and fills the CPU's vectors. A padded read then needs no division."""
     size = size_or(length(columns[-1:], formula.extents), 0)
     return columns[-1:] if size >= _ENOUGH_LINES and size % 16 == 0 else columns
+
+
+def _lies_closer(factor: Expr, group: Group, other: Group, extents: Extents) -> bool:
+    """Whether the factor's first read has nearer neighbours along one group than along the other."""
+    loads = ir.collect(factor, ir.Load)
+    access = access_of(loads[0], extents) if loads else None
+    if access is not None and group and other and access.moves(group[-1:]) and access.moves(other[-1:]):
+        return access.in_memory_order([group[-1], other[-1]])[-1] is group[-1] and not _is_near(access, other)
+    return _runs_along(factor, group) and not _runs_along(factor, other)
+
+
+def _is_near(access: Access, group: Group) -> bool:
+    return abs(size_or(access.strides[group[-1]], MANY)) <= _NEAR
 
 
 def _runs_along(factor: Expr, group: Group) -> bool:

@@ -44,8 +44,15 @@ def result_groups(formula: Formula, order: Access | None = None) -> tuple[Access
     return out, runs(axes, strided, apart)
 
 
+def _window_read(formula: Formula) -> Access | None:
+    """A term's read that moves with every result. It is made for each term, so its order is the kernel's."""
+    loads = [] if formula.term is None else ir.collect(formula.term, ir.Load)
+    reads = filter(None, (access_of(load, formula.extents) for load in loads))
+    return next((read for read in reads if all(read.moves([axis]) for axis in formula.spatial)), None)
+
+
 def elementwise(formula: Formula, target: Any) -> None:
-    out, groups = result_groups(formula)
+    out, groups = result_groups(formula, _window_read(formula))
     groups = [(), (), *groups][-max(2, len(groups)) :]
     results = Space(groups, formula.extents)
     terms = Space([*groups, *((axis,) for axis in formula.reduced)], formula.extents)
