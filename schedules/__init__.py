@@ -3,6 +3,7 @@
 from .attention import Attention, AttentionBackward, AttentionBackwardPlan, AttentionPlan, MergeAttention
 from .conv.op import Conv, ConvInputGradient, ConvWeightGradient
 from .grouped.op import GroupedMatmul, GroupedWeightGradient, QuantizedGroupedMatmul
+from .grouped.quantized_backward import QuantizedGroupedBackward
 from .matmul.op import Matmul
 from .matmul.prepacked_op import PrepackedMatmul, PrepackedPlan
 from .matmul.quantized_backward import QuantizedBackwardPlan, QuantizedMatmulBackward
@@ -31,6 +32,7 @@ __all__ = [
     "PrepackedMatmul",
     "PrepackedPlan",
     "QuantizedBackwardPlan",
+    "QuantizedGroupedBackward",
     "QuantizedGroupedMatmul",
     "QuantizedMatmul",
     "QuantizedMatmulBackward",

@@ -81,6 +81,8 @@ def test_the_readme_lists_every_page():
 
 CALLS = {
     "matmul": lambda x: (x, x),
+    "grouped_matmul": lambda x: (x[0, 0], x[0], np.array([0, 64])),
+    "conv": lambda x: (x.reshape(1, 16, 16, 16), x.reshape(16, 16, 4, 4)),
     "attention": lambda x: (x, x, x),
     "reduce": lambda x: (x, "sum"),
     "softmax": lambda x: (x,),

@@ -1,10 +1,12 @@
 """The gradient of a product's input, when its weights are quantised. They are unpacked a tile at a time."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.engines import engine_for
+from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.fields import option, reads, writes
 from tvm_tile.schedules.common.views import View, runs
@@ -36,6 +38,24 @@ def plan_quantized_backward(target: Any, dtype: str, engine: str | None, m: int)
     if engine == "wgmma":
         return QuantizedBackwardPlan(engine, 128, 64, (8, 1), 3)
     return QuantizedBackwardPlan(engine, 128, 32, (2, 4), 2)
+
+
+def times_transposed(
+    dc: Buffer,
+    rows: Sequence[Expr],
+    weights: Weights,
+    matrix: Sequence[Expr],
+    column: Expr,
+    n: Expr,
+    plan: QuantizedBackwardPlan,
+) -> tt.Tile:
+    """A tile of `dc @ weights.T`, from the index `rows` and from `column` on. A stack takes a `matrix`."""
+    total = tt.Tile((plan.rows, DEPTH), dtype=accumulator_dtype(weights.dtype), name="total")
+    with tt.pipeline(op.ceildiv(n, plan.depth), stages=plan.stages) as step:
+        start = step * plan.depth
+        left = tt.Query(tt.Strided(dc, (*rows, start), (plan.rows, plan.depth)))
+        total.add_product(left, tt.Value(weights.query(matrix, (start, column), (plan.depth, DEPTH))))
+    return total
 
 
 class QuantizedMatmulBackward(WholeOp, name="tt.quantized_matmul_backward", trusted=True):
@@ -86,9 +106,5 @@ class QuantizedMatmulBackward(WholeOp, name="tt.quantized_matmul_backward", trus
         extents = *batch, op.ceildiv(m, plan.rows), op.ceildiv(k, DEPTH)
         with tt.grid(*extents, engine=plan.engine, warps=plan.warps, name="quantized_backward") as index:
             *outer, row, column = *index[:-2], index[-2] * plan.rows, index[-1] * DEPTH
-            total = tt.Tile((plan.rows, DEPTH), dtype=accumulator_dtype(self.dC.dtype), name="total")
-            with tt.pipeline(op.ceildiv(ir.i32(n), plan.depth), stages=plan.stages) as step:
-                start = step * plan.depth
-                dc = tt.Query(tt.Strided(self.dC.buffer, (*outer, row, start), (plan.rows, plan.depth)))
-                total.add_product(dc, tt.Value(weights.query((), (start, column), (plan.depth, DEPTH))))
+            total = times_transposed(self.dC.buffer, (*outer, row), weights, (), column, ir.i32(n), plan)
             total.store(tt.Strided(self.dA.buffer, (*outer, row, column), total.shape))

@@ -1,5 +1,6 @@
 """The convolution and the grouped product in PyTorch, with their gradients."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -67,6 +68,20 @@ def test_grouped_matmul_compiles_and_has_the_gradients_of_a_loop():
     inputs = leaves((8, 5), (4, 5, 3))
     assert_follows(torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True), loop, inputs)
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    "engine", ["cpu", *(pytest.param(x, marks=long) for x in ("wgmma", "mma", "wmma", "simt"))]
+)
+def test_quantized_experts_pass_a_gradient_to_their_input(engine):
+    a, b = leaves((8, 136), (4, 136, 24), dtype=torch.half)
+    experts = tt.quantize(b, 4, 32)
+    with nullcontext() if engine == "cpu" else tt.simulate("sm_90a"):
+        assert_follows(
+            lambda a: ours.grouped_matmul(a, experts, OFFSETS, engine=engine),
+            lambda a: loop(a, experts.dequantize().to(a.dtype)),
+            [a],
+        )
 
 
 @long

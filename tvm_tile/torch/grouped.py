@@ -13,6 +13,7 @@ from .custom_ops import CustomOp
 from .matmul_gradients import QuantizedOp
 
 _weight_gradient = CustomOp(schedules.GroupedWeightGradient, "grouped_weight_gradient").function()
+_input_gradient = QuantizedOp(schedules.QuantizedGroupedBackward, "quantized_grouped_backward").function()
 
 
 def _saves(call: Call) -> list[str]:
@@ -31,9 +32,18 @@ def _backward(call: Call) -> dict[str, Tensor]:
     return gradients
 
 
+def _quantized_backward(call: Call) -> dict[str, Tensor]:
+    options = {"depth": call.depth, "group": call.group, "engine": call.engine}
+    return {"a": _input_gradient(call.d_c.to(call.a.dtype), call.b, call.scales, call.offsets, **options)}
+
+
 _plain = CustomOp(schedules.GroupedMatmul, "grouped_matmul", ("a", "b"), _backward, _saves).function()
 _quantized = QuantizedOp(
-    schedules.QuantizedGroupedMatmul, "quantized_grouped_matmul", ("a", "scales")
+    schedules.QuantizedGroupedMatmul,
+    "quantized_grouped_matmul",
+    ("a", "scales"),
+    _quantized_backward,
+    ("b", "scales", "offsets"),
 ).function()
 
 
@@ -46,7 +56,7 @@ def grouped_matmul(
     *,
     engine: str | None = None,
 ) -> Any:
-    """`tt.grouped_matmul` as a custom op. With quantised experts, it has no gradient."""
+    """`tt.grouped_matmul` as a custom op. Quantised experts pass a gradient to `a`."""
     options = {"out_dtype": out_dtype, "precision": precision, "engine": engine}
     if not isinstance(b, QuantizedWeights):
         return _plain(a, b, offsets, **options)
