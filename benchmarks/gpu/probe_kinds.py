@@ -82,6 +82,32 @@ def _dequantized(a: Array, values: Array, scales: Array, dtype: Any, bits: int) 
     )
 
 
+def _weights_and_zeros(shapes: Shapes, dtype: str) -> list[Array]:
+    a, values, scales = _weights(shapes, dtype)
+    return [a, values >> 4, scales, integers(3, *scales.shape) >> 4]
+
+
+def _with_zeros(run: Runner, a: Array, values: Array, scales: Array, zeros: Array, out: Array) -> Any:
+    return run(tt.matmul, a, tt.pack_weights(values, scales, 4, _GROUP, zeros), out=out)
+
+
+def _less_zeros(a: Array, values: Array, scales: Array, zeros: Array, dtype: Any) -> Array:
+    return _dequantized(a, values - zeros.repeat(_GROUP, 0), scales, dtype, bits=8)
+
+
+def _float8_weights(shapes: Shapes, dtype: str) -> list[Array]:
+    a, _, scales = _weights(shapes, dtype)
+    return [a, _normal(1, shapes[1], "float8_e4m3fn"), scales.astype("float32")]
+
+
+def _in_float8(run: Runner, a: Array, values: Array, scales: Array, out: Array) -> Any:
+    return run(tt.matmul, a, tt.pack_weights(values, scales, 8, _GROUP), out=out)
+
+
+def _from_float8(a: Array, values: Array, scales: Array, dtype: Any) -> Array:
+    return product(a, (values.astype(np.float64) * scales.repeat(_GROUP, 0)).astype(dtype), dtype)
+
+
 def _attention(*inputs: Any, **options: Any) -> Array:
     return np.asarray(attention(*inputs, **options)[0])
 
@@ -99,6 +125,31 @@ def _in_pages(run: Runner, q: Array, k: Array, v: Array, kv_lengths: list[int], 
     return run(
         tt.attention, q, keys, values, kv_lengths=np.array(kv_lengths, "int32"), page_table=table, **options
     )
+
+
+def _latent(run: Runner, q: Array, kv: Array, width: int, out: Array) -> Any:
+    return run(tt.attention, q, kv, kv[..., :width], out=out)
+
+
+def _of_latent(q: Array, kv: Array, dtype: Any, width: int) -> Array:
+    return _attention(q, kv, kv[..., :width], dtype)
+
+
+def _float8_cache(shapes: Shapes, dtype: str) -> list[Array]:
+    """Q, K and V, and powers of two as each key's scales."""
+    cache = [_normal(n, shapes[n], "float8_e4m3fn") for n in (1, 2)]
+    scales = [np.float32(2) ** (integers(n, *shapes[1][:3]) >> 6) for n in (3, 4)]
+    return [_normal(0, shapes[0], dtype), *cache, *scales]
+
+
+def _with_scales(
+    run: Runner, q: Array, k: Array, v: Array, k_scale: Array, v_scale: Array, out: Array
+) -> Any:
+    return run(tt.attention, q, k, v, k_scale=k_scale, v_scale=v_scale, out=out)
+
+
+def _scaled(q: Array, k: Array, v: Array, k_scale: Array, v_scale: Array, dtype: Any) -> Array:
+    return _attention(q, k * k_scale[..., None], v * v_scale[..., None], dtype)
 
 
 def _topk(run: Runner, x: Array, k: int, out: Array) -> Any:
@@ -119,6 +170,10 @@ KINDS = {
     "matmul in the largest tiles": Kind(_in_largest_tiles, _product),
     "fused matmul": Kind(_on(tt.matmul), _fused, plan=MatmulPlan),
     "quantized matmul": Kind(_quantized, _dequantized, _weights),
+    "matmul with zero points": Kind(_with_zeros, _less_zeros, _weights_and_zeros),
+    "matmul by float8 weights": Kind(_in_float8, _from_float8, _float8_weights),
+    "latent attention": Kind(_latent, _of_latent),
+    "attention to float8": Kind(_with_scales, _scaled, _float8_cache),
     "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
     "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention),

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from . import attention, attention_variants, bandwidth, matmul, matmul_variants, small_batches, stock
+from . import attention, attention_variants, bandwidth, formats, matmul, matmul_variants, small_batches, stock
 from .case import Case, Scale
 
 __all__ = ["Case", "Scale", "all_cases"]
@@ -19,6 +19,7 @@ _SUITES = (
     attention_variants.features,
     matmul_variants.features,
     bandwidth.features,
+    formats.features,
 )
 
 

@@ -104,7 +104,7 @@ def test_float8_pages_with_a_scale_for_each_key(run, is_latent):
     check_attention(result, q, widened(k, scales[0]), widened(v, scales[1]), kv_lengths=LENGTHS)
 
 
-@pytest.mark.parametrize("engine", ["cpu", pytest.param("mma", marks=long)])
+@pytest.mark.parametrize("engine", ["cpu", pytest.param("simt", marks=long)])
 def test_shards_of_wide_heads_merge(run):
     q, k, v = inputs(3, 20, 512)
     parts = [
