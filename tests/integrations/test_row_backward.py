@@ -6,12 +6,13 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
+import tvm
 
 import tvm_tile as tt
 from tests.integrations.tensors import numpy
 from tests.references import normal
 from tests.tolerance import assert_close
-from tvm_tile.runtime import Runner
+from tvm_tile.runtime import Runner, trace
 from tvm_tile.schedules import LayerNormBackward, RmsNormBackward, RowPlan, SoftmaxBackward
 
 softmax, rms_norm, layer_norm = map(tt.array_call, (SoftmaxBackward, RmsNormBackward, LayerNormBackward))
@@ -51,7 +52,9 @@ def test_rms_norm_of_rows_that_lie_in_two_orders(run):
     check(results, lambda x, weight: F.rms_norm(x, (72,), weight, 0.0), dy, x, weight)
 
 
-@both
+@pytest.mark.parametrize(
+    "engine", [pytest.param("simt", marks=pytest.mark.slow), pytest.param("cpu", marks=pytest.mark.long)]
+)
 def test_layer_norm_of_rows_that_no_block_holds(run, engine):
     x, dy = normal(0, 2, 3, 301, dtype="float32")
     check_layer_norm(run, x + 1000, dy, plan=RowPlan(engine, 2, 64, 1, 2, split=True))
@@ -71,3 +74,27 @@ def test_blocks_take_several_turns_and_read_x_and_dy_once():
 def test_many_rows_and_none(run):
     check_layer_norm(run, *normal(0, 2, 1100, 19, dtype="float32"))
     check_layer_norm(run, *normal(0, 2, 0, 19, dtype="float32"))
+
+
+def compiled(arch, function, *args, **options):
+    target = {"kind": "cuda", "arch": arch}
+    (traced,) = trace(target, function, *args, **options)
+    return tt.report(tvm.build(traced, target=target)).kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "dtype", "length"),
+    [
+        ("sm_90a", "float16", 8192),
+        pytest.param("sm_90a", "float32", 65536, marks=pytest.mark.long),
+        pytest.param("sm_90a", "float16", 65535, marks=pytest.mark.long),
+        pytest.param("sm_90a", "float64", 32768, marks=pytest.mark.long),
+        pytest.param("sm_80", "float64", 4095, marks=pytest.mark.long),
+        pytest.param("sm_75", "bfloat16", 16384, marks=pytest.mark.long),
+    ],
+)
+def test_the_widest_default_plans_do_not_spill(arch, dtype, length):
+    x = np.empty((8, length), dtype)
+    kernels = compiled(arch, layer_norm, x, x, x[0], return_dweight=True, return_dbias=True)
+    assert not any(each.spill_bytes for each in (*kernels, *compiled(arch, softmax, x, x)))

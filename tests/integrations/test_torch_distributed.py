@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_gloo_available(), reaso
 @pytest.mark.parametrize(
     "checks",
     [
-        "ddp products norms heads keys",
-        pytest.param("more_products rows more_attention", marks=pytest.mark.long),
+        "ddp products keys",
+        pytest.param("more_products norms rows heads more_attention compiled", marks=pytest.mark.long),
     ],
 )
 def test_two_processes(tmp_path, checks):

@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
 
+import tvm_tile as tt
 import tvm_tile.torch as ttt
 from tests.integrations.tensors import check, random
 from tests.integrations.test_torch_ops import Calls
@@ -118,7 +119,7 @@ def check_gradients(ours, reference, *inputs):
         check(gradient, gradient_of(reference, n), dy, *inputs)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_compiled_graph_trains_in_bfloat16_at_every_length():
     def block(x, norm, w, bias):
         return ttt.matmul(ttt.rms_norm(x, norm, 0.1), w.T, bias, "silu")
@@ -133,6 +134,29 @@ def test_one_compiled_graph_trains_in_bfloat16_at_every_length():
             check_gradients(compiled, plain, *inputs)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["wgmma", "mma", "wmma", "simt"])
+def test_a_linear_layers_gradients_in_the_simulator(engine):
+    with tt.simulate("sm_90a") as simulation:
+        check_gradients(
+            lambda x, w, bias: ttt.matmul(x, w.T, bias, "relu", engine=engine),
+            lambda *args: F.linear(*args).relu(),
+            *leaves((2, 20, 24), (40, 24), (40,), dtype=torch.float16),
+        )
+    assert len(simulation.launches) == 3
+
+
+@pytest.mark.long
+def test_the_scales_of_int8_and_float8_products_have_gradients():
+    a, b = (random(5, 32) * 8).round().clamp(-16, 16), (random(32, 16, seed=1) * 8).round().clamp(-16, 16)
+    for dtype in torch.int8, torch.float8_e4m3fn:
+        check_gradients(
+            lambda x, y: ttt.matmul(a.to(dtype), b.to(dtype), out_dtype=torch.float32, scale_a=x, scale_b=y),
+            lambda x, y: (a @ b).to(x.dtype) * x * y,
+            *leaves((5, 1), (16,), dtype=torch.float32),
+        )
+
+
 def test_only_what_the_gradient_reads_is_kept():
     x, w = leaves((2, 3, 4), (5, 4))
     kept = []
@@ -143,8 +167,9 @@ def test_only_what_the_gradient_reads_is_kept():
     assert torch.autograd.grad(ttt.matmul(x, w.T).sum(), w)[0].is_contiguous()
 
 
+@pytest.mark.slow
 def test_a_second_gradient_is_right_or_an_error():
-    assert torch.autograd.gradgradcheck(ttt.matmul, leaves((3, 4), (4, 5)))
+    assert torch.autograd.gradgradcheck(ttt.matmul, leaves((2, 3, 4), (4, 5)))
     (x,) = leaves((3, 5))
     (dx,) = torch.autograd.grad(ttt.softmax(x).square().sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match=r"tvm_tile\.softmax_backward has no gradient"):

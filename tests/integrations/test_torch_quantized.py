@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import tvm_tile as tt
 import tvm_tile.torch as ttt
 from tests.integrations.tensors import check, random
+from tests.integrations.test_row_backward import compiled
 from tests.integrations.test_torch_gradients import check_gradients, leaves
 from tests.integrations.test_torch_ops import Calls
 from tests.references import normal
@@ -25,6 +26,15 @@ def test_the_backward_kernel(run, engine):
     result = run(tt.array_call(QuantizedMatmulBackward), dc, *weights)
     exact = dc.astype("float64") @ matrix.astype("float64")
     assert_close(result, exact, exact.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    "arch", [pytest.param("sm_80", marks=pytest.mark.long), pytest.param("sm_90a", marks=pytest.mark.slow)]
+)
+def test_the_default_plan_does_not_spill(arch):
+    weights, dc = tt.quantize(normal(0, 256, 256)), normal(1, 512, 256)
+    (kernel,) = compiled(arch, tt.array_call(QuantizedMatmulBackward), dc, *weights)
+    assert not kernel.spill_bytes and not kernel.warnings
 
 
 class Lora(torch.nn.Module):

@@ -84,6 +84,11 @@ def norms():
         sharded(ttt.rms_norm, lambda x, weight: F.rms_norm(x, (6,), weight, 1e-6), inputs, expected)
 
 
+def compiled():
+    function = torch.compile(ttt.matmul, fullgraph=True, backend="aot_eager")
+    sharded(function, torch.matmul, [((3, 4, 6), 0), ((6, 5), WHOLE)], None)
+
+
 def rows():
     x = (4, 6)
     inputs = [(x, 0), ((6,), WHOLE), ((6,), WHOLE)]

@@ -2,7 +2,17 @@
 
 from functools import cache
 
-from . import attention, attention_variants, bandwidth, formats, matmul, matmul_variants, small_batches, stock
+from . import (
+    attention,
+    attention_variants,
+    bandwidth,
+    formats,
+    gradients,
+    matmul,
+    matmul_variants,
+    small_batches,
+    stock,
+)
 from .case import Case, Scale
 
 __all__ = ["Case", "Scale", "all_cases"]
@@ -20,6 +30,7 @@ _SUITES = (
     matmul_variants.features,
     bandwidth.features,
     formats.features,
+    gradients.features,
 )
 
 
