@@ -16,9 +16,8 @@ from unittest import mock
 import torch
 import transformers
 
-import tvm_tile as tt
 from tests.integrations import tiny_models
-from tvm_tile.transformers import register
+from tvm_tile.transformers import attention, register
 
 TOLERANCE = 2e-4
 """Of the largest logit. A mask that is wrong in one place moves the logits by a hundred times more."""
@@ -143,12 +142,13 @@ def compare(task, kind):
 
 
 def _watch_kernel(outcome, model, expected):
-    attention = tt.attention
-    with mock.patch.object(tt, "attention", wraps=attention) as spy:
+    with mock.patch("tvm_tile.transformers.attention", wraps=attention) as spy:
         _logits(forward, model)
     outcome.calls = spy.call_count
     outcome.dense_calls = sum(call.kwargs["mask"] is not None for call in spy.call_args_list)
-    with mock.patch.object(tt, "attention", lambda k, **rest: attention(k=k.flip(2), **rest)):
+    with mock.patch(
+        "tvm_tile.transformers.attention", lambda q, k, v, **rest: attention(q, k.flip(2), v, **rest)
+    ):
         outcome.is_sensitive = _error(_logits(forward, model), expected) > 10 * TOLERANCE
 
 

@@ -16,7 +16,7 @@ from tests.integrations.tensors import numpy, random
 from tests.integrations.tiny_models import tiny_config, tiny_model
 from tests.references.attention import check_attention
 from tvm_tile.torch.causal_mask import CausalMask
-from tvm_tile.transformers import attention_forward, register
+from tvm_tile.transformers import attention, attention_forward, register
 
 pytestmark = pytest.mark.slow
 NAME = register()
@@ -48,9 +48,9 @@ def test_a_pretrained_model_generates_the_same_tokens(pretrained, prompts):
     model.set_attn_implementation("sdpa")
     expected = model.generate(**batch, **options)
     model.set_attn_implementation(NAME)
-    with mock.patch.object(tt, "attention", wraps=tt.attention) as attention:
+    with mock.patch("tvm_tile.transformers.attention", wraps=attention) as spy:
         assert model.generate(**batch, **options).tolist() == expected.tolist()
-    assert attention.call_count == 10 * model.config.num_hidden_layers
+    assert spy.call_count == 10 * model.config.num_hidden_layers
 
 
 @pytest.fixture(scope="module")
@@ -215,9 +215,11 @@ def test_compiled_code_needs_no_dense_causal_mask(part):
     tokens, model = torch.arange(18).view(2, 9), small("llama", DECODER, NAME)
     for each in [model] if part == "model" else model.layers:
         each.compile(fullgraph=True, backend="aot_eager")
-    with mock.patch.object(tt, "attention", wraps=tt.attention) as attention:
+    with torch.profiler.profile(record_shapes=True) as profile:
         ours = model(tokens, use_cache=part == "model").last_hidden_state
-    assert [call.kwargs["mask"] for call in attention.call_args_list] == [None, None]
+    # Tracing calls the op too, so there may be more than one call for each layer.
+    calls = [event.input_shapes for event in profile.events() if event.name.startswith("tvm_tile::attention")]
+    assert len(calls) >= 2 and all(sum(map(bool, shapes)) == 3 for shapes in calls)  # Only q, k and v.
     eager = small("llama", DECODER, "eager")(tokens).last_hidden_state
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 
