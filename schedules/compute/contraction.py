@@ -140,6 +140,9 @@ def _plan_and_multiply(
         plan = given or tuned.choose(
             plan_matmul, target, a.dtype, engine, **sizes, precision=precision, fused=epilogue.is_fused
         )
+        if plan.engine == "cpu" and sizes["k"] <= 1:
+            # A deep tile is meant to be streamed, which takes an operand that moves along K.
+            plan = plan._replace(depth=16)
         unaligned = _is_unaligned(a), _is_unaligned(b)
         return plan, choose_repack(plan, a.dtype, [*sizes.values()], unaligned, (a.transposed, b.transposed))
 

@@ -25,7 +25,7 @@ class Slide(NamedTuple):
     def reach(self, taps: Expr) -> Expr:
         return (taps - 1) * self.dilation + 1
 
-    def count(self, length: Expr, taps: Expr) -> Expr:
+    def places(self, length: Expr, taps: Expr) -> Expr:
         """How many places the window takes."""
         return (length + self.before + self.after - self.reach(taps)) // self.stride + 1
 

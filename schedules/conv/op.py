@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
+
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import operands as op
@@ -24,6 +26,13 @@ Steps = int | tuple[int, ...]
 Padding = Steps | Literal["same", "valid"]
 
 
+def _plain(value: Any) -> Any:
+    """With NumPy's integers as Python's, and a list as a tuple."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return int(value) if isinstance(value, np.integer) else value
+
+
 def _for_each_axis(name: str, value: Any, count: int, least: int) -> list[int]:
     values = list(value) if isinstance(value, tuple | list) else [value]
     if len(values) not in (1, count) or any(type(each) is not int or each < least for each in values):
@@ -33,6 +42,9 @@ def _for_each_axis(name: str, value: Any, count: int, least: int) -> list[int]:
 
 class _ConvOp(WholeOp):
     """What a convolution shares with its gradients, which have the same three arrays and options."""
+
+    def traced(self) -> Self:
+        return self.replace(**{name: _plain(self[name]) for name in ("stride", "padding", "dilation")})
 
     def slides(self, taps: Sequence[Expr]) -> list[Slide]:
         strides = _for_each_axis("stride", self["stride"], len(taps), 1)
@@ -54,7 +66,7 @@ class _ConvOp(WholeOp):
             )
         spatial = len(w) - 2
         axes = zip(self.slides(w[2:]), x[-spatial:], w[2:], strict=True)
-        return [*x[: -spatial - 1], w[0], *(slide.count(length, taps) for slide, length, taps in axes)]
+        return [*x[: -spatial - 1], w[0], *(slide.places(length, taps) for slide, length, taps in axes)]
 
     def shape_rules(self, x: Sequence[Expr], w: Sequence[Expr]) -> list[op.Rule]:
         groups, spatial = self["groups"], len(w) - 2

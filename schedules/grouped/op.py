@@ -156,6 +156,8 @@ class QuantizedGroupedMatmul(_Grouped, name="tt.quantized_grouped_matmul", trust
     depth: int | None = option(None, only="arrays")
 
     def results(self) -> Results:
+        if self.W.ndim == 3:
+            raise ValueError("b is one quantised matrix: quantise a stack of the shape (groups, K, N)")
         self._require_ranks()
         return {"C": ((self.A.shape[0], self.W.shape[2]), self.out_dtype or self.A.dtype)}
 

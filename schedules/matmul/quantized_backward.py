@@ -105,6 +105,6 @@ class QuantizedMatmulBackward(WholeOp, name="tt.quantized_matmul_backward", trus
         weights = Weights(self.W.buffer, self.scales.buffer, self.group, self.dC.dtype)
         extents = *batch, op.ceildiv(m, plan.rows), op.ceildiv(k, DEPTH)
         with tt.grid(*extents, engine=plan.engine, warps=plan.warps, name="quantized_backward") as index:
-            *outer, row, column = *index[:-2], index[-2] * plan.rows, index[-1] * DEPTH
+            outer, row, column = index[:-2], index[-2] * plan.rows, index[-1] * DEPTH
             total = times_transposed(self.dC.buffer, (*outer, row), weights, (), column, ir.i32(n), plan)
             total.store(tt.Strided(self.dA.buffer, (*outer, row, column), total.shape))

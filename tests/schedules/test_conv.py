@@ -67,6 +67,11 @@ def test_same_padding_with_no_batch_and_an_epilogue_that_captures(run, groups):
     assert_close(y, exact, exact.astype(x.dtype))
 
 
+def test_a_sum_of_no_channels_leaves_the_bias():
+    x, w, bias = np.zeros((1, 0, 5, 5), "float32"), np.zeros((3, 0, 3, 3), "float32"), np.ones(3, "float32")
+    assert (tt.conv(x, w, bias, stride=np.int64(2), padding=[1, 1]) == np.ones((1, 3, 3, 3))).all()
+
+
 def test_one_kernel_serves_every_batch_and_every_length_of_a_sequence():
     def function(batch, length):
         x, w = np.zeros((batch, 8, length), "float16"), np.zeros((8, 8, 3), "float16")

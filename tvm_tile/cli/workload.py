@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "arguments",
         nargs="*",
         metavar="ARGUMENT",
-        help="an array, as 8x128 or 8x128:int8, or an option, as causal=True, op=sum or mask=8x8:bool",
+        help="an array, as 8x128, 8x128:int8 or [0,5,8], or an option, as causal=True, op=sum or mask=8x8:bool",
     )
     parser.add_argument("--dtype", help="of arrays that name none (default: float16, if the op takes it)")
     parser.add_argument("--engine", choices=list(ENGINES))
@@ -65,6 +65,8 @@ def op_arguments(args: Namespace, function: Callable[..., Any]) -> tuple[list[An
     inputs = {x.array_name: x for x in vars(function)["array_call"].given if x.role == "input"}
 
     def array(name: str, text: str) -> Any:
+        if text.startswith("["):  # Elements that matter, as offsets do.
+            return _option(text)
         allowed = inputs[name].dtypes if name in inputs else ()
         return _array(text, args.dtype or ("float16" if not allowed or "float16" in allowed else allowed[0]))
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from tvm_tile.schedules import GroupedMatmul, MatmulPlan, QuantizedGroupedMatmul
 
 from .call.array_call import ArrayCall
+from .prepack import PrepackedWeights
 from .quantize import QuantizedWeights
 
 _grouped, _quantized = ArrayCall(GroupedMatmul), ArrayCall(QuantizedGroupedMatmul)
@@ -28,6 +29,8 @@ def grouped_matmul(
     the count of rows, and are read only on the device. `b` may be weights that `tt.quantize` made of such a
     stack. `out_dtype` and `precision` are those of `tt.matmul`.
     """
+    if type(b) is PrepackedWeights:
+        raise TypeError("b must be an array or quantised weights; prepacked ones serve only tt.matmul")
     if type(b) is not QuantizedWeights:
         return _grouped.run(locals())
     return _quantized.run(locals() | {"b": b.packed, "scales": b.scales, "depth": b.depth, "group": b.group})
