@@ -177,8 +177,9 @@ class View(NamedTuple):
         return self._replace(static=tuple(axis % self.ndim - self.ndim for axis in axes))
 
     def with_fixed_strides(self, *axes: int) -> "View":
-        """With the strides of these axes compiled in. Call it last too."""
-        return self._replace(static_strides=tuple(axis % self.ndim - self.ndim for axis in axes))
+        """With the strides of these axes compiled in, if they matter. Call it last too."""
+        moving = [axis for axis in axes if not (equal(self.shape[axis], 1) or self._is_empty)]
+        return self._replace(static_strides=tuple(axis % self.ndim - self.ndim for axis in moving))
 
     def unaligned(self) -> "View":
         """Never taken to be aligned. It saves a variant where the kernel would gain nothing."""

@@ -107,7 +107,8 @@ class _ConvOp(WholeOp):
         for name in "XY":
             view = self[name]
             if w.ndim == 4:
-                changes[name] = view.fixed(-3, -2, -1).with_fixed_strides(*range(view.ndim))
+                single = [0] if view.shape[0] == 1 else []  # Its stride would be unknown.
+                changes[name] = view.fixed(*single, -3, -2, -1).with_fixed_strides(*range(view.ndim))
             else:
                 inner = [axis for axis in (-2, -1) if abs(view.strides[axis]) <= abs(view.strides[-1])]
                 changes[name] = view.fixed(-2).with_fixed_strides(*inner)

@@ -72,6 +72,11 @@ def test_a_sum_of_no_channels_leaves_the_bias():
     assert (tt.conv(x, w, bias, stride=np.int64(2), padding=[1, 1]) == np.ones((1, 3, 3, 3))).all()
 
 
+def test_the_stride_of_an_axis_of_length_one_does_not_matter():
+    x, w = normal(0, 1, 6, 7, 1).transpose(0, 3, 1, 2), normal(1, 1, 2, 2, 1).transpose(0, 3, 1, 2)
+    assert_close(Runner("simt")(tt.conv, x, w), conv(x, w, np.float64), conv(x, w, x.dtype))
+
+
 def test_one_kernel_serves_every_batch_and_every_length_of_a_sequence():
     def function(batch, length):
         x, w = np.zeros((batch, 8, length), "float16"), np.zeros((8, 8, 3), "float16")

@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "arguments",
         nargs="*",
         metavar="ARGUMENT",
-        help="an array, as 8x128, 8x128:int8 or [0,5,8], or an option, as causal=True, op=sum or mask=8x8:bool",
+        help="an array, as 8x128, 8x128:int8 or [0,5,8], or an option, as causal=True or mask=8x8:bool",
     )
     parser.add_argument("--dtype", help="of arrays that name none (default: float16, if the op takes it)")
     parser.add_argument("--engine", choices=list(ENGINES))
