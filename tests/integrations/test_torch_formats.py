@@ -24,12 +24,13 @@ def test_matmul_and_its_gradient(form):
     torch.testing.assert_close(*results, rtol=1e-5, atol=2e-4)
 
 
-def test_quantized_experts_have_no_gradient():
+@pytest.mark.slow
+def test_experts_with_zero_points_and_their_gradient():
     (packed, matrices), a = weights("zeros", 2), torch.randn(3, 256, requires_grad=True)
-    c = ttt.grouped_matmul(a, packed, torch.tensor([0, 1, 3]))
-    torch.testing.assert_close(c, torch.cat([a[:1] @ matrices[0], a[1:] @ matrices[1]]), rtol=1e-5, atol=2e-4)
-    with pytest.raises(NotImplementedError, match="gradient"):
-        c.sum().backward()
+    ours = ttt.grouped_matmul(a, packed, torch.tensor([0, 1, 3]))
+    plain, dc = torch.cat([a[:1] @ matrices[0], a[1:] @ matrices[1]]), torch.randn(3, 64)
+    results = [(c, *torch.autograd.grad(c, a, dc)) for c in (ours, plain)]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=2e-4)
 
 
 def test_a_float8_cache_has_no_gradient():
