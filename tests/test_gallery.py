@@ -16,7 +16,6 @@ from tvm_tile.engines import ENGINES
 from tvm_tile.runtime import Runner
 
 GALLERY = Path(__file__).parent.parent / "tutorials/kernels"
-DEFAULT_ON = {"wgmma": "sm_90a", "mma": "sm_80", "wmma": "sm_75"}
 
 
 def on(*in_ci, among=tuple(ENGINES)):
@@ -34,9 +33,6 @@ def call(engine):
 
     def call(name, *arrays, arch=None):
         runner = Runner(engine, arch, simulate=True)
-        if name == "attention_backward" and engine in DEFAULT_ON:
-            # Its first kernel has no product, so no engine with tensor cores can be named for it.
-            runner = Runner(None, DEFAULT_ON[engine], simulate=True)
         runner(load(name), *arrays)
         return runner.launches
 
@@ -82,14 +78,12 @@ def assert_writes_only(launches, **arrays):
 
 
 @on("wgmma")
-def test_attention_backward(call, engine, normal):
-    q, k, v, dout = normal(4, 2, 100, 64)
-    scores = references.causal_scores(q.astype("float64"), k)
-    out, lse = (references.softmax(scores) @ v).astype("float16"), np.log(np.exp(scores).sum(-1))
-    gradients = nans(*q.shape, dtype="float32"), nans(*q.shape), nans(*q.shape)
-    launches = call("attention_backward", q, k, v, out, dout, lse.astype("float32"), *gradients)
-    check(gradients, references.attention_backward, q, k, v, dout)
-    for main in launches[1:]:
+def test_sigmoid_attention_backward(call, engine, normal):
+    (q, k, v, dout), bias = normal(4, 2, 100, 64), np.float32([-4, -1])
+    gradients = np.zeros(q.shape, "float32"), nans(*q.shape), nans(*q.shape), np.zeros_like(bias)
+    launches = call("sigmoid_attention_backward", q, k, v, bias, dout, *gradients)
+    check(gradients, references.sigmoid_attention_backward, q, k, v, bias, dout)
+    for main in launches:
         # The first tile of keys meets both tiles of queries, and the second only the second.
         assert_products(main, engine, 2 * 3 * 5)
         visited = np.concatenate([q, q[:, 64:]], axis=1)

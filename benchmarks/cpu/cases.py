@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 import tvm_tile as tt
+import tvm_tile.torch as ttt
 
 from . import onnx_peer
 
@@ -172,6 +173,30 @@ def attention(kind: str, name: str) -> Case:
         peers[ONNX] = onnx_peer.one_node("Attention", inputs, is_causal=int(kind == "causal"))
     flops = 4 * batch * heads * dim * int(kept.sum())
     return Case(partial(tt.attention, q, k, v, **ours), peers, flops, 2 * q.nbytes + k.nbytes + v.nbytes)
+
+
+def attention_training(name: str) -> Case:
+    """Both passes, under autograd. `name` is "batch x heads x length x dim", and "causal" or "window="."""
+    shape, options = _parse(name)
+    *leaves, dout = map(_tensor, _random("float32", *[tuple(shape)] * 4))
+    is_causal, kept = "causal" in options, torch.ones(shape[2], shape[2], dtype=torch.bool)
+    ours: dict[str, Any] = {"causal": is_causal}
+    theirs: dict[str, Any] = {"is_causal": is_causal}
+    if is_causal:
+        kept = kept.tril()
+    elif "window" in options:
+        before = int(options["window"]) - 1
+        kept = kept.tril().triu(-before)
+        ours, theirs = {"window": (before, 0)}, {"attn_mask": kept}
+    for each in leaves:
+        each.requires_grad_()
+
+    def step(attend: Callable[..., Any], settings: dict[str, Any]) -> Any:
+        return torch.autograd.grad(attend(*leaves, **settings), leaves, dout)
+
+    peers: dict[str, Call] = {PYTORCH: partial(step, functional.scaled_dot_product_attention, theirs)}
+    flops = 14 * shape[0] * shape[1] * shape[3] * int(kept.sum())
+    return Case(partial(step, ttt.attention, ours), peers, flops, 12 * dout.nbytes)
 
 
 def reduce(name: str) -> Case:

@@ -28,6 +28,8 @@ def print_machine(threads: int, avx2: bool) -> None:
 
 
 def _values(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return np.stack([_values(each) for each in result])
     return result.double().numpy() if isinstance(result, torch.Tensor) else np.asarray(result, np.float64)
 
 

@@ -92,6 +92,11 @@ def _random_attention(rng: random.Random) -> str:
     return f"1x{rng.randint(4, 12)}x{length}x{length}x{rng.choice([32, 64, 80, 96, 128])}"
 
 
+def _random_training(rng: random.Random) -> str:
+    sizes = f"1x{rng.randint(4, 12)}x{_length(rng, 128, 2000)}x{rng.choice([32, 64, 80, 96, 128])}"
+    return f"{sizes} causal" if rng.random() < 0.5 else sizes
+
+
 def _random_rows(rng: random.Random) -> str:
     length = _length(rng, 64, 8192)
     return (
@@ -148,6 +153,9 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         ),
         "attention-window": fixed(partial(cases.attention, "window"), 6.0, "1x6x1800x1800x96 window=200"),
         "attention-mask": fixed(partial(cases.attention, "mask"), None, "1x8x1024x1024x64"),
+        "attention-training-window": fixed(
+            cases.attention_training, 5.0, "1x8x2048x96 window=256, 2x4x2048x32 window=256"
+        ),
         "reduce": fixed(
             cases.reduce,
             1.0,
@@ -165,5 +173,6 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         "sweep-quantized": sweep(exact, _random_quantized, 2.0),
         "sweep-quantized-int8": sweep(rounded, _random_quantized, 1.0),
         "sweep-attention": sweep(dense, _random_attention, 1.1),
+        "sweep-attention-training": sweep(cases.attention_training, _random_training, 1.2),
         "sweep-rows": sweep(cases.rows, _random_rows, 1.0),
     }

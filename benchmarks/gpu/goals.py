@@ -40,6 +40,7 @@ class Goal(NamedTuple):
 GOALS = [
     Goal("dense matmul", mean=1.05, least=0.9),
     Goal("dense attention", mean=1.05, least=0.9),
+    Goal("attention backward", mean=1),
     Goal("irregular", mean=2),
     Goal("bandwidth", least=0.9, peer=COPY),
     Goal("stock matmul", mean=2, peer=STOCK),

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import tvm_tile as tt
 from tests.references import normal, product, reductions, tensor_cores
 from tests.references.attention import attention, paged
+from tests.references.attention_gradients import gradients
 from tests.references.matmul import EPILOGUES, integers, to_tf32
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import AttentionPlan, MatmulPlan
@@ -152,6 +153,23 @@ def _scaled(q: Array, k: Array, v: Array, k_scale: Array, v_scale: Array, dtype:
     return _attention(q, k * k_scale[..., None], v * v_scale[..., None], dtype)
 
 
+def _backward(run: Runner, dout: Array, *qkv: Array, out: Array, deterministic: bool, **options: Any) -> Any:
+    """The three gradients lie end to end in `out`."""
+    result, lse = attention(*qkv, np.float64, **options)
+    starts = np.cumsum([each.size for each in qkv[:2]])
+    forward = result.astype(dout.dtype), lse.astype("float32")
+    found = run(tt.attention_backward, dout, *qkv, *forward, deterministic=deterministic, **options)
+    for part, gradient in zip(np.split(out, starts), found, strict=True):
+        part[:] = gradient.ravel()
+
+
+def _gradients(
+    dout: Array, q: Array, k: Array, v: Array, dtype: Any, deterministic: bool, **options: Any
+) -> Array:
+    found = gradients(np.dtype(dtype).name, dout, q, k, v, **options)
+    return np.concatenate([each.ravel() for each in found])
+
+
 def _topk(run: Runner, x: Array, k: int, out: Array) -> Any:
     return run(tt.topk, x, k, out=(out, np.empty(out.shape, "int64")))
 
@@ -177,6 +195,7 @@ KINDS = {
     "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
     "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention),
+    "attention backward": Kind(_backward, _gradients),
     "reduce": Kind(_on(tt.reduce), _in_float64(reductions.reduce)),
     "topk": Kind(_topk, _in_float64(_largest)),
     "softmax": Kind(_on(tt.softmax), _in_float64(reductions.softmax)),

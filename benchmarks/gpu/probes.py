@@ -101,6 +101,16 @@ _PROBES = {
     "fp8 cache": Probe("attention to float8", "float16", _HEADS, {}),
     "zero points": Probe("matmul with zero points", "bfloat16", _WEIGHTS, {}),
     "fp8 weights": Probe("matmul by float8 weights", "bfloat16", _WEIGHTS, {}),
+    "attention backward": Probe(
+        "attention backward", "float16", (_HEADS[0], *_HEADS), {"causal": True, "deterministic": False}
+    ),
+    "reproducible backward": Probe(
+        "attention backward",
+        "float16",
+        (_HEADS[0], *_HEADS),
+        {"window": (70, 0), "deterministic": True},
+        ("wgmma",),
+    ),
     "split matmul": Probe("matmul", "float16", ((8, 4096), (4096, 32)), {}, ("mma",)),
     "stream-K": _planned(_PERSISTENT._replace(fill=4, stream=True), 136, 136, 648),
     "ping-pong": _planned(_PERSISTENT._replace(cluster=2, pingpong=True), 200, 264, 200),

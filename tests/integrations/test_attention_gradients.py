@@ -41,6 +41,7 @@ def in_shards(q, k, v):
     return ttt.merge_attention(*zip(*parts, strict=True))
 
 
+@pytest.mark.long
 def test_merged_shards_have_the_gradients_of_the_whole():
     inputs, dout = leaves(*HEADS, dtype=torch.float32), random(*HEADS[0])
     whole = torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True)

@@ -77,7 +77,7 @@ def dropped_as_ours(query, key, value, attn_mask=None, dropout_p=0.0, **options)
 @pytest.mark.parametrize(
     "dtype, step",
     [
-        pytest.param(torch.float32, 9, marks=pytest.mark.slow),
+        pytest.param(torch.float32, 12, marks=pytest.mark.slow),
         *(pytest.param(each, 1, marks=pytest.mark.long) for each in (torch.float32, torch.float64)),
     ],
     ids=str,

@@ -8,15 +8,10 @@ def softmax(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def causal_scores(q, k):
-    return np.where(np.tri(q.shape[1], dtype=bool), q @ k.mT / 8, -np.inf)
-
-
-def attention_backward(q, k, v, dout):
-    p = softmax(causal_scores(q, k))
-    dp = dout @ v.mT
-    ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / 8
-    return ds @ k, ds.mT @ q, p.mT @ dout
+def sigmoid_attention_backward(q, k, v, bias, dout):
+    p = np.tril(1 / (1 + np.exp(-(q @ k.mT / 8 + bias[:, None, None]))))
+    ds = dout @ v.mT * p * (1 - p)
+    return ds @ k / 8, ds.mT @ q / 8, p.mT @ dout, ds.sum((1, 2))
 
 
 def latent_decode(q, cache, lengths):

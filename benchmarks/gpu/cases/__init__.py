@@ -4,6 +4,7 @@ from functools import cache
 
 from . import (
     attention,
+    attention_backward,
     attention_variants,
     bandwidth,
     formats,
@@ -20,6 +21,7 @@ __all__ = ["Case", "Scale", "all_cases"]
 _SUITES = (
     matmul.dense,
     attention.dense,
+    attention_backward.cases,
     stock.cases,
     attention_variants.irregular,
     matmul_variants.irregular,

@@ -11,7 +11,7 @@ from tvm_tile.schedules.attention.dropout import Dropout, gain
 from tvm_tile.schedules.common.scalars import Divisor
 
 from .query_ranges import each_key_tile, map_cell, sequence_keys
-from .score_gradients import ScoreGradients
+from .score_gradients import ScoreGradients, key_operand
 
 
 def key_gradients(
@@ -23,10 +23,14 @@ def key_gradients(
     block_map: Buffer | None,
     parts: Expr,
 ) -> None:
-    """`parts` blocks share a head's key tiles. With a plan's `fill`, each has an entry of `dq_sums`."""
+    """`parts` blocks share a head's key tiles.
+
+    `dq_sums` is [copies, slices, batch, heads, queries, columns]. With a plan's `fill`, each part has a copy.
+    """
     problem, plan = gradients.problem, gradients.plan
     sizes, dtype, wide = problem.sizes, ir.dtype_of(problem.Q), gradients.scoring.dtype
     depth, width = plan.widths(sizes.dims)
+    columns = depth // plan.slices
     group, members = Divisor(sizes.group), tt.scalar(ir.i32(sizes.group), "members")
     stride = parts if plan.fill or problem.kv_offsets is not None else None
 
@@ -43,14 +47,16 @@ def key_gradients(
         dropout = Dropout(problem, b) if problem.call.dropout else None
         with each_key_tile(keys, part, stride, plan.rows) as queries:
 
-            def tile_of(array: Buffer, columns: int) -> tt.Strided:
-                return keys.window(array, kv_head, queries.first, columns)
+            def tile_of(array: Buffer, dim: int) -> tt.Strided:
+                return keys.window(array, kv_head, queries.first, dim)
 
             steps = Steps(queries, block_map, map_cell(queries, kv_head))
             k, v = (
                 tt.Staged(tile_of(problem.K, depth), name="k"),
                 tt.Staged(tile_of(problem.V, width), name="v"),
             )
+            held = key_operand(plan, k), key_operand(plan, v)
+            k_slices = [tt.Value(k[:, n : n + columns]) for n in range(0, depth, columns)]
             dk_tile = tt.Tile((plan.keys, depth), dtype=wide, name="dk")
             dv_tile = tt.Tile((plan.keys, width), dtype=wide, name="dv")
             with tt.pipeline(*(each * members for each in steps.range), stages=plan.stages) as step:
@@ -60,16 +66,17 @@ def key_gradients(
                 do = tt.Staged(seen.rows.window(dout, width), name="dout")
                 is_edge = tt.edge(step, *(each * members for each in steps.whole))
                 weights, gradient = gradients.compute(
-                    (q, k, v, do), seen, queries.first, is_edge, dropout, True
+                    (q, *held, do), seen, queries.first, is_edge, dropout, True
                 )
                 dv_tile.add_product(weights.operand(dtype, "p"), do)
                 by_keys, by_rows = gradient.staged(dtype, "ds")
                 dk_tile.add_product(by_keys, q)
 
-                sums = seen.rows.window(dq_sums, depth, part if plan.fill else 0)
-                dq_tile = tt.Tile((plan.rows, depth), sums if plan.fill else 0, dtype=wide, name="dq")
-                dq_tile.add_product(by_rows, k)
-                dq_tile.store(sums, combine=None if plan.fill else "add")
+                for n, k_slice in enumerate(k_slices):
+                    sums = seen.rows.window(dq_sums, columns, part if plan.fill else 0, n)
+                    dq_tile = tt.Tile((plan.rows, columns), sums if plan.fill else 0, dtype=wide, name="dq")
+                    dq_tile.add_product(by_rows, k_slice)
+                    dq_tile.store(sums, combine=None if plan.fill else "add")
             scale, kept = ir.cast(wide, problem.scale), ir.cast(wide, gain(problem.call.dropout))
             dk_tile.store(tile_of(dk, depth), lambda i, j: dk_tile[i, j] * scale)
             dv_tile.store(tile_of(dv, width), lambda i, j: dv_tile[i, j] * kept)

@@ -34,14 +34,14 @@ def attend_backward(call: "AttentionBackward", problem: Problem, plan: Attention
     parts = op.bound(key_parts(sizes, plan), "parts")
     if plan.fill:
         parts = op.parts_to_fill(plan.fill, sizes.batch * sizes.kv_heads, parts, 1)
-    depth, _ = plan.widths(sizes.dims)
-    sums = op.workspace("dq_sums", (parts if plan.fill else 1, *sizes.shapes["Q"][:3], depth), scoring.dtype)
-    _clear(sums, depth)
+    copies, columns = parts if plan.fill else 1, plan.widths(sizes.dims)[0] // plan.slices
+    sums = op.workspace("dq_sums", (copies, plan.slices, *sizes.shapes["Q"][:3], columns), scoring.dtype)
+    _clear(sums, columns)
     if problem.kv_lengths is not None or problem.kv_offsets is not None:  # Some keys are in no sequence.
         _clear(call.dK.buffer, padded(sizes.dims[0]))
         _clear(call.dV.buffer, padded(sizes.dims[1]))
     key_gradients(gradients, dout, sums, call.dK.buffer, call.dV.buffer, block_map, parts)
-    _sum_copies(sums, depth, problem.scale, call.dQ.buffer)
+    _sum_copies(sums, columns, problem.scale, call.dQ.buffer)
 
     if call.dmask is not None:
         mask_gradient(gradients, dout, call.dmask.with_rank(4).buffer)
@@ -57,10 +57,12 @@ def _clear(array: Buffer, width: int) -> None:
 
 
 def _sum_copies(sums: Buffer, width: int, scale: Expr, dq: Buffer) -> None:
-    (copies, entries, heads, rows, _), wide = map(ir.i32, sums.shape), ir.dtype_of(sums)
-    with tt.grid(entries, heads, op.ceildiv(rows, ROWS), warps=WARPS, name="dq") as (b, h, tile):
-        origin, shape = (b, h, tile * ROWS, 0), (ROWS, width)
-        total = tt.Tile(tt.Strided(sums, (0, *origin), shape), name="total")
-        with ir.builder.serial(copies - 1) as n:
-            total += tt.Strided(sums, (n + 1, *origin), shape)
-        total.store(tt.Strided(dq, origin, shape), lambda i, j: total[i, j] * ir.cast(wide, scale))
+    (copies, slices, entries, heads, rows, _), wide = map(ir.i32, sums.shape), ir.dtype_of(sums)
+    with tt.grid(slices, entries, heads, op.ceildiv(rows, ROWS), warps=WARPS, name="dq") as (n, b, h, tile):
+        first, shape = (b, h, tile * ROWS), (ROWS, width)
+        total = tt.Tile(tt.Strided(sums, (0, n, *first, 0), shape), name="total")
+        with ir.builder.serial(copies - 1) as copy:
+            total += tt.Strided(sums, (copy + 1, n, *first, 0), shape)
+        total.store(
+            tt.Strided(dq, (*first, n * width), shape), lambda i, j: total[i, j] * ir.cast(wide, scale)
+        )

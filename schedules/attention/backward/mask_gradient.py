@@ -9,7 +9,7 @@ from tvm_tile.schedules.attention.dropout import Dropout
 from tvm_tile.schedules.common import operands as op
 
 from .query_ranges import Queries, sequence_keys
-from .score_gradients import ScoreGradients
+from .score_gradients import ScoreGradients, key_operand
 
 
 def mask_gradient(gradients: ScoreGradients, dout: Buffer, dmask: Buffer) -> None:
@@ -37,6 +37,7 @@ def mask_gradient(gradients: ScoreGradients, dout: Buffer, dmask: Buffer) -> Non
                 queries = Queries(keys, across + tile, plan.rows)
                 k = tt.Staged(keys.window(problem.K, kv_head, queries.first, depth), name="k")
                 v = tt.Staged(keys.window(problem.V, kv_head, queries.first, width), name="v")
+                held = key_operand(plan, k), key_operand(plan, v)
                 start, stop = tirx.max(queries.blocks[0], down), tirx.min(queries.blocks[1], down + row_tiles)
                 with tt.pipeline(start, stop, stages=plan.stages) as step:
                     seen = queries.of(head, step)
@@ -44,7 +45,7 @@ def mask_gradient(gradients: ScoreGradients, dout: Buffer, dmask: Buffer) -> Non
                     do = tt.Staged(seen.rows.window(dout, width), name="dout")
                     always = ir.cast("bool", True)
                     _, gradient = gradients.compute(
-                        (q, k, v, do), seen, queries.first, always, dropout, False
+                        (q, *held, do), seen, queries.first, always, dropout, False
                     )
                     sums.load(lambda i, j: sums[i, j] + gradient[i, j])
         of_key = sums.sum_over(0)

@@ -100,9 +100,8 @@ class AttentionBackward(WholeOp, name="tt.attention_backward", trusted=True):
 
     def problem(self) -> dict[str, Any]:
         problem = self.forward.problem()
-        extras = self.mask, self.score_mod, self.mask_mod, self.softcap
-        is_plain = all(each is None for each in extras) and not self.dropout
-        shared = {name: problem[name] for name in ("dtype", "dims", "kv_heads", "span")}
+        is_plain = self.score_mod is None and not any(problem[x] for x in ("ragged", "indexed", "capped"))
+        shared = {name: problem[name] for name in ("dtype", "dims", "kv_heads", "queries", "keys", "span")}
         return {**shared, "plain": is_plain, "deterministic": self.deterministic}
 
     def specialised(self, plan: AttentionBackwardPlan) -> Self:

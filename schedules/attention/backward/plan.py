@@ -1,5 +1,6 @@
 """Tile sizes for attention's backward pass."""
 
+from math import ceil
 from typing import Any, NamedTuple
 
 from tvm_tile import display, ir, thread_pool
@@ -22,6 +23,8 @@ class AttentionBackwardPlan(NamedTuple):
     """If 0, blocks add to dQ atomically. Otherwise about this many each add to their own copy, in order."""
     transposed: bool = True
     """Whether keys lie down a tile of scores, which then is the left operand for dK and dV as it lies."""
+    slices: int = 1
+    """dQ's columns are computed in this many turns, which saves registers."""
 
     @property
     def by_rows(self) -> AttentionPlan:
@@ -32,7 +35,7 @@ class AttentionBackwardPlan(NamedTuple):
         """Of the tiles that hold a head of K and of V. All the warps may lie across dQ's few rows."""
         down, across = self.warps
         spare = max(1, down * (8 if self.engine == "simt" else 16) // self.rows)
-        return padded(dims[0], across * spare), padded(dims[1], across)
+        return padded(dims[0], across * spare * self.slices), padded(dims[1], across)
 
     def _repr_html_(self) -> str:
         return display.fields(self)
@@ -48,12 +51,14 @@ _TILES = {
         (64, 32, (4, 2), 2),
         (32, 32, (2, 2), 2),
         (32, 32, (2, 2), 1),
-        (16, 16, (1, 1), 1),
+        (16, 64, (1, 4), 1),
+        (16, 32, (1, 2), 1),
     ],
     "simt": [(32, 32, (4, 2), 2), (32, 16, (4, 1), 1), (16, 16, (2, 1), 1)],
 }
 _TILES["wmma"] = _TILES["mma"]
-_REGISTERS = {"wgmma": 200, "mma": 168, "wmma": 136, "simt": 128}
+_CPU_TILES = [(128, 64), (64, 32)]
+_REGISTERS = {"wgmma": 200, "mma": 148, "wmma": 136, "simt": 128}
 """How many a thread's tiles may take before the compiler spills."""
 
 
@@ -64,7 +69,9 @@ def _fits(target: Any, dtype: str, dims: tuple[int, int], plan: AttentionBackwar
     operands += [(plan.rows, depth), (plan.rows, width)] * plan.stages
     if plan.engine in ("wmma", "simt") or plan.warps[1] > 1:
         operands.append(scores)
-    passing = max((2 if plain else 3) * plan.keys * plan.rows, plan.rows * depth)
+    # The scores and their gradient are dead by the time of dQ. Options take about one more such tile.
+    tiles = 2 if plain and not plan.fill else 3
+    passing = max(tiles * plan.keys * plan.rows, plan.rows * depth // plan.slices)
     words = (plan.keys * (depth + width) + passing) * max(4, ir.itemsize(dtype)) / 4
     if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
         words += plan.rows * (depth + width) * ir.itemsize(dtype) / 4
@@ -74,27 +81,47 @@ def _fits(target: Any, dtype: str, dims: tuple[int, int], plan: AttentionBackwar
     )
 
 
+def _cpu_plan(kv_heads: int, queries: int, keys: int, span: int | None) -> AttentionBackwardPlan:
+    """Atomics are slow here, and a block that has a whole head needs none."""
+
+    def time(tile: tuple[int, int]) -> float:
+        size, rows = tile
+        steps = ceil(queries / rows) if span is None else min(ceil(queries / rows), (span + size) / rows)
+        # Tiles are computed whole, and copying a row of Q, dO and dQ costs as much as 8 more keys.
+        return ceil(keys / size) * steps * rows * (size + 8)
+
+    threads = thread_pool.size()
+    is_even = kv_heads % threads == 0 or threads % kv_heads == 0
+    fill = threads if is_even else BLOCKS_PER_THREAD * threads
+    return AttentionBackwardPlan("cpu", *min(_CPU_TILES, key=time), fill=fill, transposed=False)
+
+
 def plan_attention_backward(
     target: Any,
     dtype: str,
     engine: str | None,
     dims: tuple[int, int],
     kv_heads: int,
+    queries: int,
+    keys: int,
     span: int | None,
     plain: bool,
     deterministic: bool,
 ) -> AttentionBackwardPlan:
     """The plan for these sizes. `kv_heads` counts those of the whole batch.
 
-    `span` is the most keys that a window keeps. `plain` says that there is no mask array, function, softcap
-    or dropout, all of which take registers.
+    `span` is the most keys that a window keeps. `plain` says that there is no mask array, function, softcap,
+    dropout or lengths, all of which take registers.
     """
     chosen = engine_for(engine, target, dtype)
     if chosen == "cpu":
-        threads = thread_pool.size()
-        fill = threads if kv_heads % threads == 0 or threads % kv_heads == 0 else BLOCKS_PER_THREAD * threads
-        return AttentionBackwardPlan("cpu", 64, 64, fill=fill, transposed=False)
+        return _cpu_plan(kv_heads, queries, keys, span)
     fill = multiprocessors(target) if deterministic else 0
     engines = [chosen, "mma"] if engine is None and chosen == "wgmma" else [chosen]
-    plans = [AttentionBackwardPlan(name, *tile, fill=fill) for name in engines for tile in _TILES[name]]
+    plans = [
+        AttentionBackwardPlan(name, *tile, fill=fill, slices=slices)
+        for name in engines
+        for tile in _TILES[name]
+        for slices in (1, 2, 4)
+    ]
     return next((plan for plan in plans if _fits(target, dtype, dims, plan, plain)), plans[-1])

@@ -19,11 +19,16 @@ from .plan import AttentionBackwardPlan
 from .row_terms import RowTerms
 
 
+def key_operand(plan: AttentionBackwardPlan, tile: tt.Staged) -> Any:
+    """K or V in its role for a `ScoreTile`. Make it outside the loop, since an engine may rearrange it."""
+    return tile if plan.transposed else tt.Key(tile)
+
+
 class ScoreTile:
     """A tile that is indexed by a row and a key, whichever of them lies down it."""
 
     def __init__(self, plan: AttentionBackwardPlan, dtype: str, name: str) -> None:
-        self._is_transposed = plan.transposed
+        self._is_transposed, self._dtype = plan.transposed, dtype
         self.tile = tt.BounceTile(self._turned(plan.rows, plan.keys), dtype=dtype, name=name)
 
     def _turned(self, a: Any, b: Any) -> tuple[Any, Any]:
@@ -35,9 +40,12 @@ class ScoreTile:
     def load(self, entries: Entries) -> None:
         self.tile.load(lambda i, j: entries(*self._turned(i, j)))
 
-    def add_product(self, of_rows: tt.Staged, of_keys: tt.Staged) -> None:
-        left, right = self._turned(of_rows, of_keys)
-        self.tile.add_product(left, right.T)
+    def add_product(self, of_rows: tt.Staged, of_keys: Any) -> None:
+        """`of_keys` is from `key_operand`."""
+        if self._is_transposed:
+            self.tile.add_product(of_keys, of_rows.T)
+        else:
+            self.tile.add_product(of_rows, of_keys)
 
     def operand(self, dtype: str, name: str) -> Any:
         """Its values, with keys down the rows."""
@@ -47,8 +55,11 @@ class ScoreTile:
 
     def staged(self, dtype: str, name: str) -> tuple[Any, Any]:
         """Its values with keys down the rows, and with keys across."""
-        values = tt.Staged(self.tile, dtype=dtype, name=name)
-        return self._turned(values.T, values)
+        if self._is_transposed:
+            values = tt.Staged(self.tile, dtype=dtype, name=name)
+            return values, values.T
+        operand = self.tile if dtype == self._dtype else tt.Query(self.tile, dtype=dtype, name=name)
+        return operand.T, operand
 
     def for_each_row(self, window: tt.Strided) -> Any:
         return (tt.ColumnWise if self._is_transposed else tt.RowWise)(window)
@@ -74,7 +85,7 @@ class ScoreGradients:
 
     def compute(
         self,
-        operands: tuple[tt.Staged, ...],
+        operands: tuple[Any, ...],
         keys: Keys,
         first: Expr,
         is_edge: Expr,

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm.script import tirx as T
 
 import tvm_tile as tt
 from tests.references import normal
 from tests.references.attention import inputs, packed
-from tests.schedules.marks import every_engine, slow
+from tests.schedules.marks import slow
+from tvm_tile.runtime import Runner, trace
 from tvm_tile.schedules import AttentionBackwardPlan
 
 torch = pytest.importorskip("torch")
@@ -21,7 +23,7 @@ GPUS = ("wgmma", "mma", "wmma", "simt")
 def cpu_and(*engines):
     """The other engines are `long`."""
     rest = [pytest.param(each, marks=slow if each in engines else long) for each in GPUS]
-    return pytest.mark.parametrize("engine", ["cpu", *rest])
+    return pytest.mark.parametrize("engine", [pytest.param("cpu", marks=[] if engines else slow), *rest])
 
 
 def backward(run, dout, q, k, v, dlse=None, deterministic=False, plan=None, **options):
@@ -45,12 +47,12 @@ def check(run, q, k, v, deterministic=False, plan=None, reference=(), **options)
     return results
 
 
-@every_engine
+@cpu_and("wgmma")
 def test_causal_with_grouped_heads(run):
     check(run, *inputs(150, 200, 32, heads=2, kv_heads=1), causal=True)
 
 
-@cpu_and("wgmma")
+@cpu_and()
 def test_window_softcap_sinks_lengths_and_lse_together(run):
     q, k, v = inputs(90, 140, 24, batch=3, heads=2, kv_heads=1, value_dim=16, dtype="bfloat16")
     lengths = np.array([140, 37, 0])
@@ -62,7 +64,7 @@ def test_window_softcap_sinks_lengths_and_lse_together(run):
     assert not dk[1, :, 37:].any() and not dv[2].any(), "keys past the end"
 
 
-@cpu_and()
+@long
 def test_a_float_mask_has_a_gradient_however_it_is_broadcast(run):
     arrays = inputs(70, 75, 16, batch=2, heads=2, kv_heads=1)
     for shape in (2, 2, 70, 75), (70, 75), (2, 1, 1, 75), (2, 70, 1):
@@ -72,14 +74,14 @@ def test_a_float_mask_has_a_gradient_however_it_is_broadcast(run):
         check(run, *arrays, mask=mask, causal="top_left", dlse=normal(8, 2, 2, 70, dtype="float32"))
 
 
-@cpu_and()
+@long
 def test_a_row_under_a_vast_bias_still_averages_its_keys(run):
     mask = np.zeros((70, 75), "float32")
     mask[3], mask[:, 60:] = np.finfo("float32").min, np.finfo("float32").min
     check(run, *inputs(70, 75, 16, dtype="bfloat16"), mask=mask, reference={"mask": mask / 2})
 
 
-@cpu_and("mma")
+@cpu_and()
 def test_functions(run):
     slopes, documents = np.float32([0.5, 0.25]), np.arange(200) // 70
     reference = {
@@ -105,6 +107,7 @@ def every_function(m, s):
     return (total + m.atan2(s, large) + m.max(s, unit) + m.min(s, unit) * 3 + s / large) / 8
 
 
+@long
 @on_cpu
 def test_the_derivative_of_each_function_in_float64(run):
     check(
@@ -138,6 +141,7 @@ def test_packed_batches(run):
         assert not result[:, :, -3:].any(), "rows in no sequence"
 
 
+@long
 @on_cpu
 def test_views_empty_arrays_and_copies_of_dq(run):
     q, k, v = inputs(150, 200, 32, heads=2, kv_heads=1)
@@ -148,6 +152,42 @@ def test_views_empty_arrays_and_copies_of_dq(run):
         assert [x.shape for x in results] == [x.shape for x in arrays] and not any(x.any() for x in results)
 
 
+@long
+@pytest.mark.parametrize(
+    "engine, options, share",
+    [
+        ("mma", {"causal": True}, 0.65),
+        ("wgmma", {"causal": True}, 0.65),
+        ("wgmma", {}, 1),
+        ("wmma", {"window": (64, 0)}, 0.4),
+        ("wgmma", {"window": (64, 0), "deterministic": True}, 0.4),
+        ("mma", {"mask_mod": lambda b, h, i, j: i // 128 == j // 128}, 0.25),
+    ],
+)
+def test_tensor_work_is_within_the_forwards_and_skips_dead_blocks(engine, options, share):
+    run, (q, k, v) = Runner(engine, simulate=True), inputs(512, 512, 32, heads=1, kv_heads=1)
+    check(run, q, k, v, **options)
+    work = sum(each.tensor_core_flops for each in run.launches)
+    assert work <= share * 10 * 512 * 512 * 32
+    run(tt.attention, q, k, v, **{name: x for name, x in options.items() if name != "deterministic"})
+    assert work <= 2.6 * sum(each.tensor_core_flops for each in run.launches)
+
+
+@long
+@pytest.mark.parametrize(
+    "options", [{}, {"deterministic": True}, {"softcap": 30, "dropout": 0.1, "seed": 0}], ids=str
+)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_no_default_plan_spills(arch, dim, options):
+    target = {"kind": "cuda", "arch": arch}
+    q, k = (np.empty((1, heads, 2048, dim), "float16") for heads in (8, 2))
+    arrays = q, q, k, k, q, np.empty(q.shape[:3], "float32")
+    (function,) = trace(target, tt.attention_backward, *arrays, causal=True, **options)
+    kernels = tt.report(tvm.build(function, target=target)).kernels
+    assert not any(kernel.spill_bytes or kernel.warnings for kernel in kernels)
+
+
 def kept_by_dropout(run, shape, **options):
     """Read from the forward pass, with even weights and the identity for V."""
     *batch, _, keys = shape
@@ -155,7 +195,7 @@ def kept_by_dropout(run, shape, **options):
     return run(tt.attention, np.zeros((*shape[:3], 16), "float16"), v[..., :16], v, **options) != 0
 
 
-@cpu_and("mma")
+@long
 def test_both_passes_drop_the_same_weights_on_every_engine(run):
     options = {"dropout": 0.3, "seed": np.array([2**40 + 5])}
     kept = kept_by_dropout(run, (2, 2, 70, 80), **options)
