@@ -185,6 +185,8 @@ class _FusedLoop:
         lanes = Vectorizer(self.memory, start, count)
         if len(position) == 2:
             lanes.ahead = self._ahead(start, position[1 - self.axis])
+            if self.around.loop is not None and self.shape[1 - self.axis] == 1:
+                lanes.ahead_level = 1  # A single run of memory is fastest straight into L1.
         for element in self.around.upcoming:
             element = steps[0].at(element, *position)
             lanes.code.append(accesses.prefetch_lanes(lanes, element, accesses.offset(lanes, element)))

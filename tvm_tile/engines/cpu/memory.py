@@ -43,10 +43,14 @@ class Memory:
             self.flat[array] = _flat(array.name, stored_dtype(ir.dtype_of(array)))
         return self.flat[array]
 
+    def is_in_registers(self, name: str) -> bool:
+        layout = self.arrangement.tiles[name]
+        return layout.size <= IN_REGISTERS * self.arrangement.lanes and not layout.in_place
+
     def _storage(self, name: str) -> Buffer:
         if name not in self._own:
             layout = self.arrangement.tiles[name]
-            is_small = layout.size <= IN_REGISTERS * self.arrangement.lanes and not layout.in_place
+            is_small = self.is_in_registers(name)
             self._own[name] = (
                 ir.buffer(name, (layout.size,), layout.dtype) if is_small else _flat(name, layout.dtype)
             )

@@ -44,10 +44,19 @@ class _Panels:
         if self.narrow.layout.strip:
             strip.append(packing.pack_strip(product.memory, product.live, self.narrow.load, line, height))
         for each in self.heights:
-            tiles = strips(product.live_vectors, product.widths, lambda *at: self._tile(line, each, *at))
+            tiles = strips(
+                product.live_vectors, self._widths_for(each), lambda *at: self._tile(line, each, *at)
+            )
             strip.append(ir.when(height == each, tiles))
         strip.append(ir.assign(line, line + height))
         return before, declare_line, tirx.While(line < product.live_lines, ir.seq(strip))
+
+    def _widths_for(self, height: int) -> list[int]:
+        """Fewer than eight sums leave the multipliers idle, so a low tile is wider if the layout allows."""
+        product = self.product
+        if not self.wide.layout.in_place:
+            return product.widths
+        return halving(max(product.widths[0], min(product.length // self.lanes, 8 // height)))
 
     def _height_for(self, lines_left: Expr) -> Expr:
         chosen = ir.i32(1)

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.kernel.steps import StoreStep
+from tvm_tile.kernel.steps import StoreStep, touched
 from tvm_tile.kernel.tree import Step
 from tvm_tile.tile.primitives import FILLED, INSIDE, STRIDED
 
@@ -36,6 +36,10 @@ def widest_lanes(memory: Memory, steps: Sequence[Step]) -> int:
     if len(ir.collect(statements, tvm.ir.Expr)) > _MOST_NODES or not all(
         _runs_along(memory, x) for x in steps
     ):
+        return 0
+    # LLVM leaves a tile on the stack if vectors of two sizes reach it.
+    matrices = [name for step in steps for name in touched(step) if len(arrangement.tiles[name].shape) == 2]
+    if any(map(memory.is_in_registers, matrices)):
         return 0
     return gcd(_VECTORS * arrangement.lanes, shape[arrangement.axis], *(layout.panel for layout in layouts))
 

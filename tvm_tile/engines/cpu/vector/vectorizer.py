@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import tvm
 from tvm import tirx
@@ -68,6 +68,8 @@ class Vectorizer(CodeWriter):
         self.known: dict[Expr, Expr] = {}
         self.ahead: tuple[Expr, int] | None = None
         """A variable and a count. What the loads will read when it has grown by that much is prefetched."""
+        self.ahead_level: Literal[1, 2] = 2
+        """The cache that takes those prefetches."""
 
     def branch(self, mask: Expr | None = None) -> "Vectorizer":
         """Code that runs under a condition, and for the lanes in `mask` only."""
