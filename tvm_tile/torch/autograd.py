@@ -87,7 +87,7 @@ class Gradient:
             found = self.function(self._restored(ctx, given))
             for name in sorted(ctx.values["needs"] - found.keys()):
                 no_gradient(self.name, f" for {name}")
-        gradients = []
+        gradients: list[Any] = []
         # PyTorch leaves out the last arguments if they have their defaults.
         for name, needs in zip(self.parameters, ctx.needs_input_grad, strict=False):
             if isinstance(needs, list):

@@ -34,7 +34,8 @@ def reduce(call: Call) -> Iterator[Split]:
     for axis in kept:
         yield {"x": axis, "y": axis if call.keepdims else kept.index(axis)}
     if call.op == "sum":
-        yield from ({"x": axis, "y": "sum"} for axis in axes)
+        for axis in axes:
+            yield {"x": axis, "y": "sum"}
 
 
 def matmul(call: Call) -> Iterator[Split]:
@@ -76,7 +77,8 @@ def quantized_matmul(call: Call) -> Iterator[Split]:
 
 def quantized_matmul_backward(call: Call) -> Iterator[Split]:
     last = call.dc.ndim - 1
-    yield from ({"dc": axis, "da": axis} for axis in range(last))
+    for axis in range(last):
+        yield {"dc": axis, "da": axis}
     yield _packed_columns(call) | {"dc": last, "da": "sum"}
 
 
@@ -97,4 +99,5 @@ def attention(call: Call) -> Iterator[Split]:
 
 def merge_attention(call: Call) -> Iterator[Split]:
     """Along the batch, the heads or the queries."""
-    yield from (dict.fromkeys(("outputs", "lses", "o", "lse"), axis) for axis in range(3))
+    for axis in range(3):
+        yield dict.fromkeys(("outputs", "lses", "o", "lse"), axis)

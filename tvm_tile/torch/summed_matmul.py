@@ -21,8 +21,7 @@ def _shape(a: Tensor, b: Tensor, axes: Sequence[int]) -> list[int]:
     return shape
 
 
-@torch.library.custom_op("tvm_tile::summed_matmul", mutates_args=())
-def summed_matmul(a: Tensor, b: Tensor, axes: Sequence[int], precision: str, engine: str | None) -> Tensor:
+def _kernel(a: Tensor, b: Tensor, axes: Sequence[int], precision: str, engine: str | None) -> Tensor:
     """`(a @ b).sum(axes, keepdim=True)`. The axes count from the end, and both operands have them whole.
 
     They join the inner axis, so the sum takes no memory and is rounded once.
@@ -34,8 +33,7 @@ def summed_matmul(a: Tensor, b: Tensor, axes: Sequence[int], precision: str, eng
     return result.view(_shape(a, b, axes)).detach()
 
 
-@summed_matmul.register_fake
-def _(a: Tensor, b: Tensor, axes: Sequence[int], precision: str, engine: str | None) -> Tensor:
+def _fake(a: Tensor, b: Tensor, axes: Sequence[int], precision: str, engine: str | None) -> Tensor:
     return a.new_empty(_shape(a, b, axes))
 
 
@@ -51,6 +49,8 @@ def _backward(ctx: Any, dc: Tensor) -> tuple[Tensor | None, ...]:
     return product(dc, b.mT, **options), product(a.mT, dc, **options), None, None, None
 
 
+summed_matmul = torch.library.custom_op("tvm_tile::summed_matmul", _kernel, mutates_args=())
+summed_matmul.register_fake(_fake)
 summed_matmul.register_autograd(_backward, setup_context=_keep)
 _NAMES = ("a", "b", "axes")
 dtensor.register(
