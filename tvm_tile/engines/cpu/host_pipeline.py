@@ -66,7 +66,7 @@ class _Block:
         """For a product that takes the place of a fill with zeros, when it runs for the first time."""
         self.is_last: dict[Step, Expr] = {}
         """For a step in one of the block's outermost loops, when it runs for the last time."""
-        for loop in (node for node in live.kernel.body if isinstance(node, Loop)):
+        for loop in (node for node in live.kernel.body if isinstance(node, Loop) and not node.is_endless):
             self.is_last |= dict.fromkeys(steps_in(loop.body), tirx.EQ(loop.var, loop.start + loop.count - 1))
         self.emitters: dict[type[Step], Callable[[Any], Code]] = {
             CopyStep: self._copy,
