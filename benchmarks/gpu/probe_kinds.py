@@ -10,6 +10,8 @@ import tvm_tile as tt
 from tests.references import normal, product, reductions, tensor_cores
 from tests.references.attention import attention, paged
 from tests.references.attention_gradients import gradients
+from tests.references.conv import conv
+from tests.references.grouped import grouped_product
 from tests.references.matmul import EPILOGUES, integers, to_tf32
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import AttentionPlan, MatmulPlan
@@ -109,6 +111,10 @@ def _from_float8(a: Array, values: Array, scales: Array, dtype: Any) -> Array:
     return product(a, (values.astype(np.float64) * scales.repeat(_GROUP, 0)).astype(dtype), dtype)
 
 
+def _grouped(run: Runner, a: Array, b: Array, offsets: list[int], out: Array) -> Any:
+    return run(tt.grouped_matmul, a, b, np.array(offsets, "int32"), out=out)
+
+
 def _attention(*inputs: Any, **options: Any) -> Array:
     return np.asarray(attention(*inputs, **options)[0])
 
@@ -192,6 +198,8 @@ KINDS = {
     "matmul by float8 weights": Kind(_in_float8, _from_float8, _float8_weights),
     "latent attention": Kind(_latent, _of_latent),
     "attention to float8": Kind(_with_scales, _scaled, _float8_cache),
+    "grouped matmul": Kind(_grouped, lambda a, b, dtype, offsets: grouped_product(a, b, offsets, dtype)),
+    "conv": Kind(_on(tt.conv), conv),
     "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
     "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention),

@@ -84,6 +84,8 @@ _PROBES = {
     "fp8 matmul": Probe("matmul", "float8_e4m3fn", _PRODUCT, {"out_dtype": "float16"}),
     "tf32 matmul": Probe("matmul", "float32", _PRODUCT, {"precision": "tf32"}),
     "int8 matmul": Probe("matmul", "int8", _PRODUCT, {"out_dtype": "int32"}, _ALL),
+    "experts": Probe("grouped matmul", "float16", ((150, 72), (4, 72, 40)), {"offsets": [0, 3, 3, 140, 150]}),
+    "convolution": Probe("conv", "float16", ((2, 8, 13, 11), (24, 8, 3, 3)), {"stride": 2, "padding": 1}),
     "paged attention": Probe("paged attention", "float16", _CACHE, {"causal": True, "kv_lengths": [200, 93]}),
     "decode": Probe(
         "attention", "bfloat16", ((1, 4, 2, 32), (1, 1, 1100, 32), (1, 1, 1100, 32)), {}, ("mma",)

@@ -35,6 +35,12 @@ class OpenCall:
             )
         if not all(view.size for _, view in self.job.arrays.values()):
             raise ValueError("an empty array leaves nothing to time")
+        for view in (x for each in self.job.calls for x in each.parameters() if isinstance(x, View)):
+            dense = View.dense(view.source, view.dtype, view.shape)
+            if any(view.strides[axis] != dense.strides[axis] for axis in view.static_strides):
+                raise ValueError(
+                    f"this op compiles in the strides of {view.source}: tune it on a dense array"
+                )
         self.planner, self.problem = self._asked
         self.default = self.planner(self.job.target.tvm, **self.problem)
 
