@@ -26,7 +26,7 @@ class Case:
     ours: Call
     peers: dict[str, Call]
     flops: float
-    """float32 operations, or 0 if the case does not run on the float32 multipliers."""
+    """Operations to hold against the float32 peak, or 0 if memory is the only limit to compare with."""
     size: int
     """The bytes that must be read or written."""
     tolerance: float = 1e-4
@@ -71,9 +71,7 @@ def matmul(dtype: str, name: str) -> Case:
         orders = {"transA": int("at" in options), "transB": int("bt" in options)}
         peers[ONNX] = onnx_peer.one_node("FusedMatMul", stored, domain="com.microsoft", **orders)
     size = a.nbytes + b.nbytes + a.nbytes // k * n
-    if dtype == "float32":
-        return Case(partial(tt.matmul, a, b), peers, 2 * a.size * n, size)
-    return Case(partial(tt.matmul, a, b), peers, 0 if dtype == "bfloat16" else 2 * a.size * n, size, 2e-2)
+    return Case(partial(tt.matmul, a, b), peers, 2 * a.size * n, size, 1e-4 if dtype == "float32" else 2e-2)
 
 
 def packed_matmul(name: str) -> Case:
