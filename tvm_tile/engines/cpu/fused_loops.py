@@ -185,8 +185,9 @@ class _FusedLoop:
         lanes = Vectorizer(self.memory, start, count)
         if len(position) == 2:
             lanes.ahead = self._ahead(start, position[1 - self.axis])
-            if self.around.loop is not None and self.shape[1 - self.axis] == 1:
-                lanes.ahead_level = 1  # A single run of memory is fastest straight into L1.
+            # A loop over one short line walks a single run of memory, which is fastest straight into L1.
+            if self.around.loop is not None and prod(self.shape) == self.shape[self.axis] < AHEAD:
+                lanes.ahead_level = 1
         for element in self.around.upcoming:
             element = steps[0].at(element, *position)
             lanes.code.append(accesses.prefetch_lanes(lanes, element, accesses.offset(lanes, element)))
