@@ -109,7 +109,7 @@ def _has_room(query: Tensor, key: Tensor, value: Tensor) -> bool:
         needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
         if needs_gradients or query.itemsize > 2 or torch.cuda.get_device_capability(query.device) < (8, 0):
             return False
-    return depth <= MAX_DIMS[0] and width <= MAX_DIMS[1]
+    return bool(depth <= MAX_DIMS[0] and width <= MAX_DIMS[1])
 
 
 def _biased(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -26,7 +26,9 @@ class CacheTiles:
         else:
             columns = self._loaded(max(depth, self._start + width))
             _, window = keys.windows(head, first, columns, columns)  # It ends with the sequence, as V must.
-            self._both = tt.Staged(self._widenable(window, "kv"), dtype=self.dtype, name="kv")
+            # float8 is loaded ahead as it is, since the copy units cannot convert it.
+            source = tt.Staged(window, name="kv_bytes") if self._is_float8 else window
+            self._both = tt.Staged(source, dtype=self.dtype, name="kv")
 
     @property
     def _is_float8(self) -> bool:
@@ -35,22 +37,18 @@ class CacheTiles:
     def _loaded(self, columns: int) -> int:
         return int(op.ceildiv(columns, _LEAST_BYTES)) * _LEAST_BYTES if self._is_float8 else columns
 
-    def _widenable(self, window: tt.Strided, name: str) -> tt.Strided | tt.Staged:
-        """float8 is loaded ahead as it is, since the copy units cannot convert it."""
-        return tt.Staged(window, name=f"{name}_bytes") if self._is_float8 else window
-
     def key(self) -> tt.Key:
         if self._start is not None:
             return tt.Key(self._both[:, : self.depth], name="k")
         if self._is_float8:
-            return tt.Key(self._widenable(self._k, "k")[:, : self.depth], dtype=self.dtype, name="k")
+            return tt.Key(tt.Staged(self._k, name="k_bytes")[:, : self.depth], dtype=self.dtype, name="k")
         return tt.Key(self._k, name="k")
 
     def value(self) -> tt.Value:
         if self._start is not None:
             source = self._both[:, self._start : self._start + self.width]
         elif self._is_float8:
-            source = self._widenable(self._v, "v")[:, : self.width]
+            source = tt.Staged(self._v, name="v_bytes")[:, : self.width]
         else:
             return tt.Value(self._v, name="v")
         scales = self.problem.v_scale
