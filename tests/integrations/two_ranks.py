@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,7 @@ def sharded(ours, reference, inputs, expected, constants=()):
 
     parts = [spread(x, axis).requires_grad_() for x, (_, axis) in zip(whole, inputs, strict=True)]
     others = [spread(*each) for each in constants]
-    with CommDebugMode() as communication:
+    with nullcontext() if expected is None else CommDebugMode() as communication:
         result = ours(*parts, *others)
     if expected is not None:
         assert result.placements == (expected,), result.placements

@@ -189,7 +189,7 @@ class _Torch(Kind):
             raise ValueError(f"{name} has no memory: its storage was freed, or never made")
         if array.requires_grad and self.torch.is_grad_enabled():
             raise ValueError(
-                f"{name} requires grad, and these kernels have no backward pass: "
+                f"{name} requires grad, and an array call records none: use the op in tvm_tile.torch, "
                 f"call under torch.no_grad(), or pass {name}.detach()"
             )
         return array.resolve_neg()
