@@ -77,7 +77,7 @@ def flash_attention(
                 scores.load(
                     lambda i, j: tt.where(dropout.keeps(*keys.position(i, first + j)[1:]), scores[i, j], 0)
                 )
-            result.load(lambda i, j: result[i, j] * fade[i])
+            result *= fade
             result.add_product(tt.Query(scores, dtype=dtype, name="weights"), value)
 
         if problem.q_offsets is None:
@@ -94,6 +94,6 @@ def flash_attention(
         if problem.v_scale is not None and is_one_for_all_keys(keys, problem.v_scale):
             inverse *= head_scale(keys, problem.v_scale, kv_head)
         leading = [] if parts is None else [part]
-        result.store(rows.window(out, width, *leading), lambda i, j: result[i, j] * inverse[i])
+        result.store(rows.window(out, width, *leading), result * inverse)
         if lse is not None:
             inverse.store(rows.window(lse, None, *leading), softmax.log_sum_exp)

@@ -71,7 +71,7 @@ class OnlineSoftmax:
         else:
             scores.load(lambda i, j: power(scores[i, j] - shift[i]))
         fade = tt.RowWise(self.rows, lambda i: power(old[i] - shift[i]), name="fade")
-        self.total.load(lambda i: self.total[i] * fade[i])
+        self.total *= fade
         scores.row_sum(into=self.total)
         return fade
 

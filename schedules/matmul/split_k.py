@@ -112,5 +112,5 @@ def _add_slots(slots: Buffer, first: Expr, stop: Expr, origin: Sequence[Expr], s
     total = tt.Tile(shape, dtype=ir.dtype_of(slots), name="total")
     with ir.builder.serial(first, stop, annotations={"pragma_unroll": 4}) as slot:
         part = tt.Tile(tt.Strided(slots, (slot, *origin), shape), name="part")
-        total.load(lambda i, j: total[i, j] + part[i, j])
+        total += part
     return total

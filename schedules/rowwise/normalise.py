@@ -48,7 +48,7 @@ class Softmax:
 
     def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> tt.RowWise:
         scale = tt.RowWise(x.shape[0], lambda i: ieee.divide(ir.cast(self.dtype, 1), state[1][i]))
-        x.load(lambda i, j: x[i, j] * scale[i])
+        x *= scale
         return scale
 
 
@@ -70,7 +70,7 @@ class RmsNorm:
         """It has no centre."""
 
     def summarise(self, x: tt.BounceTile, count: Expr) -> Rows:
-        return [tt.BounceTile(x.shape, lambda i, j: x[i, j] * x[i, j]).row_sum(valid=count)]
+        return [tt.BounceTile(x * x).row_sum(valid=count)]
 
     def rescale(self, x: tt.BounceTile, state: Rows, count: Expr) -> tt.RowWise:
         scale = tt.RowWise(x.shape[0], lambda i: self.scale(ieee.divide(state[0][i], count)))
@@ -109,7 +109,7 @@ class LayerNorm(RmsNorm):
         pivot.load(lambda i: fast.divide(pivot[i], number[i]))
         # Past the end, x keeps its fill of 0.
         x.load(lambda i, j: tirx.Select(j < count, ieee.subtract(x[i, j], pivot[i]), x[i, j]))
-        squares = tt.BounceTile(x.shape, lambda i, j: x[i, j] * x[i, j])
+        squares = tt.BounceTile(x * x)
         sums = [tt.RowWise(x.shape[0], dtype=self.dtype) for _ in range(2)]
         tt.reduce_rows(sums, [x, squares], lambda a, b: [ieee.add(a[0], b[0]), a[1] + b[1]], count)
         return [pivot, *sums, number]
