@@ -25,7 +25,7 @@ def check(run, q, k, v, plan=None, **options):
     return result[0]
 
 
-@pytest.mark.parametrize("causal", [False, True, pytest.param("top_left", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("causal", [False, True, pytest.param("top_left", marks=pytest.mark.long)])
 def test_one_kernel_serves_any_lengths(run, causal):
     long = [(130, 1001)] if run.engine != "simt" else []  # Simulating plain FMAs is slow.
     for queries, keys in [(1, 1), (17, 200), (200, 17), (2, 5), (5, 2), (3, 0), *long]:
@@ -33,14 +33,14 @@ def test_one_kernel_serves_any_lengths(run, causal):
     check(run, *inputs(70, 70, batch=2, heads=6), long_plan(run), causal=causal)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_tensor_cores
 def test_length_1001(run):
     check(run, *inputs(1001, 1001), causal=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [1, 17, 80, 128, 256])
+@pytest.mark.parametrize("dim", [1, 17, pytest.param(80, marks=pytest.mark.long), 128, 256])
 @on_tensor_cores
 def test_head_dims(run, dim):
     check(run, *inputs(140, 270, dim), causal=True)
