@@ -99,6 +99,8 @@ PATCHES = (
         changes=(
             "tvm.script.parser.core.dispatch.ParseVTable ('tirx', '*Assign')",
             "tvm.script.parser.core.dispatch.ParseVTable ('tirx', 'For')",
+            "tvm.script.parser.core.dispatch.ParseVTable ('tirx', 'If')",
+            "tvm.script.parser.core.dispatch.ParseVTable ('tirx', 'While')",
             "tvm.script.parser.core.evaluator._eval_op",
             "tvm.tirx.script.parser.parser.bind_assign_value",
             "tvm.ir.expr.TensorRegion.*",

@@ -118,7 +118,7 @@ def test_an_origin_that_is_surely_inside_costs_nothing():
                     c.add_product(a, tt.Key(tt.Strided(A, (b, 0, column), (64, 32))))
                 c.store(tt.Strided(Y, (b, first, 0), (64, 64)))
 
-        return tt.schedule(kernel, {"kind": "cuda", "arch": "sm_90a"}).mod
+        return tt.lower(kernel, {"kind": "cuda", "arch": "sm_90a"}, until="schedule")
 
     tvm.ir.assert_structural_equal(source(False), source(True))
 
