@@ -11,6 +11,7 @@ import tvm_tile as tt
 from tests.tile.test_kernels import signs
 from tests.tile.test_misuse import build, window
 from tvm_tile.engines.cuda.allocation import TEAM_BARRIER
+from tvm_tile.lowering.describe import SOURCE
 from tvm_tile.runtime import Runner
 
 pytestmark = pytest.mark.slow
@@ -118,7 +119,7 @@ def test_an_origin_that_is_surely_inside_costs_nothing():
                     c.add_product(a, tt.Key(tt.Strided(A, (b, 0, column), (64, 32))))
                 c.store(tt.Strided(Y, (b, first, 0), (64, 64)))
 
-        return tt.lower(kernel, {"kind": "cuda", "arch": "sm_90a"}, until="schedule")
+        return tt.lower(kernel, {"kind": "cuda", "arch": "sm_90a"}, until="schedule").without_attr(SOURCE)
 
     tvm.ir.assert_structural_equal(source(False), source(True))
 
