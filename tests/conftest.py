@@ -66,3 +66,20 @@ def run(engine):
     calls a module. Where a test needs `run.launches`, it makes its own `Runner(engine, simulate=True)`.
     """
     return Runner(engine)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Deal the cases marked `rotate_engines` out to the GPU engines, and leave their repeats to `-m long`."""
+    cases = {}
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.get_closest_marker("rotate_engines") and "engine" in params:
+            engine = params["engine"]
+            if engine != "cpu" and not item.get_closest_marker("long"):
+                others = tuple(part for part in item.callspec.id.split("-") if part != engine)
+                cases.setdefault((item.path, item.originalname, others), []).append(item)
+    for turn, repeats in enumerate(cases.values()):
+        for n, item in enumerate(repeats):
+            if n != turn % len(repeats):
+                item.add_marker("long")

@@ -10,6 +10,8 @@ from tvm_tile.schedules import AttentionPlan
 from tvm_tile.schedules.attention import order
 from tvm_tile.schedules.attention.plan import attention_plans
 
+pytestmark = pytest.mark.rotate_engines
+
 TENSOR_CORES = ["wmma", "mma", "wgmma"]
 on_tensor_cores = pytest.mark.parametrize("engine", TENSOR_CORES)
 

@@ -12,6 +12,8 @@ from tvm_tile.runtime import Runner, trace
 from tvm_tile.runtime.call.workspaces import Workspaces
 from tvm_tile.schedules.common.views import View
 
+pytestmark = pytest.mark.rotate_engines
+
 on_tensor_cores = pytest.mark.parametrize(
     "engine", [pytest.param("wmma", marks=slow), "mma", pytest.param("wgmma", marks=slow)]
 )

@@ -8,6 +8,8 @@ from tests.references.attention import check_attention, check_sequences, inputs,
 from tests.schedules.marks import every_engine, slow
 from tvm_tile.runtime import Runner
 
+pytestmark = pytest.mark.rotate_engines
+
 
 @every_engine
 def test_packed_batches(run):

@@ -16,6 +16,8 @@ from tvm_tile.runtime import Runner
 from tvm_tile.runtime.arrays.transfer import call_on
 from tvm_tile.runtime.cache import kernels
 
+pytestmark = pytest.mark.rotate_engines
+
 SLOPES = np.array([0.5, 0.25, 0.125, 0.0625], "float32")
 
 

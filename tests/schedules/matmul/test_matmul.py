@@ -9,6 +9,8 @@ from tvm_tile.runtime import Runner
 from tvm_tile.schedules import MatmulPlan
 from tvm_tile.schedules.matmul_plan import matmul_plans
 
+pytestmark = pytest.mark.rotate_engines
+
 TENSOR_CORES = ["wmma", "mma", "wgmma"]
 on_tensor_cores = pytest.mark.parametrize("engine", TENSOR_CORES)
 
