@@ -37,10 +37,11 @@ def plan_grouped(
     weight_bits: int = 0,
 ) -> MatmulPlan:
     """The matmul's best plan for `batch` groups of these sizes, among those whose blocks work alone."""
-    problem = dtype, engine, batch, m, n, k, precision, False, weight_bits
+    problem: dict[str, Any] = {"batch": batch, "m": m, "n": n, "k": k}
+    problem |= {"precision": precision, "fused": False, "weight_bits": weight_bits}
     if engine_for(engine, target, dtype, precision) == "cpu":
-        return plan_matmul(target, *problem)._replace(fill=0)
-    plans = ranked_plans(target, *problem)
+        return plan_matmul(target, dtype, engine, **problem)._replace(fill=0)
+    plans = ranked_plans(target, dtype, engine, **problem)
     alone = (plan for plan in plans if not plan.fill)
     return next(alone, plans[0])._replace(fill=0, stream=False, cluster=1, across=False)
 
