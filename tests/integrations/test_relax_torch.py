@@ -70,6 +70,7 @@ def test_a_block_for_cuda():
     assert [each.tensor_core_flops > 0 for each in run.launches] == [0, 1, 1, 1, 0, 1, 1, 0]
 
 
+@pytest.mark.long
 def test_tvms_own_importer_loses_attention_but_not_its_products():
     mod = DispatchTileKernels()(frontend.from_exported_program(exported(Block(), random(2, 9, 64))))
     assert {"tt_softmax", "tt_rms_norm", "tt_matmul_bias_gelu"} <= set(

@@ -68,7 +68,7 @@ def test_a_long_chain():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["mma", "cpu"])
+@pytest.mark.parametrize("engine", [pytest.param("mma", marks=pytest.mark.long), "cpu"])
 def test_attention_s_functions(run):
     (q, k, v), table = inputs(20, 70, 16), np.linspace(1, 9, 61, dtype="float32")
     options = {

@@ -6,6 +6,8 @@ import pytest
 import tvm_tile as tt
 from tests.tile.kernels import launch
 
+pytestmark = pytest.mark.rotate_engines
+
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_rows_are_gathered_and_scattered(run, dtype):

@@ -13,6 +13,8 @@ from tvm_tile.runtime import Runner
 from tvm_tile.runtime.call.dispatch import trace
 from tvm_tile.sim import KernelError
 
+pytestmark = pytest.mark.rotate_engines
+
 TWO_ENGINES = pytest.mark.parametrize("engine", [pytest.param("mma", marks=slow), "cpu"])
 
 

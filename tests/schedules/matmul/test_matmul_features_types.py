@@ -13,6 +13,8 @@ from tvm_tile.engines import Unsupported
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules.matmul_plan import matmul_plans
 
+pytestmark = pytest.mark.rotate_engines
+
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 slow = pytest.mark.slow
 

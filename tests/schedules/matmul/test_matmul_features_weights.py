@@ -12,6 +12,8 @@ from tests.references.matmul import check_matmul, check_quantized, integers
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules.matmul_plan import matmul_plans
 
+pytestmark = pytest.mark.rotate_engines
+
 slow = pytest.mark.slow
 
 
