@@ -70,3 +70,18 @@ def test_a_product_in_a_branch_that_never_runs(run, never):
 def test_an_index_that_is_a_remainder_of_a_loops_variable():
     """NVRTC crashed on this kernel while the remainder had 64 bits."""
     assert [each["outcome"] for each in results([(1600, "wgmma")])] == ["right"]
+
+
+@pytest.mark.parametrize("engine", ["cpu"])
+@pytest.mark.parametrize("depth", [32, 256])
+def test_operands_that_round_a_wider_array(run, depth):
+    def body(_, a, b, y):
+        c = tt.Tile((64, 64))
+        left = tt.Query(tt.Strided(a, (0, 0), (64, depth)), dtype="float16")
+        c.add_product(left, tt.Value(tt.Strided(b, (0, 0), (depth, 64)), dtype="float16"))
+        c.store(tt.Strided(y, (0, 0), (64, 64)))
+
+    a, b = (np.full(shape, 1 + 2**-12, "float32") for shape in ((64, depth), (depth, 64)))
+    y = np.zeros((64, 64), "float32")
+    launch(run, body, a, b, y)
+    assert_array_equal(y, depth)

@@ -102,10 +102,19 @@ class _Operands:
         """Whether a deep, wide operand is whole rows of its array, which if dense is already a panel."""
         value, use = self.values[name], self.uses[name][0]
         depth, length = self.kernel.tiles[name].shape
-        if not (use.is_wide and use.depth_axis == 0 and _is_rectangle(value, use.sum_dtype)):
+        if not (use.is_wide and use.depth_axis == 0 and self._is_rectangle(name, use.sum_dtype)):
             return False
         is_whole = self._source_axis(name) == 1 and ir.constant(value.args[0].source.shape[-1]) == length
         return is_whole and depth >= _DEEP // 2 and length.bit_count() == 1
+
+    def _is_rectangle(self, name: str, dtype: str) -> bool:
+        """Whether an operand is a window on an array of `dtype`, with no cast and no gathered rows."""
+        value = self.values[name]
+        is_uncast = ir.dtype_of(value) == self.kernel.tiles[name].dtype == dtype
+        if not (is_uncast and value.same_as(window_of(value))):
+            return False
+        indices = primitives.at(value.args[0], *_POSITION).indices
+        return all(slope(index, var) is not None for index in indices for var in _POSITION)
 
     def _takes_dots(self, name: str) -> bool:
         """Whether it is the wide operand of dot products, whose vectors run along the depth."""
@@ -200,7 +209,7 @@ class _Operands:
         ):
             return layout
         cell_dtype = "bfloat16" if self.per_cell > 1 else use.sum_dtype
-        in_place = _is_rectangle(self.values[name], cell_dtype)
+        in_place = self._is_rectangle(name, cell_dtype)
         return replace(layout, strip=strip_height(self.arrangement.isa, width), in_place=in_place)
 
     def _is_streamed(self, wide: str) -> bool:
@@ -225,11 +234,3 @@ def _is_used_at_once(kernel: Kernel, name: str, value: Expr) -> bool:
         if len(found) == len(users):
             return not any(map(may_change, walk(body[found[0] : found[-1]])))
     return False
-
-
-def _is_rectangle(value: Expr, dtype: str) -> bool:
-    """Whether a value is a window on an array of `dtype`, with no cast and no gathered rows."""
-    if not value.same_as(window_of(value)) or ir.dtype_of(value) != dtype:
-        return False
-    indices = primitives.at(value.args[0], *_POSITION).indices
-    return all(slope(index, var) is not None for index in indices for var in _POSITION)
