@@ -188,9 +188,13 @@ def collect(node: Any, kind: Any) -> list[Any]:
     return found
 
 
+def is_array_read(node: Any) -> bool:
+    """Whether it is a load from one of the function's arrays, as opposed to a tile or a scalar."""
+    return isinstance(node, Load) and node.source.scope() == "global"
+
+
 def array_reads(node: Any) -> list[Expr]:
-    """The loads from the function's arrays, as opposed to tiles and scalars."""
-    return [load for load in collect(node, Load) if load.source.scope() == "global"]
+    return list(filter(is_array_read, collect(node, Load)))
 
 
 def mentions(node: Any, *variables: Expr) -> bool:

@@ -84,20 +84,16 @@ def share_lookups(index: Expr) -> Expr:
 
     def visit(node: Expr, parts: list[Expr]) -> Expr:
         new = graph.rebuild(node, parts)
-        if not _reads_array(node):
+        if not ir.is_array_read(node):
             return new
         values.append(new)
         return call(BOUND, len(values) - 1, ir.dtype_of(new))
 
-    reads = filter(_reads_array, graph.nodes(index))
+    reads = filter(ir.is_array_read, graph.nodes(index))
     if not any(ir.array_reads(list(read.indices)) for read in reads):
         return index
     result = graph.fold(inline(index), visit)
     return call(LET, *values, result)
-
-
-def _reads_array(node: Expr) -> bool:
-    return isinstance(node, ir.Load) and node.source.scope() == "global"
 
 
 def inline(value: Expr) -> Expr:
