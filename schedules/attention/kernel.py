@@ -28,8 +28,12 @@ def flash_attention(
     plan: AttentionPlan,
     block_map: Buffer | None,
     parts: Expr | None,
+    rests: Buffer | None = None,
 ) -> None:
-    """With `parts`, `out` and `lse` have a leading axis, with an entry for each part of the keys."""
+    """With `parts`, `out` and `lse` have a leading axis, with an entry for each part of the keys.
+
+    With `rests`, `lse` gets only each row's largest score, and `rests` what is left of its LSE.
+    """
     sizes, scoring = problem.sizes, Scores(problem, plan, block_map is not None)
     dtype, wide = ir.dtype_of(problem.Q), scoring.dtype
     depth, width = padded(sizes.dims[0]), padded(sizes.dims[1], plan.warps[1])
@@ -88,12 +92,15 @@ def flash_attention(
         if (sinks := problem.sinks) is not None:
             none = ir.cast(wide, -math.inf)
             softmax.add_sink(lambda i: tirx.Select(part == 0, ir.cast(wide, sinks[rows.head(i)]), none))
-        inverse = softmax.inverse_total()
+        inverse = softmax.inverse_total(problem.empty_value)
         if dropout is not None:
             inverse *= gain(problem.call.dropout)
         if problem.v_scale is not None and is_one_for_all_keys(keys, problem.v_scale):
             inverse *= head_scale(keys, problem.v_scale, kv_head)
         leading = [] if parts is None else [part]
         result.store(rows.window(out, width, *leading), result * inverse)
-        if lse is not None:
+        if rests is not None:
+            inverse.store(rows.window(lse, None, *leading), lambda i: softmax.log_parts(i)[0])
+            inverse.store(rows.window(rests, None, *leading), lambda i: softmax.log_parts(i)[1])
+        elif lse is not None:
             inverse.store(rows.window(lse, None, *leading), softmax.log_sum_exp)

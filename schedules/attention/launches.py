@@ -32,9 +32,15 @@ def attend(problem: Problem, plan: AttentionPlan) -> None:
     steps = sizes.steps(plan, sizes.mean(sizes.keys, "kv_offsets"))
     parts = _parts(plan, prod(sizes.grid(plan)) * plan.cluster, steps)
     outputs = op.workspace("outputs", (parts, *sizes.shapes["O"]), accumulator_dtype(call.Q.dtype))
-    lses = op.workspace("lses", (parts, *sizes.shapes["O"][:3]), accumulator_dtype(call.Q.dtype))
-    flash_attention(problem, outputs, lses, plan, block_map, parts)
-    few, many = (partial(merge, outputs, lses, out, lse) for merge in (merge_parts, merge_many_parts))
+    per_row = partial(op.workspace, shape=(parts, *sizes.shapes["O"][:3]), dtype=ir.dtype_of(outputs))
+    lses = per_row("lses")
+    # Beside a mask of -1e9 on a whole row, a part's count of keys would round away in its LSE.
+    rests = per_row("rests") if problem.is_additive or problem.score_mod is not None else None
+    flash_attention(problem, outputs, lses, plan, block_map, parts, rests)
+    few, many = (
+        partial(merge, outputs, lses, out, lse, rests=rests, empty=problem.empty_value)
+        for merge in (merge_parts, merge_many_parts)
+    )
     if plan.engine == "cpu" or ir.proves(parts <= FEW_PARTS):
         few()
     else:

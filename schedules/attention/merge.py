@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tvm import tirx
 
@@ -30,6 +30,14 @@ FEW_PARTS = 2 * TOGETHER
 _ROLLED = {"pragma_unroll": 1}
 Parts: TypeAlias = Any
 """One array with a leading axis of parts, or a tuple with an array for each part."""
+
+
+class _Part(NamedTuple):
+    """One part's outputs. Its LSE is `lse`, plus `rest` if there is one."""
+
+    outputs: tt.Strided
+    lse: Callable[..., Expr]
+    rest: Callable[..., Expr] | None = None
 
 
 class _Mean:
@@ -60,16 +68,19 @@ class _Mean:
         self.total.load(lambda *at: self.total[at] * fade[at])
         self.sums.load(lambda *at: self.sums[at] * fade[at[: self._rank]])
 
-    def add(self, parts: Sequence[tuple[tt.Strided, Callable[..., Expr]]]) -> None:
+    def add(self, parts: Sequence[_Part]) -> None:
         """Add some parts' outputs and LSEs. All are loaded before any is used."""
-        outputs = [tt.Tile(window) for window, _ in parts]
-        lses = [self.make(lse) for _, lse in parts]
+        outputs = [tt.Tile(each.outputs) for each in parts]
+        lses = [self.make(each.lse) for each in parts]
+        rests = [None if each.rest is None else self.make(each.rest) for each in parts]
         self.raise_top(lambda *at: reduce(fast.maximum, (each[at] for each in lses), self.top[at]))
-        for output, lse in zip(outputs, lses, strict=True):
-            self._add(output, lse)
+        for output, lse, rest in zip(outputs, lses, rests, strict=True):
+            self._add(output, lse, rest)
 
-    def _add(self, output: tt.Tile, lse: Any) -> None:
+    def _add(self, output: tt.Tile, lse: Any, rest: Any) -> None:
         weights = self.make(lambda *at: self._weight(lse[at], self.top[at]))
+        if rest is not None:
+            weights.load(lambda *at: weights[at] * fast.exp(rest[at]))
         self.total.load(lambda *at: self.total[at] + weights[at])
 
         def more(*at: Expr) -> Expr:
@@ -79,14 +90,23 @@ class _Mean:
 
         self.sums.load(more)
 
-    def divided(self, value: Expr, total: Expr) -> Expr:
-        return tirx.Select(total == self.zero, self.zero, fast.divide(value, total))
+    def divided(self, value: Expr, total: Expr, empty: float) -> Expr:
+        return tirx.Select(total == self.zero, ir.cast(self._dtype, empty), fast.divide(value, total))
 
 
 def merge_parts(
-    outputs: Parts, lses: Parts, out: Buffer, lse: Buffer | None, engine: str | None = None
+    outputs: Parts,
+    lses: Parts,
+    out: Buffer,
+    lse: Buffer | None,
+    engine: str | None = None,
+    rests: Buffer | None = None,
+    empty: float = 0.0,
 ) -> None:
-    """A part of `outputs` is [batch, heads, queries, dim], and one of `lses` the same without dim."""
+    """A part of `outputs` is [batch, heads, queries, dim], and one of `lses` the same without dim.
+
+    `rests` add to `lses`, unrounded. `empty` is the output of a row for which no part has a key.
+    """
     batch, heads, queries, dim = map(ir.i32, out.shape)
     width = max(1, op.ceildiv(size_or(dim, USUAL_DIM), COLUMNS)) * COLUMNS
     count = op.ceildiv(heads * queries, ROWS)
@@ -97,17 +117,16 @@ def merge_parts(
         rows = Rows(b, 0, block * ROWS, ROWS, pack, queries)
         mean = _Mean((ROWS, width), (ROWS,), accumulator_dtype(ir.dtype_of(out)))
 
-        def stacked(part: Expr) -> tuple[tt.Strided, Callable[..., Expr]]:
+        def stacked(part: Expr) -> _Part:
             last = ir.i32(outputs.shape[0]) - 1
-            own, values = (
-                rows.window(lses, None, tirx.min(part, last)),
-                rows.window(outputs, width, tirx.min(part, last)),
-            )
-            return values, lambda i: mean.lse_if(part <= last, own.element(i))
+            nearest = tirx.min(part, last)
+            own, values = rows.window(lses, None, nearest), rows.window(outputs, width, nearest)
+            rest = None if rests is None else rows.window(rests, None, nearest).element
+            return _Part(values, lambda i: mean.lse_if(part <= last, own.element(i)), rest)
 
         if isinstance(outputs, tuple):
             listed = [
-                (rows.window(values, width), rows.window(own, None).element)
+                _Part(rows.window(values, width), rows.window(own, None).element)
                 for values, own in zip(outputs, lses, strict=True)
             ]
             for first in range(0, len(listed), TOGETHER):
@@ -115,12 +134,16 @@ def merge_parts(
         else:
             with ir.builder.serial(op.ceildiv(ir.i32(outputs.shape[0]), TOGETHER), annotations=_ROLLED) as n:
                 mean.add([stacked(n * TOGETHER + each) for each in range(TOGETHER)])
-        mean.sums.store(rows.window(out, width), lambda i, j: mean.divided(mean.sums[i, j], mean.total[i]))
+        mean.sums.store(
+            rows.window(out, width), lambda i, j: mean.divided(mean.sums[i, j], mean.total[i], empty)
+        )
         if lse is not None:
             mean.total.store(rows.window(lse, None), lambda i: mean.top[i] + tirx.log(mean.total[i]))
 
 
-def merge_many_parts(outputs: Buffer, lses: Buffer, out: Buffer, lse: Buffer | None) -> None:
+def merge_many_parts(
+    outputs: Buffer, lses: Buffer, out: Buffer, lse: Buffer | None, rests: Buffer | None, empty: float
+) -> None:
     """`merge_parts` for a GPU, and for few rows. Threads share out the parts, and blocks the columns."""
     batch, heads, queries, dim = map(ir.i32, out.shape)
     dtype, parts = ir.dtype_of(outputs), ir.i32(outputs.shape[0])
@@ -136,18 +159,21 @@ def merge_many_parts(outputs: Buffer, lses: Buffer, out: Buffer, lse: Buffer | N
         )
         mean = _Mean(walk.shape, walk.shape, dtype)
 
-        def lse_at(step: Expr, _: Expr, column: Expr) -> Expr:
+        def entry(array: Buffer, step: Expr, _: Expr, column: Expr) -> Expr:
             part = walk.coordinate(step, column)
-            return mean.lse_if(part < parts, lses[(tirx.min(part, parts - 1), *row)])
+            return mean.lse_if(part < parts, array[(tirx.min(part, parts - 1), *row)])
+
+        def part_at(step: Expr) -> _Part:
+            rest = None if rests is None else partial(entry, rests, step)
+            return _Part(walk.window(step), partial(entry, lses, step), rest)
 
         with walk.steps(TOGETHER) as n:
-            steps = [n * TOGETHER + each for each in range(TOGETHER)]
-            mean.add([(walk.window(step), partial(lse_at, step)) for step in steps])
+            mean.add([part_at(n * TOGETHER + each) for each in range(TOGETHER)])
         top = mean.top.row_max()
         mean.raise_top(lambda i, _: top[i])
         sums, total = (tt.RowWise(OUTPUTS, dtype=dtype) for _ in range(2))
         tt.reduce_rows([sums, total], [mean.sums, mean.total], lambda a, b: [a[0] + b[0], a[1] + b[1]])
-        sums.store(tt.Strided(out, corner, OUTPUTS), lambda i: mean.divided(sums[i], total[i]))
+        sums.store(tt.Strided(out, corner, OUTPUTS), lambda i: mean.divided(sums[i], total[i], empty))
         if lse is not None:
             window = tt.Strided(lse, row, OUTPUTS, valid=[ir.i32(piece == 0)])
             total.store(window, lambda i: top[i] + tirx.log(total[i]))

@@ -64,6 +64,7 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     v_scale: View | None = reads(FLOATS, optional=True)
     dropout: float = 0.0
     seed: View | None = reads(INTEGERS, optional=True)
+    empty_rows: Literal["zeros", "nan"] = "zeros"
 
     planner = plan_attention
 

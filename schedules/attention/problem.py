@@ -42,6 +42,11 @@ class Problem:
     def is_additive(self) -> bool:
         return self.mask is not None and ir.dtype_of(self.mask) != "bool"
 
+    @property
+    def empty_value(self) -> float:
+        """The output of a row with no key."""
+        return math.nan if self.call.empty_rows == "nan" and self.sinks is None else 0.0
+
     def mask_entry(self, *position: Expr) -> Expr:
         """The mask at (b, h, i, j)."""
         assert self.mask is not None

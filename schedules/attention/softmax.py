@@ -82,14 +82,14 @@ class OnlineSoftmax:
     def _largest(self, i: Expr) -> Expr:
         return self.top[i] * self._number(self.folded or 1)
 
-    def inverse_total(self) -> tt.RowWise:
-        """What turns weights into probabilities. It is 0 for a row with no key."""
+    def inverse_total(self, empty: float) -> tt.RowWise:
+        """What turns weights into probabilities. It is `empty` for a row with no key."""
         zero = self._number(0)
 
         def inverse(i: Expr) -> Expr:
             total = self.total[i]
             whole = total if self.sink is None else total + tirx.exp(self.sink[i] - self._largest(i))
-            return tirx.Select(total == zero, zero, fast.reciprocal(whole))
+            return tirx.Select(total == zero, self._number(empty), fast.reciprocal(whole))
 
         return tt.RowWise(self.rows, inverse)
 

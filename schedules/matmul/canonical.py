@@ -6,7 +6,7 @@ from tvm_tile.ir import Expr
 from tvm_tile.schedules.common.views import View, equal, runs
 
 Outputs = dict[str, View]
-"""C, and the arrays that broadcast to it: the bias and the scales."""
+"""C, and the arrays that broadcast to it, such as the bias and the scales."""
 
 
 def result_shape(a: View, b: View) -> tuple[Expr, ...]:
@@ -26,11 +26,9 @@ def result_shape(a: View, b: View) -> tuple[Expr, ...]:
     return *batch, *rows, *columns
 
 
-def as_matrices(a: View, b: View, c: View, bias: View | None) -> tuple[View, View, Outputs]:
+def as_matrices(a: View, b: View, c: View, elementwise: dict[str, View]) -> tuple[View, View, Outputs]:
     """With a row for a vector on the left, and a column for one on the right."""
-    outputs = {"C": c}
-    if bias is not None:
-        outputs["bias"] = bias.broadcast_to(c.shape)
+    outputs = {"C": c} | {name: each.broadcast_to(c.shape) for name, each in elementwise.items()}
     if b.ndim == 1:
         b, outputs = b.insert(-1), {name: each.insert(-1) for name, each in outputs.items()}
     if a.ndim == 1:

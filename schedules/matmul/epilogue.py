@@ -20,6 +20,10 @@ from tvm_tile.tile.reduce_range import strides_of
 from .canonical import broadcast_shape
 
 SCALES = ("scale_a", "scale_b")
+ELEMENTWISE = ("bias", "gate", "residual")
+"""These may have an element for each of the result's."""
+Reader = Callable[[Buffer], Expr]
+"""Gives an array's element for one position of the result."""
 
 # log2 of the normal distribution's tail beyond t, as a polynomial that falls for all t >= 0.
 _LOG2_TAIL = (
@@ -71,34 +75,41 @@ def working_dtype(operand: str, result: str) -> str:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`activation(sum * scales + bias)`, computed in `dtype`. The arrays broadcast to the result."""
+    """`activation(sum * scales + bias) * gate + residual` in `dtype`. The arrays broadcast to the result."""
 
     dtype: str
     scales: tuple[Buffer, ...] = ()
     bias: Buffer | None = None
     activation: Callable[[Expr], Expr] | None = None
+    gate: Buffer | None = None
+    residual: Buffer | None = None
 
     @property
     def is_affine(self) -> bool:
         return bool(self.scales) or self.bias is not None
 
     @property
+    def joins(self) -> list[Buffer]:
+        """The arrays that are read after the activation."""
+        return [each for each in (self.gate, self.residual) if each is not None]
+
+    @property
     def is_fused(self) -> bool:
-        return self.is_affine or self.activation is not None
+        return self.is_affine or self.activation is not None or bool(self.joins)
 
     @property
     def has_matrix_bias(self) -> bool:
-        return self.bias is not None and _is_matrix(self.bias)
+        return self.bias is not None and is_matrix(self.bias)
+
+    def element(self, array: Buffer, index: Sequence[Expr]) -> Expr:
+        # Clamping both broadcasts and stays inside. With no branch, equal loads are made once.
+        pairs = zip(array.shape, index[len(index) - len(array.shape) :], strict=True)
+        at = [0 if ir.constant(size) == 1 else tirx.min(i, ir.i32(size) - 1) for size, i in pairs]
+        return ir.cast(self.dtype, array[tuple(at)])
 
     def affine(self, total: Expr, index: Sequence[Expr], bias: Expr | None = None) -> Expr:
         """The sum at `index`, which may lie past the end, scaled and with its bias, unless that is given."""
-
-        def element(array: Buffer) -> Expr:
-            # Clamping both broadcasts and stays inside. With no branch, equal loads are made once.
-            pairs = zip(array.shape, index[len(index) - len(array.shape) :], strict=True)
-            at = [0 if ir.constant(size) == 1 else tirx.min(i, ir.i32(size) - 1) for size, i in pairs]
-            return ir.cast(self.dtype, array[tuple(at)])
-
+        element = partial(self.element, index=index)
         value = reduce(lambda value, scale: value * element(scale), self.scales, ir.cast(self.dtype, total))
         if self.bias is None:
             return value
@@ -106,6 +117,18 @@ class Epilogue:
 
     def activate(self, value: Expr) -> Expr:
         return value if self.activation is None else self.activation(value)
+
+    def join(self, value: Expr, read: Reader) -> Expr:
+        """An activated value, times its gate and plus its residual."""
+        if self.gate is not None:
+            value *= ir.cast(self.dtype, read(self.gate))
+        if self.residual is not None:
+            value += ir.cast(self.dtype, read(self.residual))
+        return value
+
+    def apply(self, total: Expr, index: Sequence[Expr]) -> Expr:
+        """The result at `index`, from its sum."""
+        return self.join(self.activate(self.affine(total, index)), partial(self.element, index=index))
 
 
 def activation_of(epilogue: Any, dtype: str, result: View) -> Callable[[Expr], Expr] | None:
@@ -124,15 +147,15 @@ def epilogue_of(args: Any) -> Epilogue:
     """The epilogue that a call asks for. Call it in a description, outside `tt.grid`."""
     dtype = working_dtype(args.A.dtype, args.C.dtype)
     epilogue = activation_of(args.epilogue, dtype, args.C)
-    arrays = {name: _array(getattr(args, name, None)) for name in (*SCALES, "bias")}
+    arrays = {name: _array(getattr(args, name, None)) for name in (*SCALES, *ELEMENTWISE)}
     scales = tuple(arrays[name] for name in SCALES if arrays[name] is not None)
-    bias = arrays["bias"]
-    if bias is not None and _is_matrix(bias):
-        bias = _stretched(bias, op.shape_of(args.C)[-2:])
-    return Epilogue(dtype, scales, bias, epilogue)
+    for name in ELEMENTWISE:
+        if arrays[name] is not None and is_matrix(arrays[name]):
+            arrays[name] = _stretched(arrays[name], op.shape_of(args.C)[-2:])
+    return Epilogue(dtype, scales, arrays["bias"], epilogue, arrays["gate"], arrays["residual"])
 
 
-def _is_matrix(array: Buffer) -> bool:
+def is_matrix(array: Buffer) -> bool:
     return len(array.shape) > 1 and 1 not in map(ir.constant, list(array.shape)[-2:])
 
 
@@ -151,9 +174,9 @@ def _array(view: View | None) -> Buffer | None:
 
 
 def epilogue_rules(args: Any) -> list[op.Rule]:
-    """What the shapes of the bias and the scales must keep."""
+    """What the shapes of the epilogue's arrays must keep."""
     c = op.shape_of(args.C)
-    shapes = {name: op.shape_of(view) for name, view in args.arrays("bias", *SCALES).items()}
+    shapes = {name: op.shape_of(view) for name, view in args.arrays(*ELEMENTWISE, *SCALES).items()}
     wanted = {name: broadcast_shape(name, c) for name in shapes}
     return [
         (
@@ -177,7 +200,7 @@ def check_activation(epilogue: Any, result: str) -> None:
 def check_epilogue(args: Any) -> None:
     """Refuse a bias, a scale or an epilogue that does not suit the dtypes."""
     a, c, epilogue = args.A.dtype, args.C.dtype, args.epilogue
-    given = args.arrays("bias", *SCALES)
+    given = args.arrays(*ELEMENTWISE, *SCALES)
     is_scaled = any(name in given for name in SCALES)
     if ("float" in a or is_scaled) != ("float" in c) or c == "bool":
         also = " and there is a scale" if is_scaled else ""

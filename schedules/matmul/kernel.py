@@ -15,7 +15,7 @@ from tvm_tile.schedules.common.scalars import in_groups
 from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.primitives import Precision, accumulator_dtype
 
-from .epilogue import Epilogue
+from .epilogue import Epilogue, is_matrix
 
 GROUP_ROWS = 2048
 """Blocks sweep the columns of this many rows before moving on, so a wave shares its operands in L2."""
@@ -190,17 +190,37 @@ def store(
     epilogue: Epilogue,
     is_roomy: bool = True,
 ) -> None:
-    """Write the epilogue of a tile of sums to `c`. If `is_roomy`, registers are left for a tile of bias."""
-    bias: Callable[[Expr, Expr], Expr] | None = None
-    if epilogue.has_matrix_bias:
-        window = replace(c, buffer=epilogue.bias).window(outer, corner, total.shape)
+    """Write the epilogue of a tile of sums to `c`. If `is_roomy`, registers are left for one more tile."""
+
+    def position(i: Expr, j: Expr) -> list[Expr]:
+        return c.position(outer, corner[0] + i, corner[1] + j)
+
+    def reader(array: Buffer, may_hold: bool) -> Callable[[Expr, Expr], Expr]:
+        if not is_matrix(array):
+            return lambda i, j: epilogue.element(array, position(i, j))
+        window = replace(c, buffer=array).window(outer, corner, total.shape)
         # A tile loads in vectors, but only one of 16 bits fits the registers beside the sums.
-        held = tt.Tile(window, name="bias") if is_roomy and ir.itemsize(window.dtype) == 2 else None
-        bias = window.element if held is None else lambda i, j: held[i, j]
+        if not (may_hold and ir.itemsize(window.dtype) == 2):
+            return window.element
+        held = tt.Tile(window, name="operand")
+        return lambda i, j: held[i, j]
+
+    bias = reader(epilogue.bias, is_roomy) if epilogue.has_matrix_bias else None
 
     def affine(i: Expr, j: Expr) -> Expr:
-        position = c.position(outer, corner[0] + i, corner[1] + j)
-        return epilogue.affine(total[i, j], position, None if bias is None else bias(i, j))
+        return epilogue.affine(total[i, j], position(i, j), None if bias is None else bias(i, j))
 
-    result = tt.Tile(total.shape, affine, name="result") if epilogue.is_affine else total
-    result.store(c.window(outer, corner, total.shape), lambda i, j: epilogue.activate(result[i, j]))
+    destination = c.window(outer, corner, total.shape)
+    if not epilogue.joins:
+        result = tt.Tile(total.shape, affine, name="result") if epilogue.is_affine else total
+        result.store(destination, lambda i, j: epilogue.activate(result[i, j]))
+        return
+    matrices = list(filter(is_matrix, epilogue.joins))
+    readers = {
+        each: reader(each, is_roomy and bias is None and len(matrices) == 1) for each in epilogue.joins
+    }
+
+    def joined(i: Expr, j: Expr) -> Expr:
+        return epilogue.join(epilogue.activate(affine(i, j)), lambda array: readers[array](i, j))
+
+    tt.Tile(total.shape, joined, name="result").store(destination)

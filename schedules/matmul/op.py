@@ -14,7 +14,7 @@ from tvm_tile.schedules.common.whole_op import Results, WholeOp
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
 
 from .canonical import as_matrices, fold_batch, result_shape, with_ones_fixed
-from .epilogue import SCALES, check_epilogue, epilogue_of, epilogue_rules, working_dtype
+from .epilogue import ELEMENTWISE, SCALES, check_epilogue, epilogue_of, epilogue_rules, working_dtype
 from .kernel import Matrices
 from .multiply import multiply_matrices
 from .repack import Pair, choose_repack
@@ -30,8 +30,8 @@ class ProductOp(WholeOp):
 
     @property
     def addends(self) -> dict[str, View]:
-        """The bias and the scales."""
-        return self.arrays("bias", *SCALES)
+        """The arrays that the epilogue reads."""
+        return self.arrays(*ELEMENTWISE, *SCALES)
 
     def problem_of(self, a: View) -> dict[str, Any]:
         *batch, m, n = self["C"].shape
@@ -49,7 +49,7 @@ class ProductOp(WholeOp):
 
 
 class Matmul(ProductOp, name="tt.matmul", trusted=True):
-    """C = epilogue(A @ B * scale_a * scale_b + bias), over the last two axes. The others broadcast."""
+    """C = epilogue(A @ B * scale_a * scale_b + bias) * gate + residual. The batch axes broadcast."""
 
     A: View = reads()
     B: View = reads()
@@ -64,6 +64,8 @@ class Matmul(ProductOp, name="tt.matmul", trusted=True):
     scale_a: View | None = reads(optional=True)
     scale_b: View | None = reads(optional=True)
     repack: Pair | None = option(None, only="script")
+    gate: View | None = reads(optional=True)
+    residual: View | None = reads(optional=True)
     out_dtype: str | None = option(None, only="arrays", is_dtype=True)
 
     @property
@@ -78,7 +80,7 @@ class Matmul(ProductOp, name="tt.matmul", trusted=True):
         return {"C": (result_shape(self.A, self.B), self.out_dtype or dtype)}
 
     def from_arrays(self) -> Self:
-        a, b, outputs = as_matrices(self.A, self.B, self.C, self.bias)
+        a, b, outputs = as_matrices(self.A, self.B, self.C, self.arrays(*ELEMENTWISE))
         return self.replace(A=a, B=b, **outputs)
 
     def rules(self) -> list[op.Rule]:

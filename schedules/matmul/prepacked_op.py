@@ -24,7 +24,7 @@ from tvm_tile.schedules.common.whole_op import Results
 from tvm_tile.schedules.matmul_plan import MatmulPlan
 
 from .canonical import as_matrices, fold_batch, result_shape
-from .epilogue import check_epilogue, epilogue_of, epilogue_rules
+from .epilogue import ELEMENTWISE, check_epilogue, epilogue_of, epilogue_rules
 from .kernel import Corner, Matrices, Shape
 from .multiply import multiply
 from .op import ProductOp
@@ -58,7 +58,7 @@ class Panels(Matrices):
 
 
 class PrepackedMatmul(ProductOp, name="tt.prepacked_matmul", trusted=True):
-    """C = epilogue(A @ weights + bias). W is the array of panels that `tt.prepack` makes."""
+    """C = epilogue(A @ weights + bias) * gate + residual. W is the panels that `tt.prepack` makes."""
 
     planner = plan_prepacked
 
@@ -69,6 +69,8 @@ class PrepackedMatmul(ProductOp, name="tt.prepacked_matmul", trusted=True):
     plan: PrepackedPlan | None = None
     bias: View | None = reads(optional=True)
     epilogue: str | Callable[..., Expr] | None = user_function()
+    gate: View | None = reads(optional=True)
+    residual: View | None = reads(optional=True)
     out_dtype: str | None = option(None, only="arrays", is_dtype=True)
     columns: int | None = option(None, only="arrays")
 
@@ -83,7 +85,7 @@ class PrepackedMatmul(ProductOp, name="tt.prepacked_matmul", trusted=True):
         return {"C": (result_shape(self.A, self.unpacked), self.out_dtype or self.A.dtype)}
 
     def from_arrays(self) -> Self:
-        a, b, outputs = as_matrices(self.A, self.unpacked, self.C, self.bias)
+        a, b, outputs = as_matrices(self.A, self.unpacked, self.C, self.arrays(*ELEMENTWISE))
         if a.shape[-1] != b.shape[0]:
             raise ValueError(f"a and b differ in their inner size: a is {self.A.shape} and b is {b.shape}")
         return self.replace(A=a, **outputs)

@@ -16,7 +16,7 @@ from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows
 
 from .canonical import as_matrices, fold_batch, result_shape
-from .epilogue import check_epilogue, epilogue_of, epilogue_rules
+from .epilogue import ELEMENTWISE, check_epilogue, epilogue_of, epilogue_rules
 from .kernel import Matrices
 from .multiply import multiply
 from .op import ProductOp
@@ -26,7 +26,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
-    """C = epilogue(A @ weights + bias). W and scales are the arrays that `tt.quantize` makes."""
+    """C = epilogue(A @ weights + bias) * gate + residual. W and scales are from `tt.quantize`."""
 
     A: View = reads(FLOATS)
     W: View = reads(WORDS, array_name="b")
@@ -38,6 +38,8 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
     bias: View | None = reads(optional=True)
     epilogue: str | Callable[..., Expr] | None = user_function()
     precision: Literal["full", "int8"] = "full"
+    gate: View | None = reads(optional=True)
+    residual: View | None = reads(optional=True)
     out_dtype: str | None = option(None, only="arrays", is_dtype=True)
     depth: int | None = option(None, only="arrays")
 
@@ -54,7 +56,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         return {"C": (result_shape(self.A, self.unpacked), self.out_dtype or self.A.dtype)}
 
     def from_arrays(self) -> Self:
-        a, b, outputs = as_matrices(self.A, self.unpacked, self.C, self.bias)
+        a, b, outputs = as_matrices(self.A, self.unpacked, self.C, self.arrays(*ELEMENTWISE))
         if a.shape[-1] != self.depth:
             raise ValueError(f"a and b differ in their inner size: a is {self.A.shape} and b is {b.shape}")
         return self.replace(A=a, **outputs)

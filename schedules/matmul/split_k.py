@@ -43,10 +43,9 @@ def split_k(product: Product, epilogue: Epilogue, target: Any) -> None:
         total = product.sums(outer, corner, part * share, tirx.min(part * share + share, steps))
         store(total, each_part, [part, *outer], corner, Epilogue(product.sum_dtype))
 
-    def apply(total: Expr, index: Sequence[Expr]) -> Expr:
-        return epilogue.activate(epilogue.affine(total, index))
-
-    merge = partial(reduce_axis, workspace, c.buffer, REDUCTIONS["sum"], 0, target, length=16, epilogue=apply)
+    merge = partial(
+        reduce_axis, workspace, c.buffer, REDUCTIONS["sum"], 0, target, length=16, epilogue=epilogue.apply
+    )
     if target.kind.name != "cuda":
         merge()
         return

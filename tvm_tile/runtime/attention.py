@@ -89,6 +89,7 @@ def attention(
     v_scale: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
+    empty_rows: Literal["zeros", "nan"] = "zeros",
 ) -> Any:
     """`softmax(scale q kᵀ) v` on arrays shaped [batch, heads, length, dim]. k and v may have fewer heads.
 
@@ -97,7 +98,8 @@ def attention(
     p - left <= j <= p + right. A score is scaled, capped to `softcap * tanh(s / softcap)`, passed to
     `score_mod(score, b, h, i, j)`, and added to a float `mask`. Then a boolean `mask` and
     `mask_mod(b, h, i, j)` keep the keys for which they are true. `sinks` adds a logit for each head to the
-    softmax's denominator. A row with no key left gives zeros.
+    softmax's denominator. A row with no key left gives zeros, or with `empty_rows="nan"` what a plain softmax
+    gives.
 
     With `q_offsets` or `kv_offsets`, that side has a batch of 1, in which sequence b lies from offsets[b] to
     offsets[b + 1]. With a `page_table` [batch, pages], k and v are [pages, heads, page size, dim].

@@ -24,17 +24,20 @@ def matmul(
     *,
     scale_a: Any = None,
     scale_b: Any = None,
+    gate: Any = None,
+    residual: Any = None,
     out: Any = None,
     engine: str | None = None,
     plan: MatmulPlan | PrepackedPlan | None = None,
 ) -> Any:
-    """`epilogue(a @ b * scale_a * scale_b + bias)`, with the vectors and batches of `numpy.matmul`.
+    """`epilogue(a @ b * scale_a * scale_b + bias) * gate + residual`, with the shapes of `numpy.matmul`.
 
-    `bias` broadcasts to the result, `scale_a` to (..., M, 1) and `scale_b` to (..., 1, N). `epilogue` is
-    "relu", "gelu", "gelu_tanh", "silu" or a function of one TIR expression. `precision="tf32"` lets
-    tensor cores multiply float32. Shorter floats accumulate in float32. int8 accumulates in int32, which
-    is its result's dtype unless it is scaled. `b` may be weights from `tt.prepack` or `tt.quantize`. With
-    the latter, `precision="int8"` lets the CPU round `a` to int8.
+    `bias`, `gate` and `residual` broadcast to the result, `scale_a` to (..., M, 1) and `scale_b` to
+    (..., 1, N). `epilogue` is "relu", "gelu", "gelu_tanh", "silu" or a function of one TIR expression.
+
+    `precision="tf32"` lets tensor cores multiply float32. Shorter floats accumulate in float32. int8
+    accumulates in int32, which is its result's dtype unless it is scaled. `b` may be weights from
+    `tt.prepack` or `tt.quantize`. With the latter, `precision="int8"` lets the CPU round `a` to int8.
     """
     if type(a) in _WEIGHTS:
         raise TypeError(

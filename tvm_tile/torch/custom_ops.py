@@ -47,7 +47,10 @@ class CustomOp:
         backward: Backward | None = None,
         saves: Saves = None,
         splits: dtensor.Splits | None = None,
+        omitted: Sequence[str] = (),
     ) -> None:
+        """Only the array call takes `plan` and the `omitted` arguments."""
+        self._omitted = ("plan", *omitted)
         self.declaration, self.name, self._autocasts = declaration, name, autocasts
         self._backward, self._saves, self._splits = backward, saves, splits
         self.ops: dict[tuple[str, ...], Any] = {}
@@ -145,7 +148,7 @@ class CustomOp:
         kept, has_gap = [], False
         for name, parameter in inspect.signature(self._array_function).parameters.items():
             encoding = self.encodings.get(name)
-            if encoding is None and name in self._fields and name != "plan":
+            if encoding is None and name in self._fields and name not in self._omitted:
                 encoding = encoding_of(self._fields[name], parameter.default)
                 if encoding is None and self._fields[name].role != "function":
                     kind = self._fields[name].type

@@ -28,6 +28,7 @@ _matmul = CustomOp(
     matmul_gradients.matmul,
     matmul_gradients.matmul_saves,
     splits.matmul,
+    omitted=("gate", "residual"),
 ).function()
 _quantized_matmul = matmul_gradients.QuantizedOp(
     schedules.QuantizedMatmul,
@@ -36,6 +37,7 @@ _quantized_matmul = matmul_gradients.QuantizedOp(
     matmul_gradients.quantized_matmul,
     matmul_gradients.quantized_matmul_saves,
     splits.quantized_matmul,
+    omitted=("gate", "residual"),
 ).function()
 
 
@@ -72,6 +74,7 @@ attention = attention_ops.AttentionOp(
     attention_ops.gradients,
     attention_ops.SAVES,
     splits.attention,
+    omitted=("empty_rows",),
 ).function()
 merge_attention = _MergeAttention(
     schedules.MergeAttention,

@@ -40,6 +40,18 @@ def test_window_softcap_sinks_and_lengths_together(run):
         check(run, *arrays, window=(140, 5), softcap=2, sinks=sinks, kv_lengths=np.array(lengths))
 
 
+@pytest.mark.parametrize("engine", ["cpu", "mma"])
+@pytest.mark.parametrize("fill", [8, pytest.param(70, marks=pytest.mark.long)])
+def test_wholly_masked_rows_can_follow_a_plain_softmax(run, fill):
+    q, k, v = inputs(2, 1000, 16, batch=1, heads=1, kv_heads=1)
+    mask = np.float32([[np.finfo("float32").min], [-np.inf]])
+    plan = tt.schedules.AttentionPlan(run.engine, 16, 16, (1, 1), 2, fill=fill)
+    out = run(tt.attention, q, k, v, mask=mask, empty_rows="nan", plan=plan)
+    # The lowest float swallows every score, so that all keys weigh the same.
+    np.testing.assert_allclose(out[0, 0, 0], v[0, 0].mean(0, "float64"), atol=1e-4)
+    assert np.isnan(out[0, 0, 1]).all()
+
+
 @every_engine
 def test_junk_past_the_end_of_a_cache(run):
     arrays = with_junk(*inputs(3, 3, batch=2, heads=1, kv_heads=1), [1, 3])

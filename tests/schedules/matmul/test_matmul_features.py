@@ -25,6 +25,28 @@ def test_bias_and_gelu_are_one_launch(engine):
         assert len(run.launches) == (engine != "cpu")
 
 
+@pytest.mark.rotate_engines
+@pytest.mark.parametrize(
+    "weights", ["plain", *(pytest.param(x, marks=pytest.mark.long) for x in ("split", "packed"))]
+)
+def test_a_gate_and_a_residual_follow_the_activation(run, weights):
+    m, n, k = (3, 72, 4096) if weights == "split" else (37, 72, 48)
+    dtype = "float32" if run.engine == "cpu" else "float16"
+    a, b, bias, gate, residual = (
+        np.round(normal(seed, *shape, dtype=dtype) / 2)
+        for seed, shape in enumerate([(2, m, k), (k, n), (n,), (2, m, n), (2, m, n)])
+    )
+    given = b
+    if weights == "packed":
+        gate = gate[0, 0]
+        given = tt.pack_weights(b.astype("int8"), np.ones((1, n), dtype), bits=4, group=None)
+    exact = np.maximum(a.astype("float64") @ b + bias, 0) * gate + residual
+    np.testing.assert_array_equal(run(tt.matmul, a, given, bias, "relu", gate=gate, residual=residual), exact)
+    if run.engine == "cpu":
+        result = tt.matmul(a, tt.prepack(b), bias, "relu", gate=gate, residual=residual)
+        np.testing.assert_array_equal(result, exact)
+
+
 @engines(pytest.param("mma", marks=pytest.mark.slow), "cpu")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])
