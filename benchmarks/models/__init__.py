@@ -1,0 +1,1 @@
+"""Whole models on the CPU, beside what their users run today."""
