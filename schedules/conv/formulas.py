@@ -12,6 +12,9 @@ from tvm_tile.schedules.compute.formula import Axis, Formula
 from tvm_tile.schedules.compute.indices import analyzer_for
 from tvm_tile.tile.primitives import accumulator_dtype
 
+Epilogue = Callable[[Expr, Sequence[Expr]], Expr]
+"""An output, from its sum and its position: the image, the filter, the row and the column."""
+
 
 class Slide(NamedTuple):
     """How the window moves along one spatial axis."""
@@ -74,16 +77,10 @@ class Convolution:
     slides: Sequence[Slide]
     groups: int
 
-    def output(self, bias: Buffer | None, activation: Callable[[Expr], Expr]) -> Formula:
+    def output(self, epilogue: Epilogue) -> Formula:
         axes = _Axes()
         x, w, y = self._term(axes)
-
-        def epilogue(total: Expr) -> Expr:
-            if bias is not None:
-                total = total + ir.cast(ir.dtype_of(total), bias[y.indices[1]])
-            return activation(total)
-
-        return axes.formula(y, x, w, epilogue)
+        return axes.formula(y, x, w, lambda total: epilogue(total, list(y.indices)))
 
     def weight_gradient(self) -> Formula:
         axes = _Axes()

@@ -40,8 +40,12 @@ def _for_each_axis(name: str, value: Any, count: int, least: int) -> list[int]:
     return values if len(values) == count else [values[0] for _ in range(count)]
 
 
-class _ConvOp(WholeOp):
+class ConvOp(WholeOp):
     """What a convolution shares with its gradients, which have the same three arrays and options."""
+
+    @property
+    def written(self) -> str:
+        return next(name for name in "XWY" if self.fields[name].role == "output")
 
     def traced(self) -> Self:
         return self.replace(**{name: _plain(self[name]) for name in ("stride", "padding", "dilation")})
@@ -94,10 +98,11 @@ class _ConvOp(WholeOp):
         dtypes = [self[name].dtype for name in "XWY"]
         if len(set(dtypes)) > 1:
             raise TypeError(f"x, weight and the result must have one dtype, not {', '.join(dtypes)}")
-        (written,) = (self[name] for name in "XWY" if self.fields[name].role == "output")
-        read = [view.source for view in self.arrays(*"XWY", "bias").values() if view is not written]
-        read += user_functions.arrays_in(getattr(self, "epilogue", None))
-        if any(written.source.same_as(each) for each in read):
+        self.refuse_overlap(*(x for name, x in self.arrays(*"XWY", "bias").items() if name != self.written))
+
+    def refuse_overlap(self, *inputs: View) -> None:
+        read = [view.source for view in inputs] + user_functions.arrays_in(getattr(self, "epilogue", None))
+        if any(self[self.written].source.same_as(each) for each in read):
             raise ValueError("the result must not be the same buffer as an input")
 
     def specialised(self, plan: Any) -> Self:
@@ -114,18 +119,18 @@ class _ConvOp(WholeOp):
                 changes[name] = view.fixed(-2).with_fixed_strides(*inner)
         return self.replace(**changes)
 
-    def convolution(self) -> Convolution:
+    def as_images(self, view: View) -> View:
         """With a batch, and with a height of 1 if there is one spatial axis."""
-        rank = self["W"].ndim
-        views = [self[name].with_rank(rank) for name in "XWY"]
-        slides = self.slides(self["W"].shape[2:])
-        if rank == 3:
-            views, slides = [each.insert(2) for each in views], [Slide(), *slides]
-        x, w, y = (each.buffer for each in views)
+        view = view.with_rank(self["W"].ndim)
+        return view if view.ndim == 4 else view.insert(2)
+
+    def convolution(self) -> Convolution:
+        x, w, y = (self.as_images(self[name]).buffer for name in "XWY")
+        slides = [Slide(), *self.slides(self["W"].shape[2:])][-2:]
         return Convolution(x, w, y, slides, self["groups"])
 
 
-class Conv(_ConvOp, name="tt.conv", trusted=True):
+class Conv(ConvOp, name="tt.conv", trusted=True):
     """Y = epilogue(X convolved with W + bias), with the shapes and the options of PyTorch's conv2d."""
 
     planner: ClassVar[Any] = plan_matmul
@@ -181,16 +186,22 @@ class Conv(_ConvOp, name="tt.conv", trusted=True):
 
     def describe(self, plan: MatmulPlan, target: Any) -> None:
         activation = activation_of(self.epilogue, accumulator_dtype(self.X.dtype), self.Y)
-        formula = self.convolution().output(self.bias and self.bias.buffer, activation or (lambda x: x))
-        describe(formula, target, plan.engine, self.precision, plan)
+        bias = self.bias and self.bias.buffer
+
+        def epilogue(total: Expr, position: Sequence[Expr]) -> Expr:
+            if bias is not None:
+                total = total + ir.cast(ir.dtype_of(total), bias[position[1]])
+            return activation(total) if activation else total
+
+        describe(self.convolution().output(epilogue), target, plan.engine, self.precision, plan)
 
 
-class ConvInputGradient(_ConvOp, name="tt.conv_input_gradient", trusted=True):
-    """X is the gradient of `tt.conv`'s input, if Y is that of its result."""
+class _Gradient(ConvOp):
+    """Y is the gradient of `tt.conv`'s result. That of X or of W is written in its place."""
 
     Y: View = reads(FLOATS)
     W: View = reads(FLOATS)
-    X: View = writes()
+    X: View = reads(FLOATS)
     stride: Steps = 1
     padding: Padding = 0
     dilation: Steps = 1
@@ -199,27 +210,22 @@ class ConvInputGradient(_ConvOp, name="tt.conv_input_gradient", trusted=True):
     shape: tuple[int, ...] = option((), only="arrays")
 
     def results(self) -> Results:
-        return {"X": (self.shape, self.Y.dtype)}
+        return {self.written: (self.shape, self.Y.dtype)}
+
+
+class ConvInputGradient(_Gradient, name="tt.conv_input_gradient", trusted=True):
+    """X is the gradient of `tt.conv`'s input, if Y is that of its result."""
+
+    X: View = writes()
 
     def describe(self, plan: None, target: Any) -> None:
         describe(self.convolution().input_gradient(), target, self.engine, self.precision)
 
 
-class ConvWeightGradient(_ConvOp, name="tt.conv_weight_gradient", trusted=True):
+class ConvWeightGradient(_Gradient, name="tt.conv_weight_gradient", trusted=True):
     """W is the gradient of `tt.conv`'s weights, if Y is that of its result."""
 
-    Y: View = reads(FLOATS)
-    X: View = reads(FLOATS)
     W: View = writes()
-    stride: Steps = 1
-    padding: Padding = 0
-    dilation: Steps = 1
-    groups: int = 1
-    precision: Literal["full", "tf32"] = "full"
-    shape: tuple[int, ...] = option((), only="arrays")
-
-    def results(self) -> Results:
-        return {"W": (self.shape, self.Y.dtype)}
 
     def describe(self, plan: None, target: Any) -> None:
         describe(self.convolution().weight_gradient(), target, self.engine, self.precision)

@@ -10,10 +10,12 @@ from tvm import relax
 from tvm_tile import ir
 from tvm_tile.engines import choose
 
+from .channels_last import with_channels_last
 from .constant_weights import ConstantWeights
 from .dataflow import Graph, op_name
 from .kernel_call import Kernel
 from .match_attention import attention_kernel
+from .match_conv import conv_kernel
 from .match_matmul import matmul_kernel
 from .match_rowwise import layer_norm_kernel, rms_norm_kernel, softmax_kernel
 from .match_spelled_norm import spelled_norm_kernel
@@ -21,6 +23,8 @@ from .tensors import is_known
 
 KERNELS: dict[str | None, Callable[..., Kernel | None]] = {
     "matmul": matmul_kernel,
+    "nn.conv1d": conv_kernel,
+    "nn.conv2d": conv_kernel,
     "nn.attention": attention_kernel,
     "nn.attention_bias": attention_kernel,
     "nn.softmax": softmax_kernel,
@@ -54,7 +58,7 @@ def DispatchTileKernels(engine: str | None = None, precision: Literal["full", "t
         )
         for name, function in mod.functions_items():
             if isinstance(function, relax.Function) and not any(each in function.attrs for each in _TAKEN):
-                function = ir.rewrite(function, relax.DataflowBlock, dispatch)
+                function = ir.rewrite(with_channels_last(builder, function), relax.DataflowBlock, dispatch)
                 builder.update_func(name, relax.analysis.remove_all_unused(function))
         return builder.get()
 
