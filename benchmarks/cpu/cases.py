@@ -127,18 +127,26 @@ def experts(name: str) -> Case:
 
 
 def conv(name: str) -> Case:
-    """`name` is "batch x channels x height x width filters= window=", with "stride=" or "groups="."""
+    """`name` is "batch x channels x [height x] width filters=", and any of "window=", "stride=", "dilation=",
+    "groups=" and "last", which puts the channels of the input, the weights and the result last.
+    """
     shape, options = _parse(name)
-    filters, window, stride, groups = (
-        int(options.get(key, 1)) for key in ("filters", "window", "stride", "groups")
+    filters, window, stride, dilation, groups = (
+        int(options.get(key, 1)) for key in ("filters", "window", "stride", "dilation", "groups")
     )
-    x, w, bias = _random("float32", tuple(shape), (filters, shape[1] // groups, window, window), (filters,))
-    arguments = stride, window // 2, 1, groups
-    attributes: dict[str, Any] = {"strides": [stride] * 2, "pads": [window // 2] * 4, "group": groups}
-    peers: dict[str, Call] = {
-        PYTORCH: partial(torch.conv2d, *map(_tensor, (x, w, bias)), *arguments),
-        ONNX: onnx_peer.one_node("Conv", {"x": x}, {"w": w, "bias": bias}, **attributes),
-    }
+    spatial, padding = len(shape) - 2, window // 2 * dilation
+    taps = [window for _ in range(spatial)]
+    x, w, bias = _random("float32", tuple(shape), (filters, shape[1] // groups, *taps), (filters,))
+    steps = {"strides": stride, "dilations": dilation}
+    attributes: dict[str, Any] = {key: [each] * spatial for key, each in steps.items()}
+    attributes |= {"pads": [padding] * 2 * spatial, "group": groups}
+    # ONNX Runtime has only one layout, so it gets a dense copy, made beforehand.
+    peers = {ONNX: onnx_peer.one_node("Conv", {"x": x}, {"w": w, "bias": bias}, **attributes)}
+    if "last" in options:
+        x, w = (np.moveaxis(np.moveaxis(each, 1, -1).copy(), -1, 1) for each in (x, w))
+    arguments = stride, padding, dilation, groups
+    convolve = torch.conv1d if spatial == 1 else torch.conv2d
+    peers[PYTORCH] = partial(convolve, *map(_tensor, (x, w, bias)), *arguments)
     out = peers[ONNX]()
     size = x.nbytes + w.nbytes + out.nbytes
     return Case(partial(tt.conv, x, w, bias, *arguments), peers, 2 * out.size * w[0].size, size)

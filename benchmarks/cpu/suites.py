@@ -1,5 +1,6 @@
 """Which cases are timed, and the goals."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -104,6 +105,29 @@ def _random_rows(rng: random.Random) -> str:
     )
 
 
+def _random_convolution(rng: random.Random) -> str:
+    """A layer of an image or a sound model, with enough work to dwarf the call."""
+    while True:
+        kind = rng.choices(["dense", "depthwise", "grouped"], [6, 3, 1])[0]
+        channels, filters = (8 * _length(rng, 2, 96) for _ in range(2))
+        if kind == "dense" and rng.random() < 0.1:
+            channels = 3
+        groups = {"dense": 1, "depthwise": channels, "grouped": rng.choice([2, 4, 8])}[kind]
+        window = rng.choice([3, 3, 5, 7] if kind == "depthwise" else [1, 1, 3, 3, 3, 5, 7])
+        filters = channels if kind == "depthwise" else filters
+        side, stride, batch = _length(rng, 7, 224), rng.choice([1, 1, 2]), rng.choice([1, 1, 2, 4, 8])
+        image = [_length(rng, 100, 4000)] if rng.random() < 0.15 else [side, side]
+        inputs = batch * channels * math.prod(image)
+        work = inputs * filters // groups * (window / stride) ** len(image)
+        if (2**20 if kind == "depthwise" else 2**24) <= work <= 2**30 and inputs <= 2**22:
+            break
+    dilation = 2 if window > 1 and stride == 1 and rng.random() < 0.1 else 1
+    options = {"filters": filters, "window": window, "stride": stride, "dilation": dilation, "groups": groups}
+    words = ["x".join(map(str, [batch, channels, *image]))]
+    words += [f"{key}={value}" for key, value in options.items() if value != 1]
+    return " ".join([*words, "last"] if len(image) == 2 and rng.random() < 0.4 else words)
+
+
 def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
     chosen = random.SystemRandom().randrange(10**6) if seed is None else seed
 
@@ -174,6 +198,7 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         "sweep-packed": sweep(cases.packed_matmul, _random_layer, 1.0, 0.92),
         "sweep-quantized": sweep(exact, partial(_random_quantized, [4]), 2.0),
         "sweep-quantized-int8": sweep(rounded, partial(_random_quantized, [4, 8]), 1.0),
+        "sweep-conv": sweep(cases.conv, _random_convolution, 0.9),
         "sweep-attention": sweep(dense, _random_attention, 1.1),
         "sweep-attention-training": sweep(cases.attention_training, _random_training, 1.2),
         "sweep-rows": sweep(cases.rows, _random_rows, 1.0),
