@@ -33,8 +33,9 @@ from .fusion import fuse
 from .live_extents import LiveExtents
 from .lookahead import Lookahead
 from .memory import Memory
-from .panel_products import panel_product
+from .panel_products import Context, panel_product
 from .parallel import each_block
+from .product_epilogue import Epilogue, take_epilogue
 from .products import Product
 from .quantized_products import quantized_product
 from .scalar_steps import element_by_element, unvectorize
@@ -68,6 +69,8 @@ class _Block:
         """For a step in one of the block's outermost loops, when it runs for the last time."""
         for loop in (node for node in live.kernel.body if isinstance(node, Loop) and not node.is_endless):
             self.is_last |= dict.fromkeys(steps_in(loop.body), tirx.EQ(loop.var, loop.start + loop.count - 1))
+        self.epilogues: dict[Step, Epilogue] = {}
+        """For a product that runs the block's last steps."""
         self.emitters: dict[type[Step], Callable[[Any], Code]] = {
             CopyStep: self._copy,
             MapStep: partial(packing.pack, memory, live),
@@ -83,7 +86,14 @@ class _Block:
         def has_panels(step: ProductStep) -> bool:
             return Product(self.memory, self.live, step, self.every_step).wide.layout.panel > 0
 
-        return self.code(drop_zero_fills(self.live.kernel.body, has_panels, self.is_first), runs_once=True)
+        def can_run(product: ProductStep, steps: list[Step]) -> bool:
+            shape = self.memory.arrangement.tiles[product.accumulator].shape
+            are_alike = all(step.shape == shape and self._loop_of(step) is not None for step in steps)
+            return has_panels(product) and are_alike and product.accumulator in touched(*steps)
+
+        nodes = take_epilogue(self.live.kernel.body, can_run, self.epilogues)
+        self.is_last |= {product: epilogue.is_due for product, epilogue in self.epilogues.items()}
+        return self.code(drop_zero_fills(nodes, has_panels, self.is_first), runs_once=True)
 
     def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""
@@ -120,7 +130,8 @@ class _Block:
             is_first, is_last = (
                 out.value(each.get(step, tirx.const(False))) for each in (self.is_first, self.is_last)
             )
-            return out.code, panel_product(product, is_first, is_last, self.lookahead)
+            epilogue = self.epilogues[step].steps if step in self.epilogues else ()
+            return out.code, panel_product(product, Context(is_first, is_last, epilogue, self.lookahead))
         return quantized_product(product) if layout.is_quantized else streamed_product(product)
 
     def _control(self, node: Node, loop: Expr | None) -> Code:

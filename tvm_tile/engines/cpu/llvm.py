@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr, Stmt
 
+from .isa import Isa
 from .vector.vectors import element_type, lanes_of, vector_type
 
 _DEFINITIONS = {
@@ -50,6 +51,17 @@ _WRAPPING = """
       %result = {operation} {type} %a, %b
       ret {type} %result
     }}"""
+_CLOBBER = """
+    define void @{name}() alwaysinline {{
+      call void asm sideeffect "", "{registers}"() nounwind willreturn memory(inaccessiblemem: readwrite)
+      ret void
+    }}"""
+_X86_SCALARS = ("rax", "rbx", "rcx", "rdx", "rsi", "rdi", *(f"r{n}" for n in range(8, 16)))
+_REGISTERS = {
+    "tvm_tile_vacate_avx2": (*_X86_SCALARS, *(f"xmm{n}" for n in range(16))),
+    "tvm_tile_vacate_avx512": (*_X86_SCALARS, *(f"xmm{n}" for n in range(32))),
+    "tvm_tile_vacate_neon": tuple(f"v{n}" for n in range(32)),
+}
 _ATOMICS = {
     "tvm_tile_read": """
         define {type} @{name}(ptr %cell) alwaysinline {{
@@ -78,6 +90,8 @@ def with_definitions(code: Stmt) -> Stmt:
         family, _, bits = name.rpartition("_uint")
         if family in _ATOMICS:
             source += _ATOMICS[family].format(name=name, type=f"i{bits}", size=int(bits) // 8)
+        if name in _REGISTERS:
+            source += _CLOBBER.format(name=name, registers=",".join(f"~{{{x}}}" for x in _REGISTERS[name]))
         match = re.fullmatch(r"tvm_tile_(add|sub|mul)_(i\d+)x(\d+)", name)
         if match is None:
             continue
@@ -136,6 +150,15 @@ def wrapping(operation: str, a: Expr, b: Expr) -> Expr:
 def rolled(extent: Expr, body: Callable[[Expr], Code], name: str) -> Stmt:
     """A loop that LLVM must not unroll. That would take it long, and would spill a microkernel's sums."""
     return ir.loop(extent, lambda n: [tirx.call_extern("void", "tvm_tile_no_copies"), body(n)], name)
+
+
+def vacate(isa: Isa) -> Code:
+    """Move every value out of the registers. Between two of these, a loop has them all to itself.
+
+    LLVM would keep values of the loops around a microkernel in registers, and spill its sums.
+    """
+    name = f"tvm_tile_vacate_{isa.name.removesuffix('_bf16')}"
+    return tirx.call_extern("void", name) if name in _REGISTERS else None
 
 
 def add_pair_products(total: Expr, a: Expr, b: Expr) -> Expr:

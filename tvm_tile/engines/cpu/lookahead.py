@@ -37,6 +37,11 @@ class Lookahead:
         stores = [pair for pair in self._rectangles if isinstance(pair[0], StoreStep)]
         return [step.at(element, *position) for step, element in stores if step.shape == shape]
 
+    def inputs(self, steps: Sequence[Step], position: Sequence[Expr]) -> list[Expr]:
+        """The elements that some maps will load for a position."""
+        loads = [pair for pair in self._rectangles if not isinstance(pair[0], StoreStep)]
+        return [step.at(element, *position) for step, element in loads if step in steps]
+
     def for_steps(self, steps: Sequence[Step]) -> list[Expr]:
         """For steps that compute from tiles alone: the block's results, and what the next block loads."""
         shape, position = steps[0].shape, steps[0].position

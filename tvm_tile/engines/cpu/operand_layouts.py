@@ -210,7 +210,8 @@ class _Operands:
             return layout
         cell_dtype = "bfloat16" if self.per_cell > 1 else use.sum_dtype
         in_place = self._is_rectangle(name, cell_dtype)
-        return replace(layout, strip=strip_height(self.arrangement.isa, width), in_place=in_place)
+        strip = strip_height(self.arrangement.isa, width)
+        return replace(layout, strip=strip, in_place=in_place, is_read_once=length == width * lanes)
 
     def _is_streamed(self, wide: str) -> bool:
         return self.layout(wide).is_streamed

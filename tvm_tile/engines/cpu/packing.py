@@ -220,7 +220,7 @@ def _point_at_array(memory: Memory, live: LiveExtents, step: LoadStep, line: Exp
     conditions += [along == 1, tirx.truncmod(pitch, per_cell) == 0]
     if layout.panel:
         conditions.append(pitch == layout.panel)
-    else:
+    elif not layout.is_read_once:
         conditions.append(tirx.Not(_lines_alias(pitch * ir.itemsize(ir.dtype_of(element)))))
     is_readable = out.let(ir.all_of(conditions))
     first = memory.array(element.source)[

@@ -1,5 +1,7 @@
 """Many lines: a strip of the narrow operand stays in L1, while the wide one's panels go past."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
@@ -7,12 +9,14 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Code, Expr
+from tvm_tile.kernel.tree import Step
 
 from . import packing
 from .fused_loops import ordered
 from .llvm import opaque, prefetch, rolled
 from .lookahead import Lookahead
 from .microkernel import OFFSETS, Sums, halving, pieces, strip_height, strips
+from .product_epilogue import Cells, Patch, PatchEpilogue
 from .products import PART, Factor, Prefetches, Product
 from .tile_layout import CACHE_LINE
 from .vector import accesses
@@ -21,51 +25,119 @@ from .vector.vectors import bind, broadcast, vector_type
 
 _LARGE = 2**15
 """A tile of so many cells does not stay close at hand from one product to the next."""
+_STEPS_AHEAD = 8
+"""A panel that is not one run of memory is brought into L1 so many steps before its use."""
 
 
-def panel_product(product: Product, is_first: Expr, is_last: Expr, lookahead: Lookahead) -> Code:
-    """If it `is_first`, the sums are taken to be zeros. If it `is_last`, their store is about to follow."""
-    return _Panels(product, is_first, is_last, lookahead).code()
+@dataclass(frozen=True)
+class Context:
+    """What the rest of the kernel means for a product."""
+
+    is_first: Expr
+    """Whether the sums are taken to be zeros."""
+    is_last: Expr
+    """Whether they are stored next."""
+    epilogue: Sequence[Step]
+    """The steps that do so, if they are left to the product."""
+    lookahead: Lookahead
+
+
+@dataclass(frozen=True)
+class _Results:
+    """Where a register tile's sums go: to `cells`, or if it `is_direct` through the epilogue."""
+
+    cells: Cells
+    epilogue: PatchEpilogue | None
+    is_direct: Expr
+
+
+def panel_product(product: Product, context: Context) -> Code:
+    return _Panels(product, context).code()
+
+
+def _largest(sizes: Sequence[int], most: Expr) -> Expr:
+    """The first of some falling sizes that is at most `most`, or else the last."""
+    chosen = ir.i32(sizes[-1])
+    for size in reversed(sizes[:-1]):
+        chosen = tirx.Select(most >= size, size, chosen)
+    return chosen
+
+
+def _cases(chosen: Expr, sizes: Sequence[int], body: Callable[[int], Code]) -> Code:
+    """`body(size)` for the one of `sizes` that is chosen."""
+    size, *others = sizes
+    return ir.when(chosen == size, body(size), _cases(chosen, others, body)) if others else body(size)
 
 
 class _Panels:
-    def __init__(self, product: Product, is_first: Expr, is_last: Expr, lookahead: Lookahead) -> None:
-        self.product, self.is_first, self.is_last, self.lookahead = product, is_first, is_last, lookahead
+    def __init__(self, product: Product, context: Context) -> None:
+        self.product, self.context = product, context
         self.narrow, self.wide, self.lanes = product.narrow, product.wide, product.lanes
-        self.heights = halving(min(product.lines, strip_height(product.isa, product.widths[0])))
+        tallest = min(product.lines, strip_height(product.isa, product.widths[0]))
+        # Each strip is another pass over a panel that is read in place, so there are as few as can be.
+        self.heights = [*range(tallest, 0, -1)] if self.wide.layout.in_place else halving(tallest)
         self.excess: Buffer | None = None
 
     def code(self) -> Code:
         product = self.product
         before = self._find_excess() if product.per_cell == 4 else None
         declare_line, line = ir.variable("line", 0)
-        height = ir.Var("height", "int32")
-        strip: list[Code] = [tirx.Bind(height, self._height_for(product.live_lines - line))]
+        strip: list[Code] = []
+        # Two strips of 4 keep the multipliers busier than one of 6 and one of 2.
+        left = bind(strip, product.live_lines - line)
+        to_come = bind(strip, tirx.truncdiv(left + (self.heights[0] - 1), self.heights[0]))
+        declare_height, height = ir.variable(
+            "height", _largest(self.heights, tirx.truncdiv(left - 1, to_come) + 1)
+        )
+        strip.append(declare_height)
         if self.narrow.layout.strip:
             strip.append(packing.pack_strip(product.memory, product.live, self.narrow.load, line, height))
-        for each in self.heights:
-            tiles = strips(
-                product.live_vectors, self._widths_for(each), lambda *at: self._tile(line, each, *at)
-            )
-            strip.append(ir.when(height == each, tiles))
-        strip.append(ir.assign(line, line + height))
+        strip += [self._strip(line, height), ir.assign(line, line + height)]
         return before, declare_line, tirx.While(line < product.live_lines, ir.seq(strip))
+
+    def _strip(self, line: Expr, height: Expr) -> Code:
+        """A strip's register tiles. Those of all sizes share the code that comes before and after them."""
+        product, context = self.product, self.context
+        (declare_first, first), (declare_width, width) = ir.variable("first", 0), ir.variable("width", 0)
+        code: list[Code] = []
+        # Sums that are stored as soon as they are made all take the tile's corner, which stays in L1.
+        is_brief = tirx.all(context.is_first, context.is_last) if context.epilogue else tirx.const(False)
+        home = [bind(code, tirx.Select(is_brief, 0, each)) for each in (line, first * self.lanes)]
+
+        def sums(i: Expr, along: Expr, lanes: int) -> Expr:
+            return product.result_cells(home[0] + i, home[1] + along, lanes)
+
+        def choose(height: int) -> Code:
+            return ir.assign(width, _largest(self._widths_for(height), product.live_vectors - first))
+
+        patch = Patch(line, height, first * self.lanes, width * self.lanes)
+        code += [_cases(height, self.heights, choose), self._fetch_results(patch, is_brief)]
+        results = _Results(sums, None, tirx.const(False))
+        if context.epilogue:
+            epilogue = PatchEpilogue(product.memory, context.epilogue, product.result, patch)
+            code.append(epilogue.code)
+            if epilogue.is_short:
+                is_usual = tirx.all(height == self.heights[0], width == product.widths[0])
+                is_direct = tirx.all(context.is_last, is_usual, epilogue.is_inside)
+                results = _Results(sums, epilogue, bind(code, is_direct))
+
+        def tile(height: int) -> Code:
+            return _cases(width, self._widths_for(height), partial(self._tile, results, line, height, first))
+
+        code.append(_cases(height, self.heights, tile))
+        if context.epilogue:
+            stores = epilogue.loops(sums, product.widths[0] * self.lanes)
+            code.append(ir.when(tirx.all(context.is_last, tirx.Not(results.is_direct)), stores))
+        code.append(ir.assign(first, first + width))
+        return declare_first, declare_width, tirx.While(first < product.live_vectors, ir.seq(code))
 
     def _widths_for(self, height: int) -> list[int]:
         """Fewer than eight sums leave the multipliers idle, so a low tile is wider if the layout allows."""
-        product = self.product
-        if not self.wide.layout.in_place:
-            return product.widths
-        return halving(max(product.widths[0], min(product.length // self.lanes, 8 // height)))
-
-    def _height_for(self, lines_left: Expr) -> Expr:
-        chosen = ir.i32(1)
-        for height in reversed(self.heights[:-1]):
-            fits = lines_left >= height
-            if height == 6:  # Two strips of 4 keep the multipliers busier than one of 6 and one of 2.
-                fits = tirx.all(fits, lines_left != 8)
-            chosen = tirx.Select(fits, height, chosen)
-        return chosen
+        product, widest = self.product, self.product.widths[0]
+        if self.wide.layout.in_place:
+            widest = max(widest, min(product.length // self.lanes, 1 << (8 // height).bit_length() - 1))
+        known = ir.constant(product.live_vectors)
+        return [widest] if known is not None and known % widest == 0 else halving(widest)
 
     def _wide_cells(self, vector: Expr, k: Expr) -> tuple[Code, Expr]:
         return None, self.wide.cells(vector * self.lanes, k, self.lanes)
@@ -87,58 +159,85 @@ class _Panels:
 
         return tirx.AllocBuffer(excess), strips(product.live_vectors, product.widths, find)
 
-    def _tile(self, line: Expr, height: int, first: Expr, width: int) -> Code:
+    def _tile(self, results: _Results, line: Expr, height: int, first: Expr, width: int) -> Code:
         """One register tile: `height` lines from `line` on, by `width` vectors from the `first` on."""
         product, code = self.product, list[Code]()
-        unroll = product.isa.unroll if width == product.widths[0] and height >= 4 else 1
+        unroll = product.isa.unroll if width == product.widths[0] and height >= 3 else 1
         narrow = self._narrow_cells(code, line, height)
         next_strip = self._next_strip(code, line + height, first, unroll)
         next_tile = self._next_tile(code, line, height, first, width, unroll)
 
-        def keep(start: Expr, sums: Sums) -> Code:
-            def write(is_added: bool) -> Code:
-                def one(i: Expr, j: Expr, total: Expr) -> Code:
-                    value = total if self.excess is None else total - self.excess[first + j]
-                    cells = product.result_cells(line + i, (first + j) * self.lanes, self.lanes)
-                    return ir.assign(cells, cells + value if is_added else value)
+        def wide(j: Expr, k: Expr) -> tuple[Code, Expr]:
+            _, cells = self._wide_cells(first + j, k)
+            if width * self.lanes >= self.wide.layout.panel or unroll == 1:
+                return None, cells
+            # The hardware does not keep up with the jumps from line to line.
+            later = self.wide.cells((first + j) * self.lanes, k + _STEPS_AHEAD, 1)
+            starts_line = tirx.truncmod(j * product.isa.vector_bytes, CACHE_LINE) == 0
+            return ir.when(starts_line, prefetch(later, level=1)), cells
 
-                return sums.each(one)
+        def keep(start: Expr, steps: Expr, sums: Sums) -> Code:
+            def cells(i: Expr, j: Expr) -> Expr:
+                return results.cells(i, j * self.lanes, self.lanes)
 
-            return ir.when(tirx.all(self.is_first, start == 0), write(False), write(True))
+            code: list[Code] = []
+            if (excess := self.excess) is not None:
+                code.append(sums.each(lambda i, j, total: ir.assign(total, total - excess[first + j])))
+            is_new = tirx.all(self.context.is_first, start == 0)
+            added = sums.each(lambda i, j, total: ir.assign(total, cells(i, j) + total))
+            code.append(ir.when(tirx.Not(is_new), added))
+            kept = sums.each(lambda i, j, total: ir.assign(cells(i, j), total))
+            if (epilogue := results.epilogue) is None or (height, width) != (
+                self.heights[0],
+                product.widths[0],
+            ):
+                return code, kept
+            stored = sums.each(lambda i, j, total: epilogue.inner_vector(i, j * self.lanes, total))
+            is_final = tirx.all(results.is_direct, start + steps == ir.i64(product.depth))
+            return code, ir.when(is_final, stored, kept)
 
         def part(start: Expr, steps: Expr) -> Code:
+            start = ir.i64(start)
             return product.register_tile(
                 (height, width),
-                steps,
+                ir.i64(steps),
                 lambda i, k: narrow(i, start + k),
-                lambda j, k: self._wide_cells(first + j, start + k),
-                partial(keep, start),
+                lambda j, k: wide(j, start + k),
+                partial(keep, start, steps),
                 lambda k: [next_strip(start + k), next_tile(start + k)],
                 unroll,
             )
 
-        code.append(self._fetch_results(line, height, first, width))
         if self.excess is None and product.narrow.layout.shape[self.narrow.depth_axis] > PART:
             return code, pieces(ir.i32(0), product.depth, PART, part)
         return code, part(ir.i32(0), product.depth)
 
-    def _fetch_results(self, line: Expr, height: int, first: Expr, width: int) -> Code:
-        """Prefetch a register tile's sums if they are far away, and at the last step where they go."""
-        product, out = self.product, Vectorizer(self.product.memory, count=width * self.lanes)
+    def _fetch_results(self, patch: Patch, is_brief: Expr) -> Code:
+        """Prefetch a register tile's sums if they are far away, and at the last step what they will meet."""
+        product, context, usual = self.product, self.context, self.product.widths[0] * self.lanes
+        out, shape = (
+            Vectorizer(product.memory, count=usual),
+            ordered(product.axis, product.length, product.lines),
+        )
 
-        def sums(i: Expr, j: Expr) -> Code:
-            return prefetch(product.result_cells(line + i, (first + j) * self.lanes, 1), level=1)
+        def sums(i: Expr) -> Code:
+            per_line = CACHE_LINE // ir.itemsize(product.dtype)
+            cells = [
+                product.result_cells(patch.line + i, patch.start + n, 1) for n in range(0, usual, per_line)
+            ]
+            return [prefetch(each, level=1) for each in cells]
 
-        def stored(i: Expr) -> Code:
-            inner, shape = out.branch(), ordered(product.axis, product.length, product.lines)
-            elements = self.lookahead.results(shape, ordered(product.axis, first * self.lanes, line + i))
+        def arrays(i: Expr) -> Code:
+            inner, position = out.branch(), ordered(product.axis, patch.start, patch.line + i)
+            elements = context.lookahead.results(shape, position)
+            elements += context.lookahead.inputs(context.epilogue, position)
             return inner.code, [
                 accesses.prefetch_lanes(inner, x, accesses.offset(inner, x)) for x in elements
             ]
 
         is_far = product.lines * product.length >= _LARGE
-        of_sums = ir.unrolled(height, lambda i: ir.unrolled(width, lambda j: sums(i, j))) if is_far else None
-        return of_sums, ir.when(self.is_last, rolled(height, stored, "line"))
+        of_sums = ir.when(tirx.Not(is_brief), rolled(patch.lines, sums, "line")) if is_far else None
+        return of_sums, ir.when(context.is_last, rolled(patch.lines, arrays, "line"))
 
     def _narrow_cells(self, code: list[Code], line: Expr, height: int) -> Factor:
         """The strip's elements, each in every lane."""
@@ -153,7 +252,7 @@ class _Panels:
 
         code += [tirx.AllocBuffer(starts), ir.unrolled(height, start)]
         cells = narrow.cells(0, 0, 1).source
-        return lambda i, k: broadcast(cells[starts[i] + ir.i64(k)], self.lanes)
+        return lambda i, k: broadcast(cells[starts[i] + k], self.lanes)
 
     def _next_strip(self, code: list[Code], line: Expr, first: Expr, unroll: int) -> Prefetches:
         """Of the strip at `line`, whose lines the hardware would not foresee. Each panel takes its share."""
@@ -192,16 +291,19 @@ class _Panels:
         Each register tile takes its share, so that memory is busy all the while.
         """
         product, layout = self.product, self.wide.layout
-        if not layout.in_place:
+        lines, per_step = product.live_lines, height * width * self.lanes
+        # One pass reads a single run of memory, which the hardware follows best if it is left alone.
+        is_whole = width * self.lanes == product.length
+        if not layout.in_place or (is_whole and height < self.heights[0] // 2):
             return lambda k: None
-        depth, lines, per_step = product.depth, product.live_lines, height * width * self.lanes
-        done = (line * product.length + height * first * self.lanes) * depth
-        start = bind(code, ir.i64(depth * product.length + tirx.truncdiv(done, lines)))
-        stride = bind(code, ir.i64(tirx.truncdiv(per_step + lines - 1, lines)))
-        # Enough to cover it all, unless far fewer lines are live than the tile has.
-        fewest_lines = max(height, product.lines // 8)
+        done = (line * product.length + height * first * self.lanes) * product.depth
+        is_one_pass = lines == height if is_whole else tirx.const(False)
+        start = tirx.Select(is_one_pass, 0, layout.lines * product.length + tirx.truncdiv(done, lines))
+        stride = tirx.Select(is_one_pass, 0, tirx.truncdiv(per_step + lines - 1, lines))
+        # No line may be left out: the hardware loses a run that has gaps. A second strip is as high as this
+        # one, or 1 lower. A tall tile with few live lines follows one that has fetched the same panel.
+        fewest_lines = max(2 * height - 1 if is_whole else height, product.lines // 8)
         count = ceil(unroll * per_step * ir.itemsize(layout.dtype) / CACHE_LINE / fewest_lines)
-        gap = bind(code, tirx.truncdiv(stride * unroll, count))
-        return lambda k: [
-            prefetch(self.wide.cells(start + ir.i64(k) * stride + n * gap, 0, 1)) for n in range(count)
-        ]
+        start, stride = (bind(code, opaque(each)) for each in (start, stride))
+        gap = bind(code, tirx.truncdiv(stride * unroll + (count - 1), count))
+        return lambda k: [prefetch(self.wide.cells(start + k * stride + n * gap, 0, 1)) for n in range(count)]

@@ -4,6 +4,7 @@ The "wide" operand shares the result's vector axis, and the "narrow" one is broa
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import tirx
 
@@ -15,7 +16,7 @@ from tvm_tile.kernel.tree import Step
 from .fused_loops import ordered
 from .interior import units_in
 from .live_extents import LiveExtents
-from .llvm import add_pair_products, add_quad_products, rolled
+from .llvm import add_pair_products, add_quad_products, rolled, vacate
 from .memory import Memory
 from .microkernel import Sums, halving, panel_vectors
 from .vector.vectors import lanes_of, vector_type
@@ -108,6 +109,8 @@ class Product:
         sums = Sums(*shape, self.dtype, self.lanes)
         row = ir.buffer("row", (sums.width,), vector_type(self.wide.layout.dtype, self.lanes))
 
+        index = partial(ir.cast, ir.dtype_of(ir.i32(steps) if isinstance(steps, int) else steps))
+
         def step(k: Expr) -> Code:
             def fetch(j: Expr) -> Code:
                 code, cells = wide(j, k)
@@ -119,11 +122,15 @@ class Product:
             return ir.unrolled(sums.width, fetch), sums.each(multiply)
 
         def some_steps(n: Expr) -> Code:
-            return prefetches(n * unroll), ir.unrolled(unroll, lambda u: step(n * unroll + u))
+            first = index(n) * unroll
+            return prefetches(first), ir.unrolled(unroll, lambda u: step(first + index(u)))
 
         turns = steps >> unroll.bit_length() - 1 if unroll > 1 else steps
         loops = [rolled(turns, some_steps, "k")]
         if unroll > 1:
-            loops.append(rolled(steps - turns * unroll, lambda k: step(turns * unroll + k), "k"))
+            loops.append(
+                rolled(steps - turns * unroll, lambda k: step(index(turns * unroll) + index(k)), "k")
+            )
         # Each product starts from zero and is added at the end, which keeps rounding errors small.
-        return tirx.AllocBuffer(row), sums.declare(), loops, keep(sums)
+        edge = vacate(self.isa) if 2 * sums.height * sums.width >= self.isa.registers else None
+        return edge, tirx.AllocBuffer(row), sums.declare(), loops, keep(sums), edge

@@ -37,6 +37,8 @@ class TileLayout(Plain):
     """Whether the tile is read where it lies in its array, whenever its window is whole."""
     strip: int = 0
     """If not 0, at most this many lines are held: the product packs each strip just before it uses it."""
+    is_read_once: bool = False
+    """Whether each strip meets only one register tile, and so has no need to stay in L1."""
     is_streamed: bool = False
     """Whether the tile is never stored: its product reads its source."""
     is_quantized: bool = False
