@@ -52,6 +52,10 @@ class WholeOp:
         """What an array call makes. The outputs are not known yet, and sizes may be PyTorch's symbols."""
         raise NotImplementedError
 
+    def memory_order(self, name: str) -> Sequence[int] | None:
+        """The axes of a new result, from the outermost in memory. By default they are in order."""
+        return None
+
     def rules(self) -> list[Rule]:
         """Conditions on sizes. Those that are open at build time are checked as the kernel is launched."""
         rules = []

@@ -47,6 +47,13 @@ class ConvOp(WholeOp):
     def written(self) -> str:
         return next(name for name in "XWY" if self.fields[name].role == "output")
 
+    def memory_order(self, name: str) -> Sequence[int] | None:
+        """A batch of images that has its channels last gives a result that does, as in PyTorch."""
+        images = self["Y" if name == "X" else "X"]
+        if images.ndim != 4 or equal(images.shape[1], 1) or equal(images.shape[3], 1):
+            return None
+        return (0, 2, 3, 1) if equal(images.strides[1], 1) else None
+
     def traced(self) -> Self:
         return self.replace(**{name: _plain(self[name]) for name in ("stride", "padding", "dilation")})
 

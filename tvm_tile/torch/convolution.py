@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from tvm_tile import schedules
@@ -52,7 +53,8 @@ def _backward(call: Call) -> dict[str, Tensor]:
     as_product = Call(epilogue=call.epilogue, c=call.y, d_c=call.d_y)
     dz = before_epilogue(as_product, lambda out_dtype: conv(call.x, call.weight, call.bias, **options))
     # A gradient may repeat one element, as a sum's does, and each layout would be another kernel.
-    dz, gradients = dz.contiguous(), {}
+    is_last = dz.ndim == 4 and dz.is_contiguous(memory_format=torch.channels_last)
+    dz, gradients = dz if is_last else dz.contiguous(), {}
     if "x" in call.needs:
         gradients["x"] = _input_gradient(dz, call.weight, shape=call.x.shape, **options)
     if "weight" in call.needs:

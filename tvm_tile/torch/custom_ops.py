@@ -139,10 +139,17 @@ class CustomOp:
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
         given = {name: x for name, x in (self._defaults | arguments).items() if name in self._fields}
         values = {self._fields[name].name: _described(self._fields[name], x) for name, x in given.items()}
-        results = self.declaration(**values).results()
+        call = self.declaration(**values)
+        results = call.results()
         first = next(each for each in tree_leaves(given) if isinstance(each, Tensor))
-        wanted = [results[field.name] for field in outputs]
-        return [first.new_empty(tuple(shape), dtype=getattr(torch, dtype)) for shape, dtype in wanted]
+
+        def empty(name: str) -> Tensor:
+            (shape, dtype), order = results[name], call.memory_order(name)
+            if order is None:
+                return first.new_empty(tuple(shape), dtype=getattr(torch, dtype))
+            return torch.empty_permuted(tuple(shape), order, dtype=getattr(torch, dtype), device=first.device)
+
+        return [empty(field.name) for field in outputs]
 
     def _encode_parameters(self) -> inspect.Signature:
         kept, has_gap = [], False
@@ -202,7 +209,8 @@ def custom_op(
 def _described(field: Field, value: Any) -> Any:
     """An argument as a declaration's `results` takes it."""
     if isinstance(value, Tensor):
-        return View(field.array_name, dtype_name(field.array_name, value.dtype), tuple(value.shape), ())
+        dtype = dtype_name(field.array_name, value.dtype)
+        return View(field.array_name, dtype, tuple(value.shape), value.stride())
     if field.is_list and value is not None:
         return tuple(_described(field, each) for each in value)
     return dtype_name(field.name, value) if isinstance(value, torch.dtype) else value

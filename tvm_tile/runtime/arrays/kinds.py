@@ -43,7 +43,7 @@ class Kind(ABC):
 
     @abstractmethod
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
-        """A function that makes a dense array."""
+        """A function that makes an array with no gaps, in the layout of the view."""
 
     @abstractmethod
     def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
@@ -103,7 +103,11 @@ class _NumPy(Kind):
         return tuple(stride // array.itemsize for stride in array.strides)
 
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
-        return partial(np.empty, view.shape, np.dtype(view.dtype))
+        dtype = np.dtype(view.dtype)
+        if view.is_dense:
+            return partial(np.empty, view.shape, dtype)
+        strides = [stride * dtype.itemsize for stride in view.strides]
+        return partial(np.ndarray, view.shape, dtype, strides=strides)
 
     def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
         memory = np.empty(array.nbytes + alignment, np.uint8)

@@ -114,10 +114,11 @@ class ArrayCall:
         results, outputs = call.results(), {}
         for n, field in enumerate(self._required_outputs):
             name = self.destination if len(self._required_outputs) == 1 else f"{self.destination}[{n}]"
-            outputs[field.name] = job.result(name, *results[field.name])
+            outputs[field.name] = job.result(name, *results[field.name], call.memory_order(field.name))
         for field in self.outputs:
             if not field.is_required and job[f"return_{field.array_name}"]:
-                outputs[field.name] = job.result(field.array_name, *results[field.name])
+                order = call.memory_order(field.name)
+                outputs[field.name] = job.result(field.array_name, *results[field.name], order)
         return outputs
 
     def _trace_functions(self, job: Job, call: WholeOp) -> tuple[WholeOp, dict[str, Any]]:

@@ -66,12 +66,17 @@ class Job:
             self.inputs.append(name)
         return self.arrays[name][1]
 
-    def result(self, name: str, shape: Sequence[int], dtype: str) -> View:
-        """The caller's array `name` if there is one, and else a new one. Temporaries are made so too."""
+    def result(self, name: str, shape: Sequence[int], dtype: str, order: Sequence[int] | None = None) -> View:
+        """The caller's array `name` if there is one, and else a new one. Temporaries are made so too.
+
+        A new one has its axes in memory in this `order`.
+        """
         if self.arguments.get(name) is None:
             self.made.append(name)
-            self.arrays[name] = self.kind, View.dense(name, dtype, shape)
-            return self.arrays[name][1]
+            view = View.dense(name, dtype, shape if order is None else [shape[axis] for axis in order])
+            view = view if order is None else view.take(np.argsort(order).tolist())
+            self.arrays[name] = self.kind, view
+            return view
         view = self.output(name)
         if view.shape != tuple(shape):
             raise ValueError(f"{name} must have the shape {tuple(shape)}, not {view.shape}")
