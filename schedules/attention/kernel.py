@@ -34,7 +34,7 @@ def flash_attention(
 
     With `rests`, `lse` gets only each row's largest score, and `rests` what is left of its LSE.
     """
-    sizes, scoring = problem.sizes, Scores(problem, plan, block_map is not None)
+    sizes, scoring = problem.sizes, Scores(problem, plan, block_map is not None, is_online=True)
     dtype, wide = ir.dtype_of(problem.Q), scoring.dtype
     depth, width = padded(sizes.dims[0]), padded(sizes.dims[1], plan.warps[1])
 
@@ -59,7 +59,7 @@ def flash_attention(
         shared = rows_of(entry, line, tile)
         rows = shared.share(rank, plan.rows)
         is_aligned = block_map is not None or problem.page_table is not None
-        keys = Keys(problem, shared, plan.keys, rows, is_aligned)
+        keys = Keys(problem, shared, plan.keys, rows, is_aligned, plan.trims)
         steps = Steps(keys, block_map, [entry, line, tile])
 
         query = tt.Query(rows.window(problem.Q, depth, clip=False), name="q")
@@ -76,13 +76,14 @@ def flash_attention(
             scores.add_product(query, key)
             cache.scale_products(scores)
             scoring.adjust(scores, keys, first, mask, tt.edge(step, *steps.whole))
-            fade = softmax.update(scores)
+            kept = keys.end - first if plan.trims else None
+            fade = softmax.update(scores, kept)
             if dropout is not None:
                 scores.load(
                     lambda i, j: tt.where(dropout.keeps(*keys.position(i, first + j)[1:]), scores[i, j], 0)
                 )
             result *= fade
-            result.add_product(tt.Query(scores, dtype=dtype, name="weights"), value)
+            result.add_product(_weights(scores, dtype, kept), value)
 
         if problem.q_offsets is None:
             # Worked out again, from values that the compiler cannot tell are the same, the tile's position
@@ -104,3 +105,12 @@ def flash_attention(
             inverse.store(rows.window(rests, None, *leading), lambda i: softmax.log_parts(i)[1])
         elif lse is not None:
             inverse.store(rows.window(lse, None, *leading), softmax.log_sum_exp)
+
+
+def _weights(scores: tt.BounceTile, dtype: str, kept: Expr | None) -> tt.Query:
+    """Those from `kept` on are 0 anyway. Saying so lets the product end there, as V does."""
+    if kept is None:
+        return tt.Query(scores, dtype=dtype, name="weights")
+    return tt.Query(
+        scores.shape, lambda i, j: tt.where(j < kept, ir.cast(dtype, scores[i, j]), 0), name="weights"
+    )

@@ -19,17 +19,28 @@ class Keys:
     """The keys of one tile's sequence, in blocks of `size`."""
 
     def __init__(
-        self, problem: Problem, tile: Rows, size: Expr, rows: Rows | None = None, is_aligned: bool = True
+        self,
+        problem: Problem,
+        tile: Rows,
+        size: Expr,
+        rows: Rows | None = None,
+        is_aligned: bool = True,
+        trims: bool = False,
     ) -> None:
         """`rows` are this block's, if a cluster shares the tile.
 
         Unless they must be aligned, the blocks start where the tile's window does, which can save one.
+        With `trims`, V ends after the last key that the tile keeps by position, and not with the sequence.
         """
         self.problem, self.rows, self.size = problem, rows or tile, size
         self.offset, self.count = self._extent()
         self._left, self._right = problem.sizes.reach
         first, last = tile.ends
         low, high = self._start(first), self._stop(last)
+        self.end = tt.scalar(high, "end") if trims else self.count
+        """Where V ends."""
+        self._has_own_end = self._is_ragged or (trims and self._right is not None)
+        """Whether that may be before its array does."""
         self.base = 0 if is_aligned or self._left is None else tt.scalar(low, "base")
         """The first key of block 0."""
         length = high - self.base
@@ -132,15 +143,15 @@ class Keys:
         return [clamp(table[b, slot], 0, ir.i32(problem.K.shape[0]) - 1), head, remainder(key, size)]
 
     def window(self, array: Buffer, head: Expr, first: Expr, columns: int, clip: bool = True) -> tt.Strided:
-        """The block from the key `first` on, of an array like K. With `clip`, it ends with the sequence."""
-        valid = (self.count - first, None) if clip and self._is_ragged else None
+        """The block from the key `first` on, of an array like K. With `clip`, it ends as V does."""
+        valid = (self.end - first, None) if clip and self._has_own_end else None
         return tt.Strided(array, [*self.origin(head, first), 0], (self.size, columns), valid=valid)
 
     def windows(self, head: Expr, first: Expr, depth: int, width: int) -> tuple[tt.Strided, tt.Strided]:
         """The blocks of K and of V that start at the key `first`."""
         problem = self.problem
         # A weight of 0 would not undo a NaN in V, so V ends with the sequence. K's scores are replaced.
-        valid = (self.count - first, None)
+        valid = (self.end - first, None)
         if problem.page_table is None:
             k = self.window(problem.K, head, first, depth, clip=False)
             return k, self.window(problem.V, head, first, width)
@@ -158,5 +169,5 @@ class Keys:
         origin = [tt.scalar(page, "page"), *rest]
         return (
             tt.Strided(problem.K, origin, (self.size, depth)),
-            tt.Strided(problem.V, origin, (self.size, width), valid=valid if self._is_ragged else None),
+            tt.Strided(problem.V, origin, (self.size, width), valid=valid if self._has_own_end else None),
         )

@@ -193,7 +193,13 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
         is_interleaved = plan.engine == "wgmma" and plan.packed and self.sizes.group in INTERLEAVED
         heads = [-3] if is_interleaved and self.Q.strides[1] > 0 else []
         page = [] if self.page_table is None else [-2]
+        mask = self.mask
+        if plan.engine == "cpu" and mask is not None and mask.ndim == 4:
+            # Queries can lie along the vectors if the kernel knows that they share their entries.
+            shared = mask.without_repeats(slice(-2, -1))
+            mask = shared.fixed(-2) if shared.shape[-2] == 1 else mask
         return self.replace(
+            mask=mask,
             Q=self.Q.fixed(*heads, -1),
             K=self.K.fixed(*heads, *page, -1),
             V=self.V.fixed(*heads, *page, -1),

@@ -68,6 +68,11 @@ class AttentionPlan(NamedTuple):
         """How many rows visit the same keys."""
         return self.rows * self.cluster
 
+    @property
+    def trims(self) -> bool:
+        """Whether a tile's last block ends with its keys. A GPU would compute all of it even so."""
+        return self.engine == "cpu"
+
     def candidates(self, search: Search) -> list["AttentionPlan"]:
         problem = search.problem
         rows = problem["group"] * problem["queries"]

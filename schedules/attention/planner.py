@@ -104,8 +104,8 @@ def plan_attention(
     plans = attention_plans(target, dtype, engine, dims, group * queries, cache)
     first = plans[0]
     if first.engine == "cpu":
-        if not (causal or span or ragged) and cpu_plans.suits_tall_tiles(kv_heads * group, queries):
-            first = first._replace(rows=2 * first.rows)
+        if not (causal or span or ragged) and cpu_plans.suits_large_tiles(kv_heads * group, queries):
+            first = first._replace(rows=2 * first.rows, keys=2 * first.keys)
         return first._replace(fill=cpu_plans.attention_fill(kv_heads, group * queries, span or keys))
     sms, is_decoding = multiprocessors(target), first.packed and first.engine != "wgmma"
     is_uneven = ragged or (is_decoding and page > 0)

@@ -42,8 +42,13 @@ def _with_every_key(mask: Buffer, keys: Expr) -> Buffer:
 
 
 class Scores:
-    def __init__(self, problem: Problem, plan: AttentionPlan, is_mapped: bool) -> None:
-        """Make it outside `tt.grid`. With `is_mapped`, a block map knows where the mask drops nothing."""
+    def __init__(
+        self, problem: Problem, plan: AttentionPlan, is_mapped: bool, is_online: bool = False
+    ) -> None:
+        """Make it outside `tt.grid`. With `is_mapped`, a block map knows where the mask drops nothing.
+
+        `is_online` says that they go to an `OnlineSoftmax`, which loses no accuracy by a folded scale.
+        """
         self.problem, self.dtype = problem, accumulator_dtype(ir.dtype_of(problem.Q))
         is_short = self.dtype != ir.dtype_of(problem.Q)
         self._is_quick = is_short and problem.call.softcap is not None and problem.call.softcap <= QUICK_CAP
@@ -53,7 +58,7 @@ class Scores:
             self._staged = _with_every_key(problem.mask, problem.sizes.keys)
         self.folded: float | None = None
         """A factor that is left for the softmax to apply."""
-        if is_short and not problem.is_additive and problem.score_mod is None:
+        if (is_short or is_online) and not problem.is_additive and problem.score_mod is None:
             if self._is_quick:
                 self.folded = 1.0
             elif problem.call.softcap is None and can_fold(problem.scale):

@@ -24,17 +24,20 @@ def can_fold(scale: Expr) -> bool:
 
 
 class OnlineSoftmax:
-    """The softmax of rows of scores. With `folded`, of the scores times that, at one multiply-add each.
+    """The softmax of rows of scores, or with `folded`, of the scores times that.
 
-    With `lags`, a row's top follows its maximum only in large steps, so most blocks need no rescaling.
+    `lags` is for weights that will be rounded to 16 bits. A row's top then follows its maximum only in large
+    steps, so most blocks need no rescaling, and a folded score becomes an exponent by one multiply-add.
     """
 
     def __init__(self, rows: int, dtype: str, folded: float | None, lags: bool) -> None:
         self.rows, self.dtype, self.folded, self.lags = rows, dtype, folded, lags
+        self._scales_first = lags and folded is not None
+        """Whether a score is made an exponent of 2 before the shift is taken from it, and not after."""
         self._power = 2.0 ** math.ceil(math.log2((folded or 1) * LOG2_E))
         """The power of two at or above what turns a score into an exponent of 2."""
         # A top of -inf would make NaN of a dropped key's weight.
-        lowest, gain = float(np.finfo(dtype).min), max(self._power, 1) if folded else 1
+        lowest, gain = float(np.finfo(dtype).min), max(self._power, 1) if self._scales_first else 1
         self.top = tt.RowWise(rows, tt.Filled(lowest / gain), dtype=dtype, name="top")
         self.shift = tt.RowWise(rows, tt.Filled(lowest), dtype=dtype, name="shift")
         """What each row's weights are relative to."""
@@ -52,27 +55,31 @@ class OnlineSoftmax:
         power = self._number(self._power)
         return tirx.Select(tirx.abs(top) < self._number(EXACT / factor), self._number(factor), power)
 
-    def update(self, scores: tt.BounceTile) -> tt.RowWise:
-        """Turn scores into weights, in place. Returns what the earlier weights must be multiplied by."""
+    def update(self, scores: tt.BounceTile, valid: Expr | None = None) -> tt.RowWise:
+        """Turn scores into weights, in place. Returns what the earlier weights must be multiplied by.
+
+        From the column `valid` on, every score is -inf.
+        """
         top, shift, old = self.top, self.shift, tt.RowWise(self.shift, name="old")
         # A NaN reaches the total, whatever becomes of the maximum.
         largest = tt.RowWise(top, name="largest") if self.lags else top
-        tt.reduce_rows([largest], [scores], lambda a, b: [fast.maximum(a[0], b[0])])
+        tt.reduce_rows([largest], [scores], lambda a, b: [fast.maximum(a[0], b[0])], valid)
         if self.lags:
             slack = self._number(SLACK / self._power)
             top.load(lambda i: tirx.Select(largest[i] - top[i] > slack, largest[i], top[i]))
-        shift.load((lambda i: top[i] * self._factor(top[i])) if self.folded else top)
+        shift.load((lambda i: top[i] * self._factor(top[i])) if self._scales_first else top)
 
         def power(exponent: Expr) -> Expr:
-            return fast.exp2(exponent if self.folded else exponent * self._number(LOG2_E))
+            factor = self._number((self.folded or 1) * LOG2_E)
+            return fast.exp2(exponent if self._scales_first else exponent * factor)
 
-        if self.folded:
+        if self._scales_first:
             scores.load(lambda i, j: power(scores[i, j] * self._factor(top[i]) - shift[i]))
         else:
             scores.load(lambda i, j: power(scores[i, j] - shift[i]))
         fade = tt.RowWise(self.rows, lambda i: power(old[i] - shift[i]), name="fade")
         self.total *= fade
-        scores.row_sum(into=self.total)
+        scores.row_sum(into=self.total, valid=valid)
         return fade
 
     def add_sink(self, logit: Callable[[Expr], Expr]) -> None:

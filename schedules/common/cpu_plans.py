@@ -126,9 +126,9 @@ def attention_tiles(rows: int) -> list[tuple[tuple[int, int], bool]]:
     return [*short, ((64, 64), False), ((64, 128), False)]
 
 
-def suits_tall_tiles(heads: int, queries: int) -> bool:
-    """Whether tiles of twice the rows, which copy V half as often, still leave each thread many blocks."""
-    return queries >= 512 and heads * queries >= 128 * 16 * _threads()
+def suits_large_tiles(heads: int, queries: int) -> bool:
+    """Whether tiles of twice the size, which copy V and rescale half as often, give threads even shares."""
+    return queries > 64 and (_threads() == 1 or heads * ceil(queries / 128) >= 16 * _threads())
 
 
 def attention_fill(kv_heads: int, rows: int, keys: int) -> int:

@@ -88,8 +88,11 @@ def broadcast_index(shape: Sequence[Expr], index: Sequence[Expr], to: Sequence[E
 
 def clamped_entry(array: Buffer, position: Sequence[Expr]) -> Expr:
     """An array's element. One clamp serves both an axis that broadcasts and a tile that overhangs."""
-    axes = zip(position[::-1], list(array.shape)[::-1], strict=False)
-    return array[tuple(tirx.min(index, ir.i32(extent) - 1) for index, extent in axes)[::-1]]
+
+    def clamped(index: Expr, extent: Expr) -> Expr:
+        return ir.i32(0) if ir.constant(extent) == 1 else tirx.min(index, ir.i32(extent) - 1)
+
+    return array[tuple(map(clamped, position[::-1], list(array.shape)[::-1]))[::-1]]
 
 
 def ceildiv(a: Expr, b: Expr) -> Expr:

@@ -1,6 +1,7 @@
 """Approximations that a kernel asks for by name, such as `T.tt.fast_exp(x)`.
 
-On a GPU each is one or two float32 instructions. The CPU, and float64, get the accurate function.
+On a GPU each is one or two float32 instructions. The CPU has short forms of the two exponentials.
+It gets the accurate function for the rest, and so does float64.
 """
 
 import math

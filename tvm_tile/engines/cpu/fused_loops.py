@@ -135,14 +135,16 @@ class _FusedLoop:
                 counts[0], self.lanes, lambda start: self._vector(self.steps, start, [start], self.lanes)
             )
         length, lines = counts[self.axis], counts[1 - self.axis]
+        if self._goes_across():
+            return self._line(lambda vector: rolled(lines, vector, "line"), length, wide)
         if not self.along:
-            return rolled(lines, lambda line: self._line(line, length, wide), "line")
+            return rolled(lines, lambda line: self._line(lambda vector: vector(line), length, wide), "line")
 
         def band(first: Expr) -> Code:
             def one(n: Expr) -> Code:
                 line = ir.Var("line", "int32")
                 ends = [each.end_line(n) for each in self.along]
-                return tirx.Bind(line, first + n), self._line(line, length, wide), ends
+                return tirx.Bind(line, first + n), self._line(lambda vector: vector(line), length, wide), ends
 
             count = tirx.min(lines - first, self.height)
             start = [each.start_band(first) for each in self.along]
@@ -151,11 +153,21 @@ class _FusedLoop:
 
         return each_vector(lines, self.height, band, unroll=0)
 
-    def _line(self, line: Expr, count: Expr, wide: _Wide | None) -> Code:
+    def _goes_across(self) -> bool:
+        """Whether each vector should meet every line in turn, so that the results stay in registers."""
+        is_on_tiles = not any(isinstance(x, StoreStep) or ir.array_reads(x.stmt) for x in self.steps)
+        return is_on_tiles and bool(self.reductions) and not self.along
+
+    def _line(
+        self, in_lines: Callable[[Callable[[Expr], Code]], Code], count: Expr, wide: _Wide | None
+    ) -> Code:
+        """The vectors along a line. `in_lines` runs the code for one of them in that line, or in several."""
+
         def vector(steps: Sequence[Step], first: Expr, lanes: int, is_first: Expr = None) -> Code:
             start = ir.Var("start", "int32")
-            position = ordered(self.axis, start, line)
-            return tirx.Bind(start, ir.i32(first)), self._vector(steps, start, position, lanes, is_first)
+            return tirx.Bind(start, ir.i32(first)), in_lines(
+                lambda line: self._vector(steps, start, ordered(self.axis, start, line), lanes, is_first)
+            )
 
         if wide is None:
             return each_vector(count, self.lanes, lambda start: vector(self.steps, start, self.lanes))

@@ -7,12 +7,12 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.engines.addressing import UNBOUNDED, Arrays
 from tvm_tile.engines.instructions import view
-from tvm_tile.ir import Buffer, Code, Expr, Stmt
+from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.kernel.tree import Kernel
 
 from .tile_layout import CACHE_LINE, CpuArrangement
 from .vector.narrow_floats import held_dtype, stored_dtype
-from .vector.vectors import lanes_of, ramp
+from .vector.vectors import halves, lanes_of, ramp
 
 IN_REGISTERS = 4
 """A tile of so few vectors lies on the stack, from where LLVM can lift it into registers."""
@@ -62,8 +62,14 @@ class Memory:
         buffer, pitch = self._in_place.get(name) or (self._storage(name), ir.i64(layout.pitch))
         return buffer[ramp(layout.offset(position, pitch), lanes)]
 
-    def write(self, name: str, position: Sequence[Expr], cells: Expr) -> Stmt:
-        return ir.assign(self.cells(name, position, lanes_of(cells)), cells)
+    def write(self, name: str, position: Sequence[Expr], cells: Expr) -> Code:
+        layout, lanes = self.arrangement.tiles[name], lanes_of(cells)
+        if not 0 < layout.panel < lanes:
+            return ir.assign(self.cells(name, position, lanes), cells)
+        later = list(position)  # The vector spans several panels.
+        later[layout.axis] = position[layout.axis] + lanes // 2
+        low, high = halves(cells)
+        return self.write(name, position, low), self.write(name, later, high)
 
     def read_in_place(self, name: str, condition: Expr, first: Expr, pitch: Expr) -> Code:
         """From here on and if `condition` holds, a tile is the lines of an array that start at `first`."""

@@ -29,7 +29,6 @@ _POLYNOMIALS = {"tt.fast_exp", "tt.fast_exp2", *(f"tirx.{name}" for name in FUNC
 def widest_lanes(memory: Memory, steps: Sequence[Step]) -> int:
     """How many lanes suit these steps, or 0 for no more than one vector's."""
     arrangement, shape, statements = memory.arrangement, steps[0].shape, [step.stmt for step in steps]
-    layouts = [arrangement.tiles[name] for step in steps for name in (*step.reads, *step.writes)]
     calls = {call.op.name for call in ir.collect(statements, ir.Call)}
     if len(shape) != 2 or not calls <= _PLAIN | _POLYNOMIALS or ir.collect(statements, tirx.Let):
         return 0
@@ -41,7 +40,8 @@ def widest_lanes(memory: Memory, steps: Sequence[Step]) -> int:
     matrices = [name for step in steps for name in touched(step) if len(arrangement.tiles[name].shape) == 2]
     if any(map(memory.is_in_registers, matrices)):
         return 0
-    return gcd(_VECTORS * arrangement.lanes, shape[arrangement.axis], *(layout.panel for layout in layouts))
+    panels = [arrangement.tiles[name].panel for step in steps for name in step.reads]
+    return gcd(_VECTORS * arrangement.lanes, shape[arrangement.axis], *panels)
 
 
 def _runs_along(memory: Memory, step: Step) -> bool:

@@ -93,6 +93,33 @@ def exp(out: CodeWriter, x: Expr) -> Expr:
     )
 
 
+@cache
+def _exp2_of_fraction() -> list[float]:
+    """A polynomial for 2 ** x from 0 to 1, by least squares at Chebyshev points. It is exact at 0."""
+    points = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
+    powers = points[:, None] ** np.arange(1, 6)
+    return [1, *map(float, np.linalg.lstsq(powers, 2**points - 1)[0])]
+
+
+def _fast_exp2(out: CodeWriter, x: Expr) -> Expr:
+    """As accurate as a GPU's, and like it free to give 0 for a subnormal result."""
+    if out.isa.name == "baseline":  # It has no instruction that rounds down.
+        return exp2(out, x)
+    _, mantissa, bias = _FIELDS["float32"]
+    if not _has_scale(out, x):
+        x = out.let(tirx.Min(constant_like(x, bias + 1), out.let(tirx.Max(constant_like(x, -bias), x))))
+    whole = out.let(llvm("floor", x))
+    rest = out.let(polynomial(out.let(x - whole), _exp2_of_fraction()))
+    if _has_scale(out, x):
+        return _scaled(rest, whole)
+    bits = as_type("uint32", whole + constant_like(x, 2.0**mantissa + bias))
+    return rest * as_type("float32", bits << constant_like(bits, mantissa))
+
+
+def _fast_exp(out: CodeWriter, x: Expr) -> Expr:
+    return _fast_exp2(out, out.let(x * constant_like(x, 1 / LN2)))
+
+
 def sigmoid(out: CodeWriter, x: Expr) -> Expr:
     decay = out.let(exp(out, llvm("fabs", x) * constant_like(x, -1)))
     return select(x < constant_like(x, 0), decay, constant_like(x, 1)) / (constant_like(x, 1) + decay)
@@ -177,3 +204,5 @@ _FLOAT32: dict[str, Function] = {
 }
 FUNCTIONS = {"float32": _ANY_FLOAT | _FLOAT32, "float64": _ANY_FLOAT}
 """By dtype, and by the last part of the op's name."""
+APPROXIMATIONS: dict[str, Function] = {"tt.fast_exp": _fast_exp, "tt.fast_exp2": _fast_exp2}
+"""For float32, by the op's name."""

@@ -35,7 +35,7 @@ from .operators import (
     reduce_lanes,
     select,
 )
-from .transcendentals import FUNCTIONS
+from .transcendentals import APPROXIMATIONS, FUNCTIONS
 from .vectors import broadcast, element_type, lanes_of, ramp, variable
 
 _WHOLE_VECTORS = ("fabs", "sqrt", "rsqrt", "floor", "ceil", "trunc", "round", "nearbyint", "fma", "popcount")
@@ -189,6 +189,8 @@ class Vectorizer(CodeWriter):
         if ir.is_call(call, CHECKED):
             self.where(tirx.Not(args[1]), lambda _: failed_checks.failure(call), fast=False)
             return self.value(args[0])
+        if dtype == "float32" and call.op.name in APPROXIMATIONS:
+            return APPROXIMATIONS[call.op.name](self, self.value(args[0]))
         space, _, name = call.op.name.partition(".")
         if space not in ("tirx", "prim") or "." in name:
             if (lowered := lowering_of(call, "llvm")) is not None:
