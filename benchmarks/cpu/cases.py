@@ -212,7 +212,7 @@ def reduce(name: str) -> Case:
     (x,), axis = _random("float32", tuple(shape)), int(options["axis"])
     peers: dict[str, Call] = {
         NUMPY: partial(getattr(np, op), x, axis),
-        PYTORCH: partial(getattr(torch, "amax" if op == "max" else op), _tensor(x), axis),
+        PYTORCH: partial(getattr(torch, f"a{op}" if op in ("max", "min") else op), _tensor(x), axis),
     }
     if op != "argmax":
         axes = {"axes": np.array([axis])}

@@ -128,6 +128,11 @@ def _random_convolution(rng: random.Random) -> str:
     return " ".join([*words, "last"] if len(image) == 2 and rng.random() < 0.4 else words)
 
 
+def _random_reduction(rng: random.Random) -> str:
+    op, columns = rng.choice(["sum", "mean", "max", "min", "argmax"]), _length(rng, 8, 2**15)
+    return f"{op} {_length(rng, 2**18, 2**22) // columns}x{columns} axis={rng.randint(0, 1)}"
+
+
 def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
     chosen = random.SystemRandom().randrange(10**6) if seed is None else seed
 
@@ -201,5 +206,6 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         "sweep-conv": sweep(cases.conv, _random_convolution, 0.9),
         "sweep-attention": sweep(dense, _random_attention, 1.1),
         "sweep-attention-training": sweep(cases.attention_training, _random_training, 1.2),
+        "sweep-reduce": sweep(cases.reduce, _random_reduction, 1.0),
         "sweep-rows": sweep(cases.rows, _random_rows, 1.0),
     }

@@ -122,7 +122,7 @@ class LiveExtents:
                     self._join((name, axis)).is_whole = True
 
     def _place(self, axis: _Axis) -> None:
-        """Count an axis at the block's start, or else just before its steps, if its limits are known there."""
+        """Count an axis at the block's start, or else just before its steps, if it can be known there."""
         places: list[tuple[Step | None, Sequence[Node]]] = [(None, self.kernel.body)]
         steps = {step for step in self._steps if self._runs_along(step, axis)}
         stretch = _stretch_of(steps, self.kernel.body)
