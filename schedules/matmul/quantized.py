@@ -1,7 +1,8 @@
 """How a kernel loads and unpacks weights of 4 or 8 bits, with a scale for each group.
 
 Weights of shape (K, N) are words of shape (K / 128, N, 4 * bits), so the words that a block needs for one
-step are contiguous. `tile/packed_weights.py` has the order within them.
+step are contiguous. `tile/packed_weights.py` has the order within them. In panels, for the CPU, they
+are (K / 128, N / 32, 4 * bits * 32), with the 32 columns side by side.
 
 The two arrays say their own format, so that no caller can pass on the one without the other: int32 words hold
 integers and uint32 words float8, and scales of shape (2, groups, N) end with the zero points.
@@ -15,11 +16,12 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
+from tvm_tile.engines import Unsupported
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.ops import Arguments, arguments, call, op_attr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.views import View
-from tvm_tile.tile.packed_weights import DEPTH, DEQUANTIZE, locate, unpack
+from tvm_tile.tile.packed_weights import DEPTH, DEQUANTIZE, PANEL, bits_of, in_panels, locate, unpack
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .kernel import Corner, Shape
@@ -35,7 +37,8 @@ def check_group(group: Any) -> None:
 
 
 def scales_rule(packed: View, scales: View, depth: Expr, group: int | None) -> op.Rule:
-    *stack, _, columns, _ = op.shape_of(packed)
+    *stack, _, lines, length = op.shape_of(packed)
+    columns = op.shape_of(scales)[-1] if scales.ndim and in_panels(ir.constant(length) or 0) else lines
     halves = [2] if scales.ndim == packed.ndim else []
     wanted = [*stack, *halves, op.ceildiv(depth, group) if group else 1, columns]
     return op.equal(op.shape_of(scales), wanted), "scales must have a row for each group, and W's columns"
@@ -46,7 +49,7 @@ def check_format(dtype: str, packed: View, scales: View, precision: str) -> None
     if packed.dtype != FLOAT8_WORDS:
         if dtype != scales.dtype:
             raise TypeError(f"A and the weights' scales must have one dtype, not {dtype} and {scales.dtype}")
-    elif ir.constant(packed.shape[-1]) != 32 or scales.ndim == packed.ndim:
+    elif bits_of(ir.constant(packed.shape[-1]) or 0) != 8 or scales.ndim == packed.ndim:
         raise ValueError(f"{FLOAT8_WORDS} words hold float8 weights, which have 8 bits and no zero points")
     elif precision == "int8":
         raise ValueError("precision='int8' needs integer weights, and these are float8")
@@ -159,12 +162,18 @@ class Weights:
     """That of the other operand."""
 
     def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query:
-        (row, start), rows, bits = corner, shape[0], int(self.packed.shape[-1]) // 4
+        (row, start), rows, length = corner, shape[0], int(self.packed.shape[-1])
+        bits, together = bits_of(length), PANEL if in_panels(length) else 1
+        if rows % together:
+            raise Unsupported(
+                f"a plan for prepacked weights must take a multiple of {PANEL} of their columns"
+            )
         group = min(self.group or DEPTH, DEPTH)
         first = ir.simplify(start // self.group) if self.group else 0
         block = ir.simplify(start // DEPTH)
         own = outer if len(self.packed.shape) > 3 else ()  # A stack has a matrix for each of the batch.
-        words = tt.Staged(tt.Strided(self.packed, (*own, block, row, 0), (rows, 4 * bits)), name="words")
+        window = tt.Strided(self.packed, (*own, block, row // together, 0), (rows // together, length))
+        words = tt.Staged(window, name="words")
 
         def for_groups(name: str, *half: int) -> tt.Staged:
             window = tt.Strided(self.scales, (*own, *half, first, row), (DEPTH // group, rows))
@@ -178,7 +187,7 @@ class Weights:
 
         def weight(i: Expr, k: Expr) -> Expr:
             word, shift, half = locate(k, bits)
-            shifted = ir.u32(words[i, word]) >> ir.u32(shift)
+            shifted = ir.u32(words[i // together, word * together + i % together]) >> ir.u32(shift)
             zero = ir.i32(0) if zeros is None else zeros[k // group, i]
             return call(DEQUANTIZE, scales[k // group, i], zero, shifted, half, bits, is_float8, self.dtype)
 

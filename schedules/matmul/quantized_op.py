@@ -14,6 +14,7 @@ from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import Results
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows
+from tvm_tile.tile.packed_weights import PANEL, bits_of, in_panels
 
 from .canonical import as_matrices, fold_batch, result_shape
 from .epilogue import ELEMENTWISE, check_epilogue, epilogue_of, epilogue_rules
@@ -23,6 +24,8 @@ from .op import ProductOp
 from .quantized import WORDS, Weights, check_format, check_group, scales_rule
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+_LENGTHS = (16, 32, 16 * PANEL, 32 * PANEL)
+"""Those of the last axis of words."""
 
 
 class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
@@ -38,20 +41,29 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
     bias: View | None = reads(optional=True)
     epilogue: str | Callable[..., Expr] | None = user_function()
     precision: Literal["full", "int8"] = "full"
-    gate: View | None = reads(optional=True)
-    residual: View | None = reads(optional=True)
     out_dtype: str | None = option(None, only="arrays", is_dtype=True)
     depth: int | None = option(None, only="arrays")
+    gate: View | None = reads(optional=True)
+    residual: View | None = reads(optional=True)
+
+    @property
+    def has_panels(self) -> bool:
+        return in_panels(ir.constant(self.W.shape[-1]) or 0)
+
+    @property
+    def columns(self) -> Any:
+        """N. The last panel may have more."""
+        return self.scales.shape[-1] if self.has_panels and self.scales.ndim else self.W.shape[1]
 
     @property
     def unpacked(self) -> View:
         """The matrix that the weights stand for."""
-        return View.dense("b", self.A.dtype, (self.depth, self.W.shape[1]))
+        return View.dense("b", self.A.dtype, (self.depth, self.columns))
 
     def results(self) -> Results:
         if self.W.ndim == 4:
             raise ValueError("b is a stack of quantised matrices, which only tt.grouped_matmul takes")
-        if self.W.ndim != 3 or self.W.shape[-1] not in (16, 32):
+        if self.W.ndim != 3 or self.W.shape[-1] not in _LENGTHS:
             raise ValueError(f"b.packed must be as tt.quantize made it, not of the shape {self.W.shape}")
         return {"C": (result_shape(self.A, self.unpacked), self.out_dtype or self.A.dtype)}
 
@@ -67,13 +79,15 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         shapes = f"A is {op.show(a)}, W is {op.show(w)}, scales is {op.show(scales)} and C is {op.show(c)}"
         if min(len(a), len(c)) < 2:
             raise ValueError(f"A and C must have at least two axes: {shapes}")
-        if len(w) != 3 or ir.constant(w[-1]) not in (16, 32):
+        if len(w) != 3 or ir.constant(w[-1]) not in _LENGTHS:
             raise ValueError(
                 f"W must have three axes, and the last of length 16 (4 bits) or 32 (8 bits): {shapes}"
             )
-        (m, k), n = a[-2:], w[1]
+        (m, k), n = a[-2:], ir.i32(self.columns)
+        lines = op.ceildiv(n, PANEL) if self.has_panels else w[1]
         rules = [
             (op.equal(w[:1], [op.ceildiv(k, DEPTH)]), f"W must have a block for each {DEPTH} columns of A"),
+            (op.equal(w[1:2], [lines]), f"W must have a panel for each {PANEL} columns of scales"),
             scales_rule(self.W, self.scales, k, self.group),
             (op.equal([m, n], c[-2:]), "C must have A's rows and W's columns"),
             (op.broadcasts(a[:-2], c[:-2]), "the batch of A does not broadcast to C's"),
@@ -92,7 +106,10 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         return self.replace(A=a, **outputs)
 
     def problem(self) -> dict[str, Any]:
-        return self.problem_of(self.A) | {"precision": self.precision, "weight_bits": self.W.shape[-1] // 4}
+        return self.problem_of(self.A) | {
+            "precision": self.precision,
+            "weight_bits": bits_of(self.W.shape[-1]),
+        }
 
     def specialised(self, plan: MatmulPlan) -> Self:
         return super().specialised(plan).replace(W=self.W.fixed(-1))
@@ -107,6 +124,8 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         by_rows(m, (n, k), few_rows(target), lambda rows: self.choose_plan(target, m=rows), describe)
 
     def describe(self, plan: MatmulPlan, target: Any) -> None:
+        if self.has_panels and plan.engine != "cpu":
+            raise Unsupported("weights from tt.prepack are for the CPU; on a GPU, pass those of tt.quantize")
         if plan.depth != DEPTH:
             raise Unsupported(f"the depth of a plan for quantised weights must be {DEPTH}, not {plan.depth}")
         batch, k = op.shape_of(self.C)[:-2], op.shape_of(self.A)[-1]

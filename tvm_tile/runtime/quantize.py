@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tvm_tile.schedules.matmul.quantized import FLOAT8_WORDS, check_group
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
-from tvm_tile.tile.packed_weights import FLOAT8, locate
+from tvm_tile.tile.packed_weights import FLOAT8, PANEL, bits_of, in_panels, locate
 
 from .arrays.host_copies import like, to_host
 
@@ -27,16 +27,19 @@ class QuantizedWeights(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return int(self.packed.shape[-1]) // 4
+        return bits_of(int(self.packed.shape[-1]))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *stack, _, columns, _ = map(int, self.packed.shape)
-        return *stack, self.depth, columns
+        return *map(int, self.packed.shape[:-3]), self.depth, int(self.scales.shape[-1])
 
     def dequantize(self) -> Any:
         """The matrix that `tt.matmul` multiplies by, in the dtype of the scales."""
         words, scales = to_host("packed", self.packed), to_host("scales", self.scales)
+        if in_panels(words.shape[-1]):
+            blocks, panels, _ = words.shape
+            words = words.reshape(blocks, panels, 4 * self.bits, PANEL).mT
+            words = words.reshape(blocks, panels * PANEL, 4 * self.bits)[:, : scales.shape[-1]]
         word, shift = _places(self.bits)
         fields = words.view(np.int32)[..., word] >> shift & 2**self.bits - 1
         *stack, blocks, columns, _ = words.shape

@@ -16,6 +16,8 @@ from tvm_tile.ops import arguments, op_attr
 from .primitives import accumulator_dtype, pure
 
 DEPTH = 128
+PANEL = 32
+"""For the CPU, `tt.prepack` interleaves the words of this many columns, so that a vector shares its depth."""
 FLOAT8 = "float8_e4m3fn"
 
 
@@ -23,6 +25,16 @@ def locate(k: Any, bits: int) -> tuple[Any, Any, Any]:
     """Where the `k`th weight of a block's column is: its word, its shift, and its half of that word."""
     pairs = 16 // bits
     return k // (8 * pairs) * 4 + k // 2 % 4, k // 8 % pairs * bits, k % 2
+
+
+def in_panels(length: int) -> bool:
+    """Whether words whose last axis is so long have a row for each panel, and not for each column."""
+    return length >= PANEL * 16
+
+
+def bits_of(length: int) -> int:
+    """Of the weights in words whose last axis is so long."""
+    return length // 4 // (PANEL if in_panels(length) else 1)
 
 
 def unpack(value: Expr) -> Expr:

@@ -20,13 +20,14 @@ AVX2 = {"kind": "llvm", "mcpu": "haswell"}
 needs_avx2 = pytest.mark.skipif(not HAS_AVX2, reason="this CPU has no AVX2")
 
 
-def quantized(target, dtype, bits, group, rows, precision="full"):
+def quantized(target, dtype, bits, group, rows, in_panels, precision="full"):
     """Random weights, and what multiplies by them with `rows` rows of A in each block."""
     rng = np.random.default_rng(bits + group)
     values = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (K, N))
     values[:, 0], values[:, 1] = values.min(), values.max()
     scales = normal(1, -(-K // group), N, dtype=dtype)
     weights, plan = tt.pack_weights(values, scales, bits, group), MatmulPlan("cpu", 64, rows, 128)
+    weights = tt.prepack(weights) if in_panels else weights
     packed_shape, scales_shape = weights.packed.shape, scales.shape
 
     @T.prim_func(s_tir=True)
@@ -36,32 +37,36 @@ def quantized(target, dtype, bits, group, rows, precision="full"):
         T.tt.quantized_matmul(A, W, S, C, group=group, plan=plan, precision=precision)
 
     module = tvm.build(layer, target=target)
-    return values, scales, lambda a: call(module, a, weights.packed, scales, np.full((len(a), N), 7, dtype))
+    return (
+        values,
+        scales,
+        lambda a: call(module, a, fenced(weights.packed), scales, np.full((len(a), N), 7, dtype)),
+    )
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "bits", "group", "rows"),
+    ("target", "dtype", "bits", "group", "rows", "in_panels"),
     [
-        (HOST, "float32", 4, 32, 1),
-        (HOST, "float32", 4, 16, 8),
-        (HOST, "bfloat16", 4, 64, 48),
-        pytest.param(AVX2, "float16", 8, 256, 4, marks=needs_avx2),
-        ("llvm", "float32", 8, 64, 48),
+        (HOST, "float32", 4, 32, 1, False),
+        (HOST, "float32", 4, 16, 8, True),
+        (HOST, "bfloat16", 4, 64, 48, False),
+        pytest.param(AVX2, "float16", 8, 256, 4, False, marks=needs_avx2),
+        ("llvm", "float32", 8, 64, 48, True),
     ],
 )
-def test_each_form_of_quantised_product(target, dtype, bits, group, rows):
-    values, scales, multiply = quantized(target, dtype, bits, group, rows)
+def test_each_form_of_quantised_product(target, dtype, bits, group, rows, in_panels):
+    values, scales, multiply = quantized(target, dtype, bits, group, rows, in_panels)
     a = normal(2, 15, K, dtype=dtype)
     check_quantized(multiply(a), a, values, scales, group)
 
 
 @needs_avx2
 @pytest.mark.parametrize(
-    ("target", "bits", "group", "rows"),
-    [(HOST, 4, 32, 6), (HOST, 8, 128, 1), (AVX2, 4, 64, 1), (AVX2, 8, 16, 2)],
+    ("target", "bits", "group", "rows", "in_panels"),
+    [(HOST, 4, 32, 6, True), (HOST, 8, 128, 1, False), (AVX2, 4, 64, 1, False), (AVX2, 8, 16, 2, True)],
 )
-def test_int8_precision_rounds_each_group_of_activations(target, bits, group, rows):
-    values, scales, multiply = quantized(target, "float32", bits, group, rows, "int8")
+def test_int8_precision_rounds_each_group_of_activations(target, bits, group, rows, in_panels):
+    values, scales, multiply = quantized(target, "float32", bits, group, rows, in_panels, "int8")
     a = normal(2, 7, K, dtype="float32")
     a[0], a[1], a[2, :group], a[3] = 1, -1, 0, a[3] * 1e-30
     rounded = np.zeros(a.shape)
@@ -92,6 +97,21 @@ def test_prepacked_panels_may_be_a_view():
     weights = tt.prepack(w)
     apart = np.repeat(weights.panels, 2, axis=1)[:, ::2]
     check_matmul(tt.matmul(a, weights._replace(panels=apart)), a, w)
+
+
+def test_prepacked_quantised_weights_are_the_same_matrix():
+    rng, a = np.random.default_rng(0), normal(0, 3, K, dtype="float32")
+    values, zeros = rng.integers(0, 16, (K, N)), rng.integers(0, 16, (5, N))
+    plain = tt.pack_weights(values, normal(1, 5, N, dtype="float32"), 4, 64, zeros)
+    weights = pickle.loads(pickle.dumps(tt.prepack(tt.prepack(plain))))
+    assert (weights.shape, weights.bits) == ((K, N), 4)
+    np.testing.assert_array_equal(weights.dequantize(), plain.dequantize())
+    apart = np.repeat(weights.packed, 2, axis=2)[..., ::2]
+    check_matmul(tt.matmul(a, weights._replace(packed=apart)), a, plain.dequantize())
+    with pytest.raises(ValueError, match="a panel for each"):
+        tt.matmul(a, weights._replace(scales=weights.scales[..., :50]))
+    with tt.simulate("sm_80"), pytest.raises(ValueError, match="for the CPU"):
+        tt.matmul(a, weights)
 
 
 def test_prepacked_weights_refuse_what_does_not_suit():

@@ -11,19 +11,23 @@ from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import arguments, call
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
-from tvm_tile.tile.packed_weights import DEPTH, DEQUANTIZE, locate
+from tvm_tile.tile.packed_weights import DEPTH, DEQUANTIZE, PANEL, locate
 
 VECTORS = 2
 """How many vectors of weights meet each activation that is loaded."""
 
 BLOCK = (
-    primitives.pure("tt.cpu_weight_block", "Packed weights. The column counts a row's scales, and its words.")
+    primitives.pure(
+        "tt.cpu_weight_block",
+        "Packed weights. The column counts a row's scales, and its words. A panel of words is one row.",
+    )
     .arg("scale")
     .arg("zero")
     .arg("word", dtype="uint32")
     .option("bits", int)
     .option("group", int)
     .option("float8", bool)
+    .option("in_panels", bool)
     .option("dtype", str)
     .returns(lambda args: args.dtype)
     .op()
@@ -64,14 +68,32 @@ def _as_block(value: Expr) -> Expr | None:
 
     def by_column(node: Expr, old: Expr) -> Any:
         """`node` with the column in the place of `old`, if it depends on k in no other way."""
-        node = ir.rewrite(node, type(old), lambda each: column if ir.same(each, old) else each)
+        node = _replaced(node, old, column)
         return None if ir.mentions(node, k) else node
 
     word = by_column(args.word.a, index)
     if word is None or not ir.same([args.word.b, args.half], [ir.u32(shift), half]):
         return None
+    panels = _by_panel(word, row, column)
+    word = word if panels is None else panels
     for group in (DEPTH, 64, 32, 16):
         scale, zero = (by_column(each, k // group) for each in (args.scale, args.zero))
         if scale is not None and zero is not None:
-            return call(BLOCK, scale, zero, word, args.bits, group, args.float8, args.dtype)
+            return call(
+                BLOCK, scale, zero, word, args.bits, group, args.float8, panels is not None, args.dtype
+            )
     return None
+
+
+def _by_panel(word: Expr, row: Expr, column: Expr) -> Expr | None:
+    """A word that lies in a panel, as a function of that panel and of its place there."""
+    panel, place = ir.Var("panel", "int32"), ir.Var("place", "int32")
+    for old, new in ((column * PANEL + row % PANEL, place), (row // PANEL, panel)):
+        word = _replaced(word, old, new)
+    if ir.mentions(word, row, column) or not ir.mentions(word, place):
+        return None
+    return ir.substitute(word, {panel: row, place: column})
+
+
+def _replaced(node: Expr, old: Expr, new: Expr) -> Any:
+    return ir.rewrite(node, type(old), lambda each: new if ir.same(each, old) else each)

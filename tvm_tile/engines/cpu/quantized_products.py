@@ -43,7 +43,8 @@ class _Floats:
 
     def code(self) -> Code:
         product = self.product
-        if product.lines == 1 and self.suits_rows and self.block.group >= self.block.span:
+        has_rows = not self.block.args.in_panels and self.block.group >= self.block.span
+        if product.lines == 1 and self.suits_rows and has_rows:
             return self._one_line()
         heights = halving(min(product.lines, product.isa.registers // 4))
 

@@ -7,21 +7,26 @@ from functools import cache, partial
 from tvm import tirx
 
 from tvm_tile import ir
+from tvm_tile.engines.addressing import UNBOUNDED
+from tvm_tile.engines.instructions import view
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import LoadStep
 from tvm_tile.ops import arguments
-from tvm_tile.tile.packed_weights import DEPTH, locate
+from tvm_tile.tile.packed_weights import DEPTH, PANEL, locate
+from tvm_tile.tile.primitives import STRIDED
 
 from .interior import units_in, with_interior
 from .live_extents import LiveExtents
 from .llvm import opaque, rolled
 from .memory import Memory
 from .quantized_operands import VECTORS
+from .tile_layout import limits_of
+from .vector import accesses
 from .vector.narrow_floats import rounded
 from .vector.operators import CodeWriter, as_type, constant_like
 from .vector.transposition import transposed
 from .vector.vectorizer import Vectorizer
-from .vector.vectors import broadcast, vector_type
+from .vector.vectors import broadcast, ramp, vector_type
 
 _BYTES_AHEAD = 4096
 _EXPONENT = 0x7F800000
@@ -52,6 +57,7 @@ class WeightBlock:
         self.fields = [Field(shift + 16 * half, k) for k, word, shift, half in places if word == 0]
         self.fields.sort(key=lambda field: field.shift)
         self._words = ir.buffer("words", (4 * self.bits * VECTORS,), vector_type("uint32", self.lanes))
+        self._panel = ir.buffer("panel", (UNBOUNDED,), "uint32", "global")
         self.has_zeros = not ir.is_zero(self.args.zero)
         self._for_groups = {
             name: ir.buffer(f"{name}s", (DEPTH // self.group * VECTORS,), vector_type("float32", self.lanes))
@@ -59,6 +65,8 @@ class WeightBlock:
         }
 
     def word(self, n: Expr, vector: Expr) -> Expr:
+        if self.args.in_panels:
+            return self._panel[ramp(ir.i64(n * PANEL + vector * self.lanes), self.lanes)]
         return self._words[n * VECTORS + vector]
 
     def scale(self, group: Expr, vector: Expr) -> Expr:
@@ -88,7 +96,35 @@ class WeightBlock:
 
     def transpose(self, first: Expr) -> Code:
         """Bring a band's words to hand."""
+        if self.args.in_panels:
+            return self._point_at_panel(first)
         return tirx.AllocBuffer(self._words), self.with_rows(first, lambda read: self._transpose(read, first))
+
+    def _point_at_panel(self, first: Expr) -> Code:
+        """The words are read where they lie, or else from a copy."""
+        length, out = 4 * self.bits * PANEL, Vectorizer(self.memory)
+        step = replace(self.step, value=self.args.word, shape=(self.step.shape[0] // PANEL, length))
+        panel, column = out.let(first // PANEL), out.let(first % PANEL)
+        copy = ir.buffer("copy", (length,), "uint32")
+        pointer, is_readable = tirx.reinterpret("uint64", tirx.address_of(copy[0])), tirx.const(False)
+        if (window := _window_of_words(step)) is not None:
+            element, inside, _ = window.args
+            panels, places = map(out.value, limits_of(inside))
+            is_dense = accesses.step(element, step.position[1]) == 1
+            is_readable = out.let(tirx.all(panel < panels, places >= length, is_dense))
+            there = self.memory.array(element.source)[accesses.offset(out, step.at(element, panel, column))]
+            pointer = tirx.Select(is_readable, tirx.reinterpret("uint64", tirx.address_of(there)), pointer)
+
+        def fetch(n: Expr, vector: Expr) -> Code:
+            start = ir.Var("start", "int32")
+            lanes = Vectorizer(self.memory, start, self.lanes)
+            words = lanes.vector(step.at(step.value, panel, start))
+            at = n * PANEL + column + vector * self.lanes
+            return tirx.Bind(start, at), lanes.code, ir.assign(self.word(n, vector), words)
+
+        copying = rolled(4 * self.bits, lambda n: rolled(VECTORS, partial(fetch, n), "vector"), "word")
+        pointing = view(self._panel, tirx.reinterpret("handle", pointer))
+        return tirx.AllocBuffer(copy), out.code, pointing, ir.when(is_readable, None, copying)
 
     def with_rows(self, first: Expr, body: Callable[[ReadWords], Code]) -> Code:
         """`body(read)` for a band, in a version with tests for the array's edge and in one without."""
@@ -189,6 +225,17 @@ class WeightBlock:
         return out.let(
             as_type("float32", bits + constant_like(bits, 0x7FFF) + is_odd & constant_like(bits, 0xFFFF0000))
         )
+
+
+def _window_of_words(step: LoadStep) -> Expr | None:
+    """The `tt.strided` call that a step's value is, if its lines are evenly spaced words of an array."""
+    window = step.value.value if isinstance(step.value, tirx.Cast) else step.value
+    if not ir.is_call(window, STRIDED) or ir.dtype_of(window) not in ("int32", "uint32"):
+        return None
+    element, inside, _ = window.args
+    if not ir.is_array_read(element) or accesses.step(element, step.position[1]) is None:
+        return None
+    return window if ir.same(list(inside.args)[::2], list(step.position)) else None
 
 
 def _float8(out: CodeWriter, word: Expr, field: Field) -> Expr:
