@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, logging
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, logging, masking_utils
 
 from .schedules.attention.plan import MAX_DIMS, USUAL_DIM
 from .torch import attention
-from .torch.causal_mask import CausalMask
+from .torch.masks import LazyMask, Pattern
 
 _UNSUPPORTED = {
     "output_attentions": "the weights are never stored",
@@ -27,6 +26,10 @@ _UNSUPPORTED = {
 _RESERVED = ("flash", "flex_attention", "paged|")
 """Models prepare other inputs for an implementation that has one of these in its name."""
 _names: set[str] = set()
+_BOTH = masking_utils.and_masks().__code__
+_BEHIND = masking_utils.sliding_window_overlay(1).__code__
+_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
+"""The code of the closures that Transformers makes its windows of."""
 
 
 def register(name: str = "tvm_tile", *, engine: str | None = None) -> str:
@@ -42,12 +45,69 @@ def register(name: str = "tvm_tile", *, engine: str | None = None) -> str:
 
 
 def make_mask(**arguments: Any) -> Tensor | None:
-    """The additive mask of "eager". One that is only causal stays unmade for as long as nothing reads it."""
-    # This is None where a single query sees every key, or where the queries start at the first key.
-    if arguments.get("allow_is_causal_skip") and sdpa_mask(**arguments) is None:
-        shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
-        return CausalMask.make(shape, arguments["dtype"], arguments["device"])
-    return eager_mask(**arguments)
+    """The additive mask of "eager". One of padding, order and window stays unmade until it is read."""
+    pattern = _pattern_of(arguments.get("mask_function", masking_utils.causal_mask_function))
+    mask = None if pattern is None else _lazy_mask(pattern, **arguments)
+    return masking_utils.eager_mask(**arguments) if mask is None else mask
+
+
+def _pattern_of(function: Any) -> Pattern | None:
+    if function is masking_utils.causal_mask_function:
+        return Pattern(causal=True)
+    if function is masking_utils.bidirectional_mask_function:
+        return Pattern(causal=False)
+    if getattr(function, "__code__", None) is not _BOTH or len(_captured(function)) != 2:
+        return None
+    overlay, base = _captured(function)
+    code = getattr(overlay, "__code__", None)
+    if code is _BEHIND and base is masking_utils.causal_mask_function and _captured(overlay) > 0:
+        return Pattern(True, (_captured(overlay) - 1, None))
+    if code is _AROUND and base is masking_utils.bidirectional_mask_function and _captured(overlay) >= 0:
+        return Pattern(False, (_captured(overlay), _captured(overlay)))
+    return None
+
+
+def _captured(function: Any) -> Any:
+    return function.__closure__[0].cell_contents
+
+
+def _lazy_mask(
+    pattern: Pattern,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
+    allow_is_bidirectional_skip: bool = False,
+    **_: Any,
+) -> LazyMask | None:
+    """None where Transformers' own mask is needed, which may be none at all."""
+    can_read = not torch.compiler.is_compiling()
+    is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if is_token is not None:
+        if is_token.ndim != 2 or is_token.shape[0] != batch_size:
+            return None
+        is_token = is_token[:, kv_offset : kv_offset + kv_length].to(device, torch.bool, copy=True)
+    count = q_offset + q_length - kv_offset
+    if pattern == Pattern(causal=False):
+        count = kv_length
+    elif isinstance(count, Tensor) and (count.ndim > 0 or not pattern.causal):
+        return None
+    if can_read or not isinstance(count, Tensor):
+        least = q_length if pattern.causal else kv_length
+        if not (least <= count <= kv_length and q_length > 0):
+            return None
+    if can_read and is_token is not None and is_token[:, :count].all():
+        is_token = None
+    is_windowed = pattern.window is not None and kv_length >= pattern.window[0]
+    if allow_is_bidirectional_skip and is_token is None and not is_windowed:
+        return None
+    if not isinstance(count, Tensor):
+        count = None if count == kv_length else torch.full((), count, device=device)
+    return LazyMask.make((batch_size, 1, q_length, kv_length), dtype, device, pattern, count, is_token)
 
 
 def attention_forward(
@@ -73,30 +133,31 @@ def attention_forward(
         eager = _eager_function(type(module))
         if eager is not None:
             return eager(module, query, key, value, attention_mask, **options)[0], None
-    if isinstance(attention_mask, CausalMask):
-        if attention_mask.dense is None and attention_mask.shape[2:] == (query.shape[2], key.shape[2]):
-            is_causal, attention_mask = query.shape[2] > 1, None
-        else:
-            attention_mask = attention_mask.materialize()
     if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
+    if isinstance(attention_mask, LazyMask) and not attention_mask.serves(query, key, value):
+        attention_mask = attention_mask.materialize()
 
-    out = attention(
-        query,
-        key,
-        value,
-        scale=options.get("scaling"),
-        causal="top_left" if is_causal else False,
-        mask=_biased(attention_mask, options.get("position_bias")),
-        softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
-        return_lse=options.get("sinks") is not None,
-        engine=engine,
-        dropout=options.get("dropout") or 0.0,
-    )
-    if options.get("sinks") is not None:  # One for each query, where `s_aux` has one for each head.
+    # `sinks` has a logit for each query, and `s_aux` one for each head.
+    bias, sinks, head_sinks = (options.get(name) for name in ("position_bias", "sinks", "s_aux"))
+    settings = {
+        "scale": options.get("scaling"),
+        "softcap": options.get("softcap"),
+        "sinks": head_sinks,
+        "return_lse": sinks is not None,
+        "engine": engine,
+        "dropout": options.get("dropout") or 0.0,
+    }
+    if isinstance(attention_mask, LazyMask):
+        out = attention_mask.attend(query, key, value, bias, **settings)
+        if sinks is None and head_sinks is None:  # A sink takes all of a dead row's weight.
+            out = attention_mask.with_dead_rows(out, value)
+    else:
+        causal = "top_left" if is_causal else False
+        out = attention(query, key, value, causal=causal, mask=_biased(attention_mask, bias), **settings)
+    if sinks is not None:
         out, lse = out
-        out = (out * torch.sigmoid(lse[..., None] - options["sinks"])).to(out.dtype)
+        out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 

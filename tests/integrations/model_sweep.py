@@ -8,7 +8,7 @@ import resource
 import sys
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from unittest import mock
@@ -141,14 +141,22 @@ def compare(task, kind):
     return outcome
 
 
+@contextmanager
+def in_place_of_attention(function):
+    """Calls with a dense mask and calls with a lazy one go to `function`, not to the custom op."""
+    with (
+        mock.patch("tvm_tile.transformers.attention", function),
+        mock.patch("tvm_tile.torch.masks.attention", function),
+    ):
+        yield function
+
+
 def _watch_kernel(outcome, model, expected):
-    with mock.patch("tvm_tile.transformers.attention", wraps=attention) as spy:
+    with in_place_of_attention(mock.Mock(wraps=attention)) as spy:
         _logits(forward, model)
     outcome.calls = spy.call_count
     outcome.dense_calls = sum(call.kwargs["mask"] is not None for call in spy.call_args_list)
-    with mock.patch(
-        "tvm_tile.transformers.attention", lambda q, k, v, **rest: attention(q, k.flip(2), v, **rest)
-    ):
+    with in_place_of_attention(lambda q, k, v, **rest: attention(q, k.flip(2), v, **rest)):
         outcome.is_sensitive = _error(_logits(forward, model), expected) > 10 * TOLERANCE
 
 

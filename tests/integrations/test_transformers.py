@@ -8,6 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from transformers import masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tvm_tile as tt
@@ -15,8 +16,8 @@ from tests.integrations import model_sweep
 from tests.integrations.tensors import numpy, random
 from tests.integrations.tiny_models import tiny_config, tiny_model
 from tests.references.attention import check_attention
-from tvm_tile.torch.causal_mask import CausalMask
-from tvm_tile.transformers import attention, attention_forward, register
+from tvm_tile.torch.masks import LazyMask
+from tvm_tile.transformers import attention_forward, make_mask, register
 
 pytestmark = pytest.mark.slow
 NAME = register()
@@ -48,7 +49,7 @@ def test_a_pretrained_model_generates_the_same_tokens(pretrained, prompts):
     model.set_attn_implementation("sdpa")
     expected = model.generate(**batch, **options)
     model.set_attn_implementation(NAME)
-    with mock.patch("tvm_tile.transformers.attention", wraps=attention) as spy:
+    with mock.patch.object(LazyMask, "attend", autospec=True, side_effect=LazyMask.attend) as spy:
         assert model.generate(**batch, **options).tolist() == expected.tolist()
     assert spy.call_count == 10 * model.config.num_hidden_layers
 
@@ -64,7 +65,7 @@ def layer(pretrained):
         return sdpa_attention_forward(module, q, k, v, mask, **options)
 
     transformers.AttentionInterface.register("record", record)
-    transformers.AttentionMaskInterface.register("record", transformers.masking_utils.eager_mask)
+    transformers.AttentionMaskInterface.register("record", masking_utils.eager_mask)
     model.set_attn_implementation("record")
     with torch.no_grad():
         model.base_model(**tokenizer([". ".join(PROMPTS * 4), PROMPTS[1]], return_tensors="pt", padding=True))
@@ -102,10 +103,10 @@ def small(kind, sizes, implementation, auto=transformers.AutoModel):
 # Each has the kernel's calls in one forward pass without padding, and how many of them have a dense mask.
 MECHANISMS = {
     "grouped heads": ("causal", "llama", 4, 0),
-    "window and softcap": ("causal", "gemma2", 4, 2),
-    "sinks": ("causal", "gpt_oss", 4, 2),
+    "window and softcap": ("causal", "gemma2", 4, 0),
+    "sinks": ("causal", "gpt_oss", 4, 0),
     "writes into its mask": ("causal", "deepseek_v4", 4, 4),
-    "slices its mask, and has heads of 512": ("causal", "gemma4_text", 4, 3),
+    "slices its mask, and has heads of 512": ("causal", "gemma4_text", 4, 0),
     "causal without the interface": ("causal", "bloom", 0, 0),
     "a table of attention classes": ("causal", "gpt_neo", 0, 0),
     "encoder": ("masked", "bert", 4, 0),
@@ -126,7 +127,7 @@ def test_a_model_equals_eager(case):
 
 
 def test_the_sweep_sees_a_wrong_mask():
-    with mock.patch("tvm_tile.transformers.make_mask", transformers.masking_utils.sdpa_mask):
+    with mock.patch("tvm_tile.transformers.make_mask", masking_utils.sdpa_mask):
         assert model_sweep.compare("causal", "bloom").verdict == "wrong"
     register()
 
@@ -139,15 +140,52 @@ def test_a_model_without_the_interface_says_so():
     assert "bloom does not call" in warn.call_args.args[0]
 
 
-def test_a_causal_mask_is_never_made_for_a_model_that_only_passes_it_on():
-    model = small("llama", DECODER, NAME, transformers.AutoModelForCausalLM)
-    with mock.patch.object(CausalMask, "materialize", side_effect=AssertionError):
-        assert model.generate(torch.arange(3, 12)[None], max_new_tokens=3).shape == (1, 12)
-        model.generate(torch.arange(3, 12)[None], max_new_tokens=1, cache_implementation="static")
+def test_a_mask_is_never_made_for_a_model_that_only_passes_it_on():
+    model = small("mistral", DECODER | {"sliding_window": 4}, NAME, transformers.AutoModelForCausalLM)
+    tokens = torch.arange(3, 21).view(2, 9)
+    with (
+        mock.patch.object(LazyMask, "materialize", side_effect=AssertionError),
+        mock.patch.object(masking_utils, "sdpa_mask", side_effect=AssertionError),
+    ):
+        for cache in "dynamic", "static":
+            model.generate(tokens, attention_mask=tokens > 5, max_new_tokens=2, cache_implementation=cache)
+        with torch.enable_grad():
+            model(tokens, attention_mask=tokens < 19, labels=tokens).loss.backward()
+
+
+MASK_FUNCTIONS = {
+    "causal": masking_utils.causal_mask_function,
+    "bidirectional": masking_utils.bidirectional_mask_function,
+    "behind": masking_utils.sliding_window_causal_mask_function(3),
+    "around": masking_utils.sliding_window_bidirectional_mask_function(2),
+}
+
+
+@pytest.mark.parametrize("kind", MASK_FUNCTIONS)
+@pytest.mark.parametrize("offsets", [(0, 0), (3, 0), (7, 4), (torch.tensor(1), 0)], ids=str)
+def test_a_lazy_mask_is_transformers_own_when_read(kind, offsets):
+    arguments = {"batch_size": 2, "q_length": 5, "kv_length": 8, "mask_function": MASK_FUNCTIONS[kind]}
+    arguments |= {"q_offset": offsets[0], "kv_offset": offsets[1], "attention_mask": random(2, 12) > -0.5}
+    assert torch.equal(make_mask(**arguments), masking_utils.eager_mask(**arguments))
+
+
+@pytest.mark.parametrize("kind", ["left padding", "window"])
+def test_dead_blocks_cost_no_products(kind):
+    q, sizes = random(1, 1, 512, 16).half(), {"batch_size": 1, "q_length": 512, "kv_length": 512}
+    narrowing = {"attention_mask": torch.arange(512)[None] > 400}
+    if kind == "window":
+        narrowing = {"mask_function": masking_utils.sliding_window_bidirectional_mask_function(8)}
+    mask = make_mask(**sizes, **narrowing)
+    with tt.simulate("sm_80") as simulation:
+        out, _ = attention_forward(None, q, q, q, mask)
+    dense_flops = 4 * 512 * 512 * 16
+    assert 0 < sum(each.tensor_core_flops for each in simulation.launches) <= dense_flops / 2
+    dense = masking_utils.eager_mask(**sizes, **narrowing)
+    check_attention(numpy(out.transpose(1, 2)), *[numpy(q)] * 3, mask=numpy(dense))
 
 
 def test_a_causal_mask_keeps_what_is_written_into_it():
-    q, mask = random(1, 2, 5, 16), CausalMask.make((1, 1, 5, 5), torch.float32, "cpu")
+    q, mask = random(1, 2, 5, 16), make_mask(batch_size=1, q_length=5, kv_length=5)
     mask[0, 0][4, :2] = -torch.inf
     keeps = torch.ones(5, 5, dtype=torch.bool).tril()
     keeps[4, :2] = False
@@ -156,7 +194,7 @@ def test_a_causal_mask_keeps_what_is_written_into_it():
 
 
 def test_a_causal_mask_is_dense_to_code_that_reads_its_memory():
-    q, mask = random(1, 2, 5, 16), CausalMask.make((1, 1, 5, 5), torch.float32, "cpu")
+    q, mask = random(1, 2, 5, 16), make_mask(batch_size=1, q_length=5, kv_length=5)
     expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
     torch.testing.assert_close(tt.attention(q, q, q, mask=mask), expected)
 

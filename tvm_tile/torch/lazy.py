@@ -1,4 +1,4 @@
-"""An additive causal mask that takes no memory until something reads it."""
+"""A tensor that takes no memory until something reads it."""
 
 from typing import Any
 
@@ -20,27 +20,23 @@ _LAYOUT = _accessors(
 """What `torch.compile` asks of an input. Its guards test the placeholder, so that must answer."""
 
 
-class CausalMask(Tensor):  # type: ignore[misc]
-    """Query i keeps the keys j <= i, but a single query keeps them all. Other entries are the dtype's least.
-
-    To PyTorch's ops this is the dense mask, which the first of them makes. While `dense` is None, nothing
-    can have changed it, and a kernel may apply its own causal mask instead.
-    """
+class LazyTensor(Tensor):  # type: ignore[misc]
+    """To PyTorch's ops this is the tensor that `compute` gives, which the first of them makes."""
 
     dense: Tensor | None
+    """While this is None, nothing can have changed the tensor."""
 
     @staticmethod
-    def make(shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> "CausalMask":
+    def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
         # Whatever gets around `__torch_function__` reads NaN, and so cannot go unnoticed.
-        placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
-        mask: CausalMask = placeholder.as_subclass(CausalMask)
-        mask.dense = None
-        return mask
+        return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
 
     def materialize(self) -> Tensor:
         if self.dense is None:
-            least = torch.finfo(self.dtype).min if self.shape[-2] > 1 else 0
-            self.dense = torch.full(self.shape, least, dtype=self.dtype, device=self.device).triu_(1)
+            self.dense = self.compute()
         if not torch.compiler.is_compiling():
             with torch._C.DisableTorchFunctionSubclass():
                 self.data = self.dense  # For code that goes on to read the memory from C++.
@@ -53,5 +49,5 @@ class CausalMask(Tensor):  # type: ignore[misc]
                 return func(*args, **(kwargs or {}))
         if func is Tensor.contiguous and not kwargs:  # Generation asks this of every mask.
             return args[0]
-        args, kwargs = tree_map_only(CausalMask, CausalMask.materialize, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.materialize, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -1,0 +1,117 @@
+"""A mask of padding, order and window, which attention applies without making it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tvm_tile.runtime.attention import attention as array_attention
+
+from .custom_ops import autocast
+from .lazy import LazyTensor
+from .ops import attention
+
+
+class Pattern(NamedTuple):
+    """Which keys a query keeps, as `tt.attention` has it."""
+
+    causal: bool
+    window: tuple[int, int | None] | None = None
+
+
+class LazyMask(LazyTensor):
+    """To PyTorch's ops, an additive [batch, 1, queries, keys] mask of zeros and the dtype's least number."""
+
+    pattern: Pattern
+    count: Tensor | None
+    """How many keys there are up to the last query's own, if not all. A static cache has unused ones."""
+    is_token: Tensor | None
+    """[batch, keys], and false for padding. None if there is none."""
+    is_dead: Tensor | None
+    """[batch, 1, queries, 1], and true for a query that keeps no key. None if there is none."""
+    block_maps: dict[Any, Tensor]
+    """The first layer of each kind finds one for the others."""
+
+    @staticmethod
+    def make(
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: Any,
+        pattern: Pattern,
+        count: Tensor | None = None,
+        is_token: Tensor | None = None,
+    ) -> "LazyMask":
+        mask: LazyMask = LazyTensor.placeholder(shape, dtype, device).as_subclass(LazyMask)
+        mask.dense, mask.pattern, mask.count, mask.is_token = None, pattern, count, is_token
+        mask.is_dead, mask.block_maps = None, {}
+        if is_token is not None:
+            (starts, stops), before = mask.key_ranges(), pad(is_token.cumsum(1), (1, 0))
+            is_dead = before[:, starts] == before[:, stops]
+            if torch.compiler.is_compiling() or is_dead.any():
+                mask.is_dead = is_dead[:, None, :, None]
+        return mask
+
+    def key_ranges(self) -> tuple[Tensor, Tensor]:
+        """The first key that each query keeps by its position, and the one after its last."""
+        (queries, keys), (left, right) = self.shape[2:], self.pattern.window or (None, None)
+        own = torch.arange(-queries, 0, device=self.device) + (keys if self.count is None else self.count)
+        right = 0 if self.pattern.causal else right
+        starts = torch.zeros_like(own) if left is None else own - left
+        stops = torch.full_like(own, keys) if right is None else own + right + 1
+        return starts.clamp(0, keys), stops.clamp(0, keys)
+
+    def compute(self) -> Tensor:
+        (starts, stops), keys = self.key_ranges(), torch.arange(self.shape[3], device=self.device)
+        keeps = (starts[:, None] <= keys) & (keys < stops[:, None])
+        if self.is_token is not None:
+            keeps = keeps & self.is_token[:, None, None]
+        zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        return zeros.masked_fill_(~keeps, torch.finfo(self.dtype).min)
+
+    def serves(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Whether `attend` gives what the dense mask would. A dead row's gradient needs all its scores."""
+        if self.dense is not None or self.shape[2:] != (q.shape[2], k.shape[2]):
+            return False
+        if self.is_token is not None and self.shape[0] != q.shape[0]:
+            return False
+        return self.is_dead is None or not _need_gradients(q, k, v)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Any:
+        """Attention under this mask. A dead row gives zeros: see `with_dead_rows`."""
+        options |= {"causal": self.pattern.causal, "window": self.pattern.window}
+        if self.count is not None:
+            options["kv_lengths"] = self.count.expand(q.shape[0])
+        if self.is_token is None:
+            return attention(q, k, v, mask=bias, **options)
+        keeps = self.is_token[:, None, None]
+        is_plain_call = not (torch.compiler.is_compiling() or _need_gradients(q, k, v, options["sinks"]))
+        if is_plain_call and bias is None and not options["dropout"]:
+            return self._attend_by_blocks(*autocast(q, k, v), mask=keeps, **options)
+        # A custom op takes no block map. Lengths skip the padding at the end, if they move no diagonal.
+        is_square = self.count is None and q.shape[2] == k.shape[2]
+        if self.pattern == Pattern(causal=False) or (self.pattern.causal and is_square):
+            ends = torch.arange(1, k.shape[2] + 1, device=self.device) * self.is_token
+            options |= {"kv_lengths": ends.amax(1), "causal": "top_left" if self.pattern.causal else False}
+        mask = keeps if bias is None else torch.where(keeps, bias, -torch.inf)
+        return attention(q, k, v, mask=mask, **options)
+
+    def _attend_by_blocks(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        kind = q.shape, k.shape, v.shape, q.dtype, options["engine"], options["softcap"]
+        out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+        blocks = self.block_maps.get(kind)
+        *results, self.block_maps[kind] = array_attention(
+            q, k, v, blocks=blocks, return_blocks=True, out=out, **options
+        )
+        return results if options["return_lse"] else out
+
+    def with_dead_rows(self, out: Tensor, v: Tensor) -> Tensor:
+        """Added to a score, the least number swallows it. So a dead row weighs all the keys alike."""
+        if self.is_dead is None:
+            return out
+        means = v.mean(2, keepdim=True).to(out.dtype).repeat_interleave(out.shape[1] // v.shape[1], 1)
+        return torch.addcmul(out, self.is_dead, means)
+
+
+def _need_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
