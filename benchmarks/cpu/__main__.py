@@ -9,6 +9,7 @@ from . import environment
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     parser.add_argument("suites", nargs="*", help="the suites to run (default: all)")
+    parser.add_argument("--manual", action="store_true", help="by default, only the suites of docs/cpu.md")
     parser.add_argument("-k", "--match", default="", metavar="REGEX", help="run only cases with such a name")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for every library")
     parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
@@ -31,8 +32,12 @@ def main() -> None:
     if set(args.suites) - set(known):
         parser.error(f"suites must be among {', '.join(known)}")
     report.print_machine(args.threads, args.avx2)
-    for title in args.suites or known:
-        report.print_suite(title, known[title], args.match, args.rounds, args.threads)
+    ratios = {
+        title: report.print_suite(title, known[title], args.match, args.rounds, args.threads)
+        for title in args.suites or (suites.IN_THE_MANUAL if args.manual else known)
+    }
+    if len(measured := {title: found for title, found in ratios.items() if found}) > 1:
+        report.print_summary(measured, known)
 
 
 if __name__ == "__main__":

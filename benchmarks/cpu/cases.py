@@ -88,12 +88,13 @@ def packed_matmul(name: str) -> Case:
 
 
 def quantized_matmul(precision: str, name: str) -> Case:
-    """`name` is "M x N x K bits= group="."""
+    """`name` is "M x N x K bits= group=". With "plain", our weights are not prepacked."""
     (m, n, k), options = _parse(name)
     bits, group = int(options["bits"]), int(options["group"])
     x, scales = _random("float32", (m, k), (k // group, n))
     values = np.random.default_rng(1).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (k, n), np.int8)
     weights = tt.pack_weights(values, scales, bits, group)
+    weights = weights if "plain" in options else tt.prepack(weights)
     peers = {ONNX: onnx_peer.quantized_matmul(x, values, scales, bits, group, precision)}
     if bits == 4 and precision == "full":
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(_tensor(values.T.copy()).int() + 8, 1)

@@ -1,6 +1,7 @@
 """Check each case, time it, and print its row."""
 
 import re
+from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 from typing import Any
 
@@ -63,11 +64,11 @@ def _verdict(what: str, ratio: float, goal: float | None) -> str:
     return f"{what} {ratio:.2f}x: the goal of {goal}x is {'met' if ratio >= goal else 'missed'}."
 
 
-def print_suite(title: str, suite: Suite, pattern: str, rounds: int, threads: int) -> None:
-    """Every row of a fixed suite, and the worst rows of a sweep."""
+def print_suite(title: str, suite: Suite, pattern: str, rounds: int, threads: int) -> list[float]:
+    """Print every row of a fixed suite, or the worst rows of a sweep, and give each case's ratio."""
     names = [name for name in suite.names if re.search(pattern, name)]
     if not names:
-        return
+        return []
     is_sweep, measured = suite.seed is not None, []
     if is_sweep:
         title += f", seed {suite.seed}: the worst {min(WORST, len(names))} of {len(names)}"
@@ -81,9 +82,18 @@ def print_suite(title: str, suite: Suite, pattern: str, rounds: int, threads: in
                 print(measured[-1][1], flush=True)
     if not measured:
         print(f"\nThe results of {len(names)} cases agree.")
-        return
+        return []
     if is_sweep:
         print("\n".join(row for _, row in sorted(measured)[:WORST]))
     ratios = [ratio for ratio, _ in measured]
     mean = _verdict("Geometric mean", geometric_mean(ratios), suite.goal)
     print(f"\n{mean} {_verdict('Least', min(ratios), suite.floor)}", flush=True)
+    return ratios
+
+
+def print_summary(ratios: Mapping[str, Sequence[float]], suites: Mapping[str, Suite]) -> None:
+    print(f"\n| suite | goal | fastest peer / ours: geometric mean (least) |\n|{'---|' * 3}")
+    for title, found in ratios.items():
+        goal, floor = suites[title].goal, suites[title].floor
+        wanted = f"{goal} ({floor})" if floor else goal or ""
+        print(f"| {title} | {wanted} | {geometric_mean(found):.2f} ({min(found):.2f}) |")

@@ -31,6 +31,18 @@ LAYERS = {
     "Llama-3-8B query": (4096, 4096),
 }
 """N and K."""
+IN_THE_MANUAL = (
+    *("sweep", "sweep-packed", "sweep-quantized", "sweep-quantized-int8", "sweep-attention", "sweep-rows"),
+    *(
+        "layers",
+        "layers-packed",
+        "matmul-bf16",
+        "matmul-f16",
+        "attention-causal",
+        "attention-window",
+        "reduce",
+    ),
+)
 ROWS = (1, 8, 128, 1024)
 RESNET_50 = (
     "1x3x224x224 filters=64 window=7 stride=2",
