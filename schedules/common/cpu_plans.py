@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import cache
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 from tvm_tile import ir, thread_pool
+from tvm_tile.engines.cpu.isa import isa_of
 from tvm_tile.engines.cpu.operand_layouts import FEW_LINES, SOME_LINES
 
 Tile = tuple[int, int, int]
@@ -135,16 +137,23 @@ def attention_fill(kv_heads: int, rows: int, keys: int) -> int:
     return _fill(kv_heads * ceil(rows / 64), kv_heads * keys * 256)
 
 
-def reduce_walk(outer: int, length: int, across: int, perpendicular: bool) -> tuple[int, int, int, int]:
-    """Outputs, threads, vector and fill. Here a ReduceRange's threads are only more columns of its tile."""
+def reduce_walk(target: Any, length: int, across: int, perpendicular: bool) -> tuple[int, int, int, int, int]:
+    """Outputs, threads, vector, steps and joined. A ReduceRange's threads are only more columns here."""
+    # Four of the machine's vectors keep it busy, and leave it registers for a state of several parts.
+    wide = isa_of(target).vector_bytes
     if perpendicular:
-        narrow = [(4, 64, 1), (16, 16, 16), (64, 4, 16)]
-        walk = next((each for each in narrow if across <= each[0]), (2048, 1, 16))
-    elif length <= 512:
-        walk = (256, 1, 1) if length <= 16 else (16, 1, 32)
-    else:
-        walk = (1, 1, 64)
-    return *walk, _fill(outer * ceil(across / walk[0]), outer * length * across)
+        narrow = [(4, 64, 1, 1, 0), (16, 16, 16, 1, 1), (64, 4, 16, 1, 4)]
+        return next((each for each in narrow if across <= each[0]), (2048, 1, 16, 4, 8))
+    if length <= 16:
+        return 256, 1, 1, 1, 16 if length > 12 else 0
+    # A lane adds at most 16 elements in a row without compensation, as in NumPy's pairwise sum.
+    if length <= 512:
+        return 16, 1, 32, 1, wide // 2
+    return 1, 1, wide, 1, 16
+
+
+def reduce_fill(blocks: int, elements: int) -> int:
+    return _fill(blocks, elements)
 
 
 def row_tiles(perpendicular: bool) -> list[tuple[int, int, int, int]]:

@@ -15,7 +15,7 @@ from tvm_tile.tile.reduce_range import strides_of
 
 from .kernel import Fold, Index, count_parts, without
 from .plan import ReducePlan, blocks_to_fill, plan_reduce
-from .reductions import Reduction, State
+from .reductions import Joinable, Reduction, State
 
 Epilogue = Callable[[Expr, Index], Expr]
 
@@ -70,7 +70,8 @@ def reduce_axis(
             return list(reduction.step(state, elements[0], *more))
 
         neutral = None if reduction.neutral is None else [reduction.neutral(dtype)]
-        return Fold(reduction.identity(element), step, reduction.merge, [element], neutral)
+        join = reduction.join if isinstance(reduction, Joinable) else None
+        return Fold(reduction.identity(element), step, reduction.merge, [element], neutral, join)
 
     def flat(coordinate: Expr, index: Index) -> Expr:
         position = [*index[:axis], coordinate, *index[axis:]]

@@ -72,6 +72,14 @@ def _pick(function: Callable[..., State], k: int) -> Callable[..., Expr]:
     return lambda *position: function(*position)[k]
 
 
+def _advance(state: Sequence[Any], following: Callable[..., State], kind: type[Any]) -> None:
+    """Each part of the state is computed from the old parts, before any is replaced."""
+    values = [_pick(following, k) for k in range(len(state))]
+    held = [kind(state[0].shape, value) for value in values[1:]]
+    for tile, value in zip(state, [values[0], *held], strict=True):
+        tile.load(value)
+
+
 @dataclass(frozen=True)
 class Fold:
     """A reduction over several arrays of one shape."""
@@ -83,6 +91,8 @@ class Fold:
     dtypes: Sequence[str]
     """In which the elements arrive."""
     neutral: State | None = None
+    join: Callable[[Expr, Expr], Expr] | None = None
+    """What makes one element of two. It needs a single array, a neutral element and no coordinates."""
 
     @staticmethod
     def of_states(identity: State, merge: Callable[[State, State], State]) -> "Fold":
@@ -117,14 +127,27 @@ class Fold:
             numbers = [turn * steps + k for k in range(steps)]
             loaded = [load(n) for n in numbers]  # All of them, before any is used.
             for n, tiles in zip(numbers, loaded, strict=True):
-                # Each part of the state is computed from the old parts, before any is replaced.
-                values = [_pick(partial(stepped, n, tiles), k) for k in range(len(state))]
-                held: list[Any] = [tt.Tile(first.shape, value) for value in values[1:]]
-                for tile, value in zip(state, [values[0], *held], strict=True):
-                    tile.load(value)
-        rows = [tt.RowWise(first.shape[0], tt.Filled(x), dtype=ir.dtype_of(x)) for x in self.identity]
+                _advance(state, partial(stepped, n, tiles), tt.Tile)
+        rows = self._first_states(first)
         tt.reduce_rows(rows, state, self.merge)
         return rows
+
+    def joined_rows(self, walked: tt.ReduceRange, steps: int) -> list[tt.RowWise]:
+        """`rows`, with one state for each result, which takes the elements of `steps` steps as one."""
+        assert self.join is not None
+        assert self.neutral is not None
+        join, (dtype,), (neutral,) = self.join, self.dtypes, self.neutral
+        state = self._first_states(walked)
+        with walked.steps(steps) as turn:
+            elements = tt.BounceTile(walked.window(turn * steps, neutral, steps), dtype=dtype)
+            joined = tt.RowWise(walked.shape[0], tt.Filled(ir.cast(dtype, neutral)), dtype=dtype)
+            left = walked.coordinate_end - walked.coordinate(turn * steps, 0)
+            tt.reduce_rows([joined], [elements], lambda a, b: [join(a[0], b[0])], left)
+            _advance(state, lambda i: self.step([x[i] for x in state], [joined[i]], None, None), tt.RowWise)
+        return state
+
+    def _first_states(self, walked: tt.ReduceRange) -> list[tt.RowWise]:
+        return [tt.RowWise(walked.shape[0], tt.Filled(x), dtype=ir.dtype_of(x)) for x in self.identity]
 
     def walk(
         self,
@@ -141,7 +164,11 @@ class Fold:
         with reduce_grid(inputs[0], axis, plan, 1 if parts is None else parts, "reduce") as block:
             start = block.part * share * unit
             end = None if parts is None else start + share * unit
-            rows = self.rows([block.range(each, start, end) for each in inputs], plan.steps, block.index)
+            ranges = [block.range(each, start, end) for each in inputs]
+            if plan.joined and self.join is not None:
+                rows = self.joined_rows(ranges[0], plan.joined)
+            else:
+                rows = self.rows(ranges, plan.steps, block.index)
             for k, output in enumerate(outputs):
                 window = block.results(output) if parts is None else block.results(output, block.part)
                 rows[0].store(

@@ -37,6 +37,8 @@ class ReducePlan(NamedTuple):
     """How many steps are loaded before the first of them is used."""
     cluster: int = 1
     """How many blocks a result's threads are dealt out to. More than one needs sm_90 or later."""
+    joined: int = 0
+    """If not 0, the elements of this many steps become one before a state takes them, where they can."""
 
     def candidates(self, search: Search) -> list["ReducePlan"]:
         return [search.rescaled(self)]
@@ -141,7 +143,9 @@ def plan_reduce(
 ) -> ReducePlan:
     """A plan for `outer * across` results of `length` elements. Neighbouring results lie along `across`."""
     if engine_for(engine, target, None) == "cpu":
-        plan = ReducePlan("cpu", *cpu_plans.reduce_walk(outer, length, across, perpendicular))
+        outputs, threads, vector, steps, joined = cpu_plans.reduce_walk(target, length, across, perpendicular)
+        fill = cpu_plans.reduce_fill(outer * ceil(across / outputs), outer * length * across)
+        plan = ReducePlan("cpu", outputs, threads, vector, fill, steps=steps, joined=joined)
         wanted, is_long = 64, False  # Its own fill knows when the threads are short of work.
     else:
         # Without vector loads, a shorter run keeps a warp's loads within two cache lines.

@@ -63,14 +63,22 @@ class Reduction:
     """An element of an array's dtype that changes no result. With one, no step tests for the end."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Joinable(Reduction):
+    """A reduction in which two elements can become one. That is cheaper than a step for each."""
+
+    join: Callable[[Expr, Expr], Expr]
+
+
 def _fold(name: str, neutral: Callable[[str], Any], merge: Callable[..., Expr], **options: Any) -> Reduction:
     """A reduction whose state is one value of its elements' type."""
-    return Reduction(
+    return Joinable(
         name,
         lambda dtype: [ir.cast(dtype, neutral(dtype))],
         lambda state, x: [merge(state[0], x)],
         lambda a, b: [merge(a[0], b[0])],
         neutral=neutral,
+        join=merge,
         **options,
     )
 
@@ -91,14 +99,15 @@ def _add_closely(state: State, x: Expr) -> State:
     return [new, ieee.add(lost, ieee.subtract(x, ieee.subtract(new, total)))]
 
 
-_COMPENSATED_SUM = Reduction(
+_COMPENSATED_SUM = Joinable(
     "sum",
     lambda dtype: [ir.cast(dtype, 0)] * 2,
     _add_closely,
     lambda a, b: _add_exactly([a[0], ieee.add(a[1], b[1])], b[0]),
-    # Once the total is infinite, its error is NaN.
-    lambda state, count: tirx.Select(tirx.isnan(state[1]), state[0], ieee.add(*state)),
+    # Once the total is infinite, its error is NaN or the opposite infinity.
+    lambda state, count: tirx.Select(tirx.isnan(ieee.add(*state)), state[0], ieee.add(*state)),
     neutral=lambda _: 0,
+    join=ieee.add,
 )
 
 

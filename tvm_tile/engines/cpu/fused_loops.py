@@ -32,6 +32,8 @@ from .wide_vectors import widest_lanes
 
 AHEAD = 2048
 """Elements are prefetched about this many before their use."""
+_STREAMS = 16
+"""So many lines of an array can be read side by side."""
 
 
 def ordered(axis: int, along: Any, line: Any) -> tuple[Any, Any]:
@@ -155,8 +157,10 @@ class _FusedLoop:
 
     def _goes_across(self) -> bool:
         """Whether each vector should meet every line in turn, so that the results stay in registers."""
-        is_on_tiles = not any(isinstance(x, StoreStep) or ir.array_reads(x.stmt) for x in self.steps)
-        return is_on_tiles and bool(self.reductions) and not self.along
+        if self.along or not self.reductions or any(isinstance(step, StoreStep) for step in self.steps):
+            return False
+        is_on_tiles = not any(ir.array_reads(step.stmt) for step in self.steps)
+        return is_on_tiles or self.shape[1 - self.axis] <= _STREAMS
 
     def _line(
         self, in_lines: Callable[[Callable[[Expr], Code]], Code], count: Expr, wide: _Wide | None
@@ -197,9 +201,6 @@ class _FusedLoop:
         lanes = Vectorizer(self.memory, start, count)
         if len(position) == 2:
             lanes.ahead = self._ahead(start, position[1 - self.axis])
-            # A loop over one short line walks a single run of memory, which is fastest straight into L1.
-            if self.around.loop is not None and prod(self.shape) == self.shape[self.axis] < AHEAD:
-                lanes.ahead_level = 1
         for element in self.around.upcoming:
             element = steps[0].at(element, *position)
             lanes.code.append(accesses.prefetch_lanes(lanes, element, accesses.offset(lanes, element)))
@@ -213,11 +214,13 @@ class _FusedLoop:
             emitter_for(emitters, step)(lanes, step, position)
         return lanes.code
 
-    def _ahead(self, start: Expr, line: Expr) -> tuple[Expr, int]:
+    def _ahead(self, start: Expr, line: Expr) -> tuple[Expr, int] | None:
         """Where to prefetch: in a loop's later step, in a later line, or along its one line."""
         lines = self.shape[1 - self.axis]
         if self.around.loop is not None:
-            return self.around.loop, ceil(AHEAD / prod(self.shape))
+            # A loop over one short line walks a single run of memory, which the hardware follows best alone.
+            is_one_run = lines == 1 and self.shape[self.axis] < AHEAD
+            return None if is_one_run else (self.around.loop, ceil(AHEAD / prod(self.shape)))
         return (line, ceil(AHEAD / self.shape[self.axis])) if lines > 1 else (start, AHEAD)
 
     def _store(self, lanes: Vectorizer, step: StoreStep, position: Sequence[Expr]) -> None:
@@ -228,5 +231,5 @@ class _FusedLoop:
         value = lanes.held[name] = lanes.let(lanes.value(step.at(step.value, *position)))
         if name not in self.around.in_registers:
             cells = convert(self.memory.arrangement.tiles[name].dtype, broadcast(value, lanes.count))
-            cells = whole(cells) if isinstance(step.value, tirx.Select) and name in step.reads else cells
+            cells = whole(cells) if any(name in each.reads for each in self.steps) else cells
             lanes.code.append(self.memory.write(name, position, cells))

@@ -1,7 +1,9 @@
 """Reductions on vectors."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import tvm
 from tvm import tirx
 
 from tvm_tile import ir
@@ -16,6 +18,9 @@ from .vector.narrow_floats import held_dtype
 from .vector.operators import convert, select, whole
 from .vector.vectorizer import Vectorizer
 from .vector.vectors import broadcast, element_type, halves, lanes_of, ramp, variable
+
+_SHORT_MERGE = 40
+"""A band's merges are unrolled if each has at most this many nodes."""
 
 
 class Reduction:
@@ -94,15 +99,19 @@ class Reduction:
 
         def halve(source: Expr, target: Expr, lanes: int) -> Code:
             inner = Vectorizer(self.memory)
-            both = [inner.let(each) for each in self._states(source, 2 * lanes)]
-            even, odd = ([tirx.Shuffle([x], [*range(n, 2 * lanes, 2)]) for x in both] for n in range(2))
+            # Each is loaded as it was stored, so that LLVM can keep it in a register.
+            low, high = (map(inner.let, self._states(source + n, lanes)) for n in (0, lanes))
+            both = [list(pair) for pair in zip(low, high, strict=True)]
+            even, odd = ([tirx.Shuffle(x, [*range(n, 2 * lanes, 2)]) for x in both] for n in range(2))
             return inner.code, _assign(self._states(target, lanes), self._merge(inner, even, odd))
 
         out.code.append(rolled(self.height - lines, lambda n: self.end_line(lines + n), "spare"))
         if self.height > 1 and self.width > 1:
             lanes = max(self.height, self.width)
             merges = count // lanes - 1
-            out.code.append(rolled(merges, lambda n: halve(n * 2 * lanes, n * lanes + count, lanes), "merge"))
+            is_short = len(ir.collect([part.merged for part in self.step.parts], tvm.ir.Expr)) <= _SHORT_MERGE
+            loop = ir.unrolled if is_short else partial(rolled, name="merge")
+            out.code.append(loop(merges, lambda n: halve(n * 2 * lanes, n * lanes + count, lanes)))
             start, count = 2 * merges * lanes, lanes
         while count > self.height:
             out.code.append(halve(ir.i32(start), ir.i32(start + count), count // 2))

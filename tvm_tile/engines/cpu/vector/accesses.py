@@ -78,7 +78,7 @@ def prefetch_lanes(lanes: "Vectorizer", element: Expr, start: Expr) -> Code:
     """Prefetch a run of `element`'s array, as long as the vector, from the offset `start` on."""
     flat = lanes.memory.array(element.source)
     per_line = CACHE_LINE // ir.itemsize(ir.dtype_of(flat))
-    return [prefetch(flat[start + n], lanes.ahead_level) for n in range(0, lanes.count, per_line)]
+    return [prefetch(flat[start + n]) for n in range(0, lanes.count, per_line)]
 
 
 def _pattern(lanes: "Vectorizer", element: Expr) -> list[int] | None:

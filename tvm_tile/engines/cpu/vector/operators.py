@@ -49,8 +49,14 @@ def llvm(name: str, *args: Expr) -> Expr:
 
 
 def whole(value: Expr) -> Expr:
-    """A value to store in every lane. LLVM would store only those that change, which AMD does slowly."""
-    return llvm("arithmetic.fence", value) if element_type(value) in ("float32", "float64") else value
+    """A value that LLVM computes as it is written, and stores in every lane.
+
+    It would otherwise store only the lanes that a choice changes, which AMD does slowly.
+    """
+    dtype = element_type(value)
+    if dtype == "bool" or ir.itemsize(dtype) < 4:
+        return value
+    return as_type(dtype, llvm("arithmetic.fence", as_type(f"float{8 * ir.itemsize(dtype)}", value)))
 
 
 def reduce_lanes(name: str, vector: Expr) -> Expr:

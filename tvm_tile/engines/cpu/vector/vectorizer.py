@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -34,6 +34,7 @@ from .operators import (
     matched,
     reduce_lanes,
     select,
+    whole,
 )
 from .transcendentals import APPROXIMATIONS, FUNCTIONS
 from .vectors import broadcast, element_type, lanes_of, ramp, variable
@@ -68,8 +69,6 @@ class Vectorizer(CodeWriter):
         self.known: dict[Expr, Expr] = {}
         self.ahead: tuple[Expr, int] | None = None
         """A variable and a count. What the loads will read when it has grown by that much is prefetched."""
-        self.ahead_level: Literal[1, 2] = 2
-        """The cache that takes those prefetches."""
 
     def branch(self, mask: Expr | None = None) -> "Vectorizer":
         """Code that runs under a condition, and for the lanes in `mask` only."""
@@ -133,7 +132,7 @@ class Vectorizer(CodeWriter):
         if "float" in ir.dtype_of(a) and isinstance(node, tirx.NE):  # TVM's is false for NaN.
             return tirx.Not(tirx.EQ(a, b))
         if "float" in dtype and isinstance(node, tirx.Min | tirx.Max):  # TVM's give b if either is NaN.
-            return select(is_nan(a), a, type(node)(a, b))
+            return select(is_nan(a), a, whole(type(node)(a, b)))
         return rounded(self, dtype, type(node)(a, b))
 
     def _cast(self, dtype: str, node: Expr) -> Expr:
