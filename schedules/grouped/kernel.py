@@ -16,7 +16,7 @@ from tvm_tile.schedules.matmul.epilogue import Epilogue
 from tvm_tile.schedules.matmul.kernel import Corner, Matrices, Product, Shape, store
 from tvm_tile.schedules.matmul_plan import MatmulPlan
 
-from .offsets import check_offsets, list_tiles, row_tile
+from .offsets import Groups
 
 _TOGETHER = 8
 """Neighbouring blocks take so many tiles of rows, which share their weights in L2 if they share a group."""
@@ -51,19 +51,19 @@ def grouped_rows(product: Product, offsets: Buffer) -> None:
     _refuse_sharing(plan)
     rows, columns = map(ir.i32, c.buffer.shape)
     height, width = (plan.columns, plan.rows) if c.transposed else (plan.rows, plan.columns)
-    table = list_tiles(offsets, rows, height)
-    down, across = tirx.min(ir.i32(table.shape[1]), rows), op.ceildiv(columns, width)
+    groups = Groups(offsets, rows)
+    down, across = groups.most_tiles(height), op.ceildiv(columns, width)
 
     def ordered(row: Expr, column: Expr) -> Corner:
         return (column, row) if c.transposed else (row, column)
 
     with product.grid(down * across) as (index, _):
         line, part = in_groups(index, down, across, _TOGETHER)
-        tile = row_tile(table, line)
+        tile = groups.tile(line, height)
         # The operand's tile runs on into the next group, as TMA needs. Those rows are not stored.
-        steps = tirx.Select(tile.rows > 0, product.steps, 0)
+        steps = tirx.Select(tile.count > 0, product.steps, 0)
         total = product.sums([tile.group], ordered(tile.first, part * width), 0, steps)
-        result = _Rows.of(c, tile.first, tile.rows)
+        result = _Rows.of(c, tile.first, tile.count)
         store(total, result, [], ordered(ir.i32(0), part * width), Epilogue(product.sum_dtype))
 
 
@@ -72,10 +72,8 @@ def grouped_depth(product: Product, offsets: Buffer) -> None:
     a, b, c = product.a, product.b, product.c
     assert isinstance(a, Matrices) and isinstance(b, Matrices)
     _refuse_sharing(product.plan)
-    check_offsets(offsets, product.k)
     with product.grid(*c.batch, prod(product.clusters)) as (group, index, rank):
-        first = tt.scalar(ir.i32(offsets[group]), "first")
-        count = tt.scalar(ir.i32(offsets[group + 1]) - first, "count")
+        _, first, count = Groups(offsets, product.k).whole(group)
         own = replace(product, a=_Rows.of(a, first, count), b=_Rows.of(b, first, count), k=count)
         corner = product.corner(index, rank)
         store(own.sums([], corner, 0, own.steps), c, [group], corner, Epilogue(product.sum_dtype))

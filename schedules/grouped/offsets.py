@@ -1,9 +1,7 @@
-"""Check the groups' offsets on the device, and list the tiles of rows that they make.
+"""Each block checks the groups' offsets, and finds its own rows among them, so no kernel need run before."""
 
-This is a small kernel ahead of the product, whose wgmma instructions ptxas would run one by one if it could
-fail.
-"""
-
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tvm import tirx
@@ -12,75 +10,86 @@ from tvm_tile import ir
 from tvm_tile import tile as tt
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
+from tvm_tile.schedules.common.scalars import assign, clamp, quotient, variable
 from tvm_tile.tile.checks import checked
 
-_ENTRIES, _GROUPS = 8, 64
-"""A block lists so many tiles of rows, and looks at so many groups at a time."""
-_WARPS = 1, 4
 
-
-class RowTile(NamedTuple):
-    """Some rows of one group. Tiles past the last have none."""
+class GroupRows(NamedTuple):
+    """Some rows of one group. There are none if the offsets are bad, since a failure may take a while."""
 
     group: Expr
     first: Expr
+    count: Expr
+
+
+def _sum(start: Expr, stop: Expr, term: Callable[[Expr], Expr]) -> Expr:
+    """On a GPU, a warp's lanes share the terms of such a loop."""
+    total = variable("sum")
+    with ir.builder.serial(start, stop) as index:
+        assign(total, total + term(index))
+    return total
+
+
+@dataclass(frozen=True)
+class Groups:
+    offsets: Buffer
     rows: Expr
+    """Of all the groups together."""
 
+    @property
+    def count(self) -> Expr:
+        return ir.i32(self.offsets.shape[0]) - 1
 
-def _length(offsets: Buffer, rows: Expr, group: Expr) -> Expr:
-    """A group's count of rows, which is 0 past the last group, in a kernel that fails if it is bad."""
-    groups, rows = ir.i32(offsets.shape[0]) - 1, ir.i64(rows)
-    start, stop = (ir.i64(offsets[tirx.min(group + n, groups)]) for n in range(2))
-    rules = {
-        "offsets must start at 0": tirx.any(group > 0, start == 0),
-        "offsets must not fall": start <= stop,
-        "offsets must end at the count of rows": tirx.any(group < groups - 1, stop == rows),
-    }
-    length = ir.i32(tirx.min(tirx.max(stop - start, ir.i64(0)), rows))
-    for message, holds in rules.items():
-        length = checked(length, holds, f"tt.grouped_matmul: {message}")
-    return length
+    def most_tiles(self, height: int) -> Expr:
+        """How many tiles of `height` rows the groups can need. Call it outside `tt.grid`."""
+        rows = ir.i64(self.rows)
+        most = tirx.min((rows + ir.i64(self.count) * (height - 1)) // height, rows)
+        return op.bound(ir.i32(most), "row_tiles")
 
+    def whole(self, group: Expr) -> GroupRows:
+        is_good = self._check()
+        first, count = (tirx.Select(is_good, each, 0) for each in (self._start(group), self._length(group)))
+        return GroupRows(group, tt.scalar(first, "first"), tt.scalar(count, "count"))
 
-def _turns(offsets: Buffer) -> Expr:
-    return op.ceildiv(ir.i32(offsets.shape[0]), _GROUPS)
+    def tile(self, n: Expr, height: int) -> GroupRows:
+        """The `n`th tile, if each group's follow those of the one before. Those past the last are empty."""
 
+        def tiles(group: Expr) -> Expr:
+            return quotient(ir.u32(self._length(group)) + ir.u32(height - 1), height)
 
-def check_offsets(offsets: Buffer, rows: Expr) -> None:
-    with tt.grid(_turns(offsets), warps=_WARPS, name="check") as turn:
-        shape = _ENTRIES, _GROUPS
-        tt.Tile(shape, lambda _, j: _length(offsets, rows, turn * _GROUPS + j), name="checked")
+        is_good = self._check()
+        # The tile is in one of `span` groups from `group` on, and `earlier` tiles come before those.
+        group, earlier, span = variable("group"), variable("earlier"), variable("span")
+        assign(span, tirx.Select(is_good, self.count, 1))
+        halvings = 31 - tirx.clz(2 * self.count - 1)
+        with ir.builder.serial(halvings, annotations={"pragma_unroll": 1}):
+            half = tt.scalar(span >> 1, "half")
+            reached = tt.scalar(earlier + _sum(group, group + half, tiles), "reached")
+            assign(span, tirx.Select(reached <= n, span - half, half))
+            assign(group, tirx.Select(reached <= n, group + half, group))
+            assign(earlier, tirx.Select(reached <= n, reached, earlier))
+        exists = tt.scalar(ir.i32(tirx.all(is_good, n - earlier < tiles(group))), "exists") != 0
+        skipped = tt.scalar(tirx.Select(exists, n - earlier, 0) * height, "skipped")
+        first = tirx.Select(exists, self._start(group) + skipped, 0)
+        count = tirx.Select(exists, clamp(self._length(group) - skipped, 0, height), 0)
+        return GroupRows(tt.scalar(group, "found"), tt.scalar(first, "first"), tt.scalar(count, "count"))
 
+    def _start(self, group: Expr) -> Expr:
+        return ir.i32(self.offsets[group])
 
-def list_tiles(offsets: Buffer, rows: Expr, height: int) -> Buffer:
-    """A workspace with a column for each `RowTile` of at most `height` rows that there can be."""
-    groups = ir.i32(offsets.shape[0]) - 1
-    most = tirx.min((ir.i64(rows) + ir.i64(groups) * (height - 1)) // height, ir.i64(rows))
-    count = op.bound(tirx.max(ir.i32(most), 1), "row_tiles")
-    table, shape = op.workspace("row_tiles", (len(RowTile._fields), count), "int32"), (_ENTRIES, _GROUPS)
+    def _length(self, group: Expr) -> Expr:
+        return ir.i32(ir.u32(self.offsets[group + 1]) - ir.u32(self.offsets[group]))
 
-    with tt.grid(op.ceildiv(count, _ENTRIES), warps=_WARPS, name="list_tiles") as block:
-        found = [tt.RowWise(_ENTRIES, tt.Filled(0), dtype="int32", name=name) for name in RowTile._fields]
-        earlier = tt.RowWise(_ENTRIES, tt.Filled(0), dtype="int32", name="earlier")
-        with ir.builder.serial(_turns(offsets)) as turn:
-            length = tt.Tile(shape, lambda _, j: _length(offsets, rows, turn * _GROUPS + j), name="length")
-            tiles = tt.Tile(shape, lambda i, j: op.ceildiv(length[i, j], height), name="tiles")
-            ends = tiles.cumsum(1, carry=earlier)
-
-            def part(field: int, i: Expr, j: Expr) -> Expr:
-                """A field of the ith tile if that is in the jth group, and else 0."""
-                group = turn * _GROUPS + j
-                within = block * _ENTRIES + i - (ends[i, j] - tiles[i, j])
-                first = ir.i32(offsets[tirx.min(group, groups)]) + within * height
-                tile = RowTile(group, first, tirx.min(length[i, j] - within * height, height))
-                return tirx.Select(tirx.all(within >= 0, within < tiles[i, j]), tile[field], 0)
-
-            for field, total in enumerate(found):
-                tt.Tile(shape, lambda i, j: part(field, i, j), name="part").row_sum(into=total)
-        for field, total in enumerate(found):
-            total.store(tt.Strided(table, (field, block * _ENTRIES), _ENTRIES))
-    return table
-
-
-def row_tile(table: Buffer, n: Expr) -> RowTile:
-    return RowTile(*(tt.scalar(table[field, n], name) for field, name in enumerate(RowTile._fields)))
+    def _check(self) -> Expr:
+        """Whether the offsets are good, in a kernel that fails if not."""
+        offsets = self.offsets
+        falls = _sum(0, self.count, lambda group: ir.i32(offsets[group] > offsets[group + 1]))
+        rules = {
+            "offsets must start at 0": offsets[0] == 0,
+            "offsets must not fall": falls == 0,
+            "offsets must end at the count of rows": ir.i64(offsets[self.count]) == ir.i64(self.rows),
+        }
+        is_good = ir.i32(tirx.all(*rules.values()))
+        for message, holds in rules.items():
+            is_good = checked(is_good, holds, f"tt.grouped_matmul: {message}", may_be_silent=True)
+        return tt.scalar(is_good, "is_good") != 0

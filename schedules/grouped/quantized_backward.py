@@ -19,7 +19,7 @@ from tvm_tile.schedules.matmul.quantized_backward import (
 from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import WEIGHT_DEPTH as DEPTH
 
-from .offsets import list_tiles, row_tile
+from .offsets import Groups
 from .op import QuantizedGroupedMatmul
 
 
@@ -61,12 +61,12 @@ class QuantizedGroupedBackward(WholeOp, name="tt.quantized_grouped_backward", tr
     def describe(self, plan: QuantizedBackwardPlan, target: Any) -> None:
         (rows, n), k = map(ir.i32, op.shape_of(self.dC)), op.shape_of(self.dA)[1]
         weights = Weights(self.W.buffer, self.scales.buffer, self.group, self.dC.dtype)
-        table = list_tiles(self.offsets.buffer, rows, plan.rows)
-        extents = ir.i32(table.shape[1]), op.ceildiv(k, DEPTH)
+        groups = Groups(self.offsets.buffer, rows)
+        extents = groups.most_tiles(plan.rows), op.ceildiv(k, DEPTH)
         with tt.grid(*extents, engine=plan.engine, warps=plan.warps, name="backward") as (line, part):
-            tile, column = row_tile(table, line), part * DEPTH
-            terms = tirx.Select(tile.rows > 0, n, 0)
+            tile, column = groups.tile(line, plan.rows), part * DEPTH
+            terms = tirx.Select(tile.count > 0, n, 0)
             total = times_transposed(self.dC.buffer, [tile.first], weights, [tile.group], column, terms, plan)
             total.store(
-                tt.Strided(self.dA.buffer, (tile.first, column), total.shape, valid=(tile.rows, None))
+                tt.Strided(self.dA.buffer, (tile.first, column), total.shape, valid=(tile.count, None))
             )

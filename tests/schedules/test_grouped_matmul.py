@@ -13,7 +13,7 @@ from tvm_tile.runtime import Runner, trace
 
 
 def check_drawn(engine, seed, is_quantized):
-    """Groups are uneven and often empty, and there may be more than one step of the listing takes."""
+    """Groups are uneven and often empty, and there may be more than a warp has lanes."""
     rng = np.random.default_rng([seed, list(ENGINES).index(engine)])
     groups, rows = rng.choice([1, 3, 8, 70]), rng.integers(1, 200)
     k, n = rng.integers(1, 150, 2) if rng.random() < 0.4 else 8 * rng.integers(1, 20, 2)
@@ -30,7 +30,7 @@ def check_drawn(engine, seed, is_quantized):
     run, out = Runner(engine), np.full((rows, n), np.nan, dtype)
     run(tt.grouped_matmul, a, given, offsets, out=out)
     assert_close(out, *(grouped_product(a, b, offsets, each) for each in (np.float64, dtype)))
-    assert len(run.launches) == (2 if run.simulated else 0)  # The list of tiles, and the product.
+    assert len(run.launches) == (1 if run.simulated else 0)
 
 
 def test_drawn_groups(engine):
@@ -48,7 +48,7 @@ def test_many_drawn_groups(engine, seed):
     check_drawn(engine, seed, seed % 3 == 0)
 
 
-@pytest.mark.parametrize("engine", ["mma", "cpu"])
+@pytest.mark.parametrize("engine", ["wgmma", "mma", "cpu"])
 def test_bad_offsets_are_refused_before_anything_is_written(engine):
     run, a, b = Runner(engine, simulate=True), normal(0, 9, 16), normal(1, 3, 16, 16)
     for offsets, message in [
@@ -59,7 +59,8 @@ def test_bad_offsets_are_refused_before_anything_is_written(engine):
         ([0, 3, 5, 10], "end at the count of rows"),
     ]:
         out = np.ones((9, 16), a.dtype)
-        with pytest.raises(ValueError if engine == "cpu" else tt.sim.KernelError, match=message):
+        error = ValueError if engine == "cpu" else tt.sim.KernelError
+        with pytest.raises(error, match="trap" if engine == "wgmma" else message):
             run(tt.grouped_matmul, a, b, np.array(offsets), out=out)
         assert (out == 1).all()
     with pytest.raises(ValueError, match=r"groups \+ 1 entries"):
@@ -85,5 +86,6 @@ def test_default_plans_do_not_spill(engine, rows, bits):
             np.empty((32, 16, 1536, 16), "int32"), np.empty((32, 16, 1536), "float16"), 2048, 128
         )
     (function,) = trace(target, tt.grouped_matmul, a, b, np.empty(33, "int32"), engine=engine)
-    for kernel in tt.report(tvm.tirx.build(function, target=target)).kernels:
-        assert not kernel.spill_bytes and not kernel.warnings
+    (kernel,) = tt.report(tvm.tirx.build(function, target=target)).kernels
+    assert not kernel.spill_bytes and not kernel.warnings
+    assert kernel.mix["REDUX"], "a warp's lanes share the search of the offsets"

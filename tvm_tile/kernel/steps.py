@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from tvm import tirx
@@ -174,6 +175,12 @@ def emitter_for(emitters: Mapping[type[Any], Emitter], step: Step) -> Emitter:
     if type(step) not in emitters:
         raise Unsupported(f"this back end has no emitter for a {type(step).__name__}")
     return emitters[type(step)]
+
+
+def split_leading_scalars(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes before the first that is a step or holds one, and the rest."""
+    leading = [*takewhile(lambda node: not steps_in([node]), nodes)]
+    return leading, [*nodes[len(leading) :]]
 
 
 def steps_in(nodes: Sequence[Node]) -> list[Step]:

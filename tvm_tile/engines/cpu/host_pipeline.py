@@ -21,6 +21,7 @@ from tvm_tile.kernel.steps import (
     StoreStep,
     TensorizedStep,
     emitter_for,
+    split_leading_scalars,
     steps_in,
     touched,
 )
@@ -54,8 +55,7 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     memory = Memory(kernel, arrangement, arrays)
     kernel = replace(kernel, body=unvectorize(memory, kernel, find_view_copies(kernel)))
     live = LiveExtents(replace(arranged, kernel=kernel), memory)
-    start = live.at_start()
-    body = ir.seq(start, _Block(memory, live, steps_in(kernel.body)).whole())
+    body = ir.seq(_Block(memory, live, steps_in(kernel.body)).whole())
     return Variant(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
 
 
@@ -91,9 +91,11 @@ class _Block:
             are_alike = all(step.shape == shape and self._loop_of(step) is not None for step in steps)
             return has_panels(product) and are_alike and product.accumulator in touched(*steps)
 
-        nodes = take_epilogue(self.live.kernel.body, can_run, self.epilogues)
+        scalars, nodes = split_leading_scalars(self.live.kernel.body)
+        start = self.code(scalars), self.live.at_start()
+        nodes = take_epilogue(nodes, can_run, self.epilogues)
         self.is_last |= {product: epilogue.is_due for product, epilogue in self.epilogues.items()}
-        return self.code(drop_zero_fills(nodes, has_panels, self.is_first), runs_once=True)
+        return start, self.code(drop_zero_fills(nodes, has_panels, self.is_first), runs_once=True)
 
     def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""

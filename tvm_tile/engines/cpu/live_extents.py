@@ -16,6 +16,7 @@ from tvm_tile.kernel.steps import (
     StoreStep,
     TensorizedStep,
     is_zero_fill,
+    split_leading_scalars,
     steps_in,
 )
 from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step, resolve, walk
@@ -123,7 +124,8 @@ class LiveExtents:
 
     def _place(self, axis: _Axis) -> None:
         """Count an axis at the block's start, or else just before its steps, if it can be known there."""
-        places: list[tuple[Step | None, Sequence[Node]]] = [(None, self.kernel.body)]
+        _, body = split_leading_scalars(self.kernel.body)
+        places: list[tuple[Step | None, Sequence[Node]]] = [(None, body)]
         steps = {step for step in self._steps if self._runs_along(step, axis)}
         stretch = _stretch_of(steps, self.kernel.body)
         if stretch and isinstance(stretch[0], Step):
@@ -161,7 +163,7 @@ class LiveExtents:
         return lanes.code
 
     def at_start(self) -> Code:
-        """Count the axes that end in one place throughout a block."""
+        """Count the axes that end in one place throughout a block. Its leading scalars come first."""
         return self._count(None)
 
     def before(self, nodes: Sequence[Node]) -> Code:

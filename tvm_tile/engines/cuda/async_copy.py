@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import at_block, block_count, control
+from tvm_tile.engines.control_flow import at_block, block_count
 from tvm_tile.engines.engine import Arranged, CudaEngine, Variant
 from tvm_tile.engines.instructions import sync_block, thread
 from tvm_tile.ir import Code, Expr
@@ -28,6 +28,7 @@ from .copies import Copy, commit, wait
 from .emitters import Context, emit
 from .kernel_body import cuda_kernel
 from .loops import iterate
+from .scalar_sums import control_in_warps
 
 
 def lower(arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
@@ -81,7 +82,7 @@ class _Pipeline:
                     code.append(emit(context, node))
                 else:
                     inside = partial(self.code, repeated=repeated or isinstance(node, Loop))
-                    code.append(control(node, inside))
+                    code.append(control_in_warps(node, inside))
         return code, self.wait(0) if pending else None  # A copy that nothing has read must end too.
 
     def multistage(self, loop: Loop) -> Code:

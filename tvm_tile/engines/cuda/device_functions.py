@@ -130,10 +130,10 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def reduce_warp(operation: str, x: Expr) -> Expr:
-    """The `min` or the `max` of a whole warp's integers. From sm_80 on it is one instruction."""
-    older = (
-        f"for (int bit = 1; bit < 32; bit *= 2) a = {operation}(a, __shfl_xor_sync(~0u, a, bit)); return a;"
-    )
+    """The `min`, the `max` or the `add` of a whole warp's integers. From sm_80 on it is one instruction."""
+    other = "__shfl_xor_sync(~0u, a, bit)"
+    merged = f"a + {other}" if operation == "add" else f"{operation}(a, {other})"
+    older = f"for (int bit = 1; bit < 32; bit *= 2) a = {merged}; return a;"
     body = _either("__CUDA_ARCH__ >= 800", f"return __reduce_{operation}_sync(~0u, a);", older)
     return _function(f"warp_{operation}", ir.dtype_of(x), [x], body)
 

@@ -16,14 +16,14 @@ from .allocation import Memory
 from .arithmetic import spell_out
 from .device_functions import mark
 
-_ASSERTION = (
-    '__forceinline__ __device__ bool {0}() {{ __assertfail("{1}", "tvm_tile", 0, "", 1); return true; }}\n'
-)
+_FAILURE = "__forceinline__ __device__ bool {0}() {{ {1} return true; }}\n"
+_ASSERTION = '__assertfail("{}", "tvm_tile", 0, "", 1);'
 
 
 def cuda_kernel(memory: Memory, block: Expr, blocks: Expr, threads: int, body: Code) -> Stmt:
     """Wrap a kernel's body in its launch sizes. `block` is the variable for blockIdx.x."""
-    thread, body = ir.Var("thread", "int32"), memory.in_bytes(_with_assertions(_without_lets(ir.seq(body))))
+    thread = ir.Var("thread", "int32")
+    body = memory.in_bytes(_with_assertions(_without_lets(ir.seq(body)), avoids_calls=memory.has_producers))
     cluster = memory.arrangement.cluster
     in_cluster = thread + block % cluster * threads if cluster > 1 else thread
     code = memory.arrays.flatten(
@@ -73,15 +73,18 @@ def escaped(text: str) -> str:
     return "".join(chr(x) if is_plain(chr(x)) else f"\\{x:03o}" for x in text.encode())
 
 
-def _with_assertions(code: Stmt) -> Stmt:
+def _with_assertions(code: Stmt, avoids_calls: bool) -> Stmt:
     """CUDA code in which a failed check is a failed assertion, as PyTorch's checks of indices are."""
 
     def lower(check: Expr) -> Expr:
         args = arguments(check)
-        text = escaped(args.message)
-        name = "tt_fail_" + hashlib.sha256(text.encode()).hexdigest()[:8]
-        fail = ir.builder.cuda.func_call(name, source_code=_ASSERTION.format(name, text), return_type="bool")
-        value, holds, _ = check.args
+        is_silent = avoids_calls and args.may_be_silent
+        statement = "__trap();" if is_silent else _ASSERTION.format(escaped(args.message))
+        name = "tt_fail_" + hashlib.sha256(statement.encode()).hexdigest()[:8]
+        fail = ir.builder.cuda.func_call(
+            name, source_code=_FAILURE.format(name, statement), return_type="bool"
+        )
+        value, holds, *_ = check.args
         return tirx.if_then_else(holds, value, ir.cast(ir.dtype_of(value), ir.i32(fail)))
 
     return ir.replace_calls(code, CHECKED, lower)

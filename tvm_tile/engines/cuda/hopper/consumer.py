@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.control_flow import control
 from tvm_tile.engines.cuda.allocation import Memory
 from tvm_tile.engines.cuda.emitters import Context, emit
 from tvm_tile.engines.cuda.loops import iterate
+from tvm_tile.engines.cuda.scalar_sums import control_in_warps
 from tvm_tile.engines.cuda.tma import TensorMaps, fence
 from tvm_tile.engines.engine import CudaEngine
 from tvm_tile.engines.instructions import ptx, sync_warp
@@ -141,7 +141,7 @@ class Consumer:
             elif isinstance(node, Loop):
                 code.append(self.loop(node, running, done))
             else:
-                code.append(control(node, self.code))
+                code.append(control_in_warps(node, self.code))
             if any(self.is_read_by_threads(ring) for ring in done):
                 # Only a proxy fence keeps TMA's refill behind plain loads. Then one lane frees the slot.
                 code += [fence(), sync_warp()]
@@ -213,7 +213,7 @@ class Consumer:
         if rotation := Rotation.of(self, loop):
             done[:] = [ring for ring in done if ring not in rotation.outer_rings]
             return rotation.code()
-        return control(loop, self.code)
+        return control_in_warps(loop, self.code)
 
     def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
         """A loop of products alone. Each iteration's run on while the next iteration's start.

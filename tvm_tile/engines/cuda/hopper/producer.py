@@ -1,18 +1,19 @@
 """The producers' side of the Hopper pipeline: they fill each ring where the kernel makes its last load."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 
 from tvm_tile import ir
-from tvm_tile.engines.control_flow import control
 from tvm_tile.engines.cuda import dependent_launch
 from tvm_tile.engines.cuda.allocation import Memory
+from tvm_tile.engines.cuda.scalar_sums import control_in_warps, summand
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
     CopyStep,
 )
-from tvm_tile.kernel.tree import Assign, Node, Step
+from tvm_tile.kernel.tree import Assign, Node, Step, walk
 
 from .ordering import Idle, need_scalars
 from .rings import Ring, by_one_producer
@@ -31,6 +32,11 @@ class Producer:
         """Whether a whole warpgroup copies. Otherwise one thread drives TMA."""
         return any(ring.needs_threads for ring in self.rings)
 
+    @cached_property
+    def _is_alone(self) -> bool:
+        """Whether that thread also works the scalars out with no help from its warp."""
+        return not self.is_copying and all(summand(node) is None for node in walk(self.memory.kernel.body))
+
     def tile(self) -> Code:
         """The code for one iteration of the grid."""
         body = self.memory.kernel.body
@@ -46,8 +52,10 @@ class Producer:
     def around(self, tiles: Code) -> Code:
         """All the producers' code."""
         drained = [ring.drain() for ring in self.rings if ring.multicast]
-        if not self.is_copying:
+        if self._is_alone:
             return by_one_producer(self.memory, [tiles, drained])
+        if not self.is_copying:
+            tiles = ir.when(self.memory.warp == self.memory.warps, tiles)
         landed = ptx("cp.async.wait_all") if any(ring.runs_ahead for ring in self.rings) else None
         return tiles, landed, by_one_producer(self.memory, drained) if drained else None
 
@@ -56,9 +64,9 @@ class Producer:
         code = []
         for node in nodes:
             if not isinstance(node, Step):
-                code.append(control(node, self._code))
+                code.append(control_in_warps(node, self._code))
             elif node in starts:
-                code.append(starts[node].produce(self.rank, alone=not self.is_copying))
+                code.append(starts[node].produce(self.rank, alone=self._is_alone))
         return code
 
 
