@@ -33,6 +33,18 @@ def test_experts_with_zero_points_and_their_gradient():
     torch.testing.assert_close(*results, rtol=1e-5, atol=2e-4)
 
 
+@pytest.mark.parametrize("stack", [(), (1,)], ids=["matmul", "experts"])
+def test_autocast_leaves_the_scales_of_float8_as_they_are(stack):
+    ones, scales = torch.ones(*stack, 128, 16), torch.full((*stack, 1, 16), 2.0**-30)  # 0 in float16.
+    packed, a = (
+        tt.pack_weights((256 * ones).to(torch.float8_e4m3fn), scales, 8),
+        torch.full((1, 128), 2.0**15),
+    )
+    with torch.autocast("cpu", torch.float16):
+        c = ttt.grouped_matmul(a, packed, torch.tensor([0, 1])) if stack else ttt.matmul(a, packed)
+    assert c.dtype == torch.float16 and (c == 1).all()
+
+
 def test_a_float8_cache_has_no_gradient():
     q, k = torch.randn(1, 2, 3, 16, requires_grad=True), torch.randn(1, 2, 9, 16).to(torch.float8_e4m3fn)
     out = ttt.attention(q, k, k, k_scale=torch.tensor(0.5), v_scale=torch.tensor(3.0))

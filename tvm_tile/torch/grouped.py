@@ -10,7 +10,7 @@ from tvm_tile.runtime.quantize import QuantizedWeights
 
 from .autograd import Call
 from .custom_ops import CustomOp
-from .matmul_gradients import QuantizedOp
+from .matmul_gradients import QuantizedOp, autocast_scales
 
 _weight_gradient = CustomOp(schedules.GroupedWeightGradient, "grouped_weight_gradient").function()
 _input_gradient = QuantizedOp(schedules.QuantizedGroupedBackward, "quantized_grouped_backward").function()
@@ -41,7 +41,7 @@ _plain = CustomOp(schedules.GroupedMatmul, "grouped_matmul", ("a", "b"), _backwa
 _quantized = QuantizedOp(
     schedules.QuantizedGroupedMatmul,
     "quantized_grouped_matmul",
-    ("a", "scales"),
+    ("a",),
     _quantized_backward,
     ("b", "scales", "offsets"),
 ).function()
@@ -60,4 +60,4 @@ def grouped_matmul(
     options = {"out_dtype": out_dtype, "precision": precision, "engine": engine}
     if not isinstance(b, QuantizedWeights):
         return _plain(a, b, offsets, **options)
-    return _quantized(a, b.packed, b.scales, offsets, group=b.group, depth=b.depth, **options)
+    return _quantized(a, b.packed, autocast_scales(b), offsets, group=b.group, depth=b.depth, **options)

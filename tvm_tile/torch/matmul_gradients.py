@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tvm_tile import schedules
+from tvm_tile.runtime.quantize import QuantizedWeights
 
 from . import splits
 from .autograd import Call
-from .custom_ops import CustomOp
+from .custom_ops import CustomOp, autocast
 from .gradients import widened
 from .schemas import Encoding
 from .summed_matmul import summed_matmul
@@ -27,6 +28,11 @@ _SLOPES = {
 
 class QuantizedOp(CustomOp):
     encodings: ClassVar[dict[str, Encoding]] = {"group": Encoding({"group": "int? group=128"})}
+
+
+def autocast_scales(weights: QuantizedWeights) -> Tensor:
+    """Integers' scales must have the other operand's dtype. Those of float8 keep their own."""
+    return weights.scales if weights.packed.dtype == torch.uint32 else autocast(weights.scales)[0]
 
 
 _times_transposed_weights = QuantizedOp(

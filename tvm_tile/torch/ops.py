@@ -33,7 +33,7 @@ _matmul = CustomOp(
 _quantized_matmul = matmul_gradients.QuantizedOp(
     schedules.QuantizedMatmul,
     "quantized_matmul",
-    ("a", "scales"),
+    ("a",),
     matmul_gradients.quantized_matmul,
     matmul_gradients.quantized_matmul_saves,
     splits.quantized_matmul,
@@ -62,8 +62,9 @@ def matmul(
         )
     if scale_a is not None or scale_b is not None:
         raise ValueError("scale_a and scale_b do not apply to quantised weights")
+    scales = matmul_gradients.autocast_scales(b)
     return _quantized_matmul(
-        a, b.packed, b.scales, b.group, bias, epilogue, precision, out_dtype, b.depth, engine=engine
+        a, b.packed, scales, b.group, bias, epilogue, precision, out_dtype, b.depth, engine=engine
     )
 
 
