@@ -78,7 +78,7 @@ class OnlineSoftmax:
         else:
             scores.load(lambda i, j: power(scores[i, j] - shift[i]))
         fade = tt.RowWise(self.rows, lambda i: power(old[i] - shift[i]), name="fade")
-        self.total *= fade
+        self.total.load(lambda i: fast.multiply(self.total[i], fade[i]))
         scores.row_sum(into=self.total, valid=valid)
         return fade
 

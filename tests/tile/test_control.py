@@ -1,5 +1,7 @@
 """`while`, `break`, `continue`, and loops over Python's lists."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import tvm
@@ -7,7 +9,12 @@ from numpy.testing import assert_array_equal
 from tvm.script import tirx as T
 
 import tvm_tile as tt
+from tests.tile.kernels import launch
+from tvm_tile import ir
+from tvm_tile.engines.cuda import scalar_sums
 from tvm_tile.lowering.launcher import UNALIGNED
+from tvm_tile.runtime import Runner
+from tvm_tile.schedules.common.scalars import assign, variable
 
 X = np.random.default_rng(0).integers(-3, 4, (6, 64, 32)).astype("float16")
 GRAMS = X.astype(float) @ X.transpose(0, 2, 1)
@@ -91,3 +98,40 @@ def kernel(A: T.Buffer((16, 16), "float32")):
 """
     with pytest.raises(Exception, match=message):
         tvm.build(tvm.script.from_source(text, {"T": T, "tt": tt}), target="llvm")
+
+
+@pytest.mark.parametrize(("engine", "arch"), [("wgmma", None), ("simt", "sm_75")])
+def test_a_warp_shares_a_loop_that_adds_up_integers(engine, arch, monkeypatch):
+    shared = Mock(wraps=scalar_sums.reduce_warp)
+    monkeypatch.setattr(scalar_sums, "reduce_warp", shared)
+    run, numbers = Runner(engine, arch, simulate=True), np.arange(-20, 80, dtype="int32")
+    spans = np.int32([[0, 0], [7, 3], [5, 6], [1, 33], [3, 100]])
+
+    def body(block, numbers, spans, out):
+        total = variable("total")
+        assign(total, 7)
+        with ir.builder.serial(spans[block, 0], spans[block, 1]) as n:
+            assign(total, total + numbers[n] * n)
+        tt.Tile((64, 16), tt.Filled(total), dtype="int32").store(tt.Strided(out, (block, 0, 0), (64, 16)))
+
+    out = np.zeros((5, 64, 16), "int32")
+    launch(run, body, numbers, spans, out, blocks=5)
+    assert shared.called, "the loop was left to each thread"
+    expected = [7 + sum(numbers[n] * n for n in range(*span)) for span in spans]
+    assert_array_equal(out, np.broadcast_to(np.reshape(expected, (5, 1, 1)), out.shape))
+
+
+@pytest.mark.parametrize("engine", ["mma"])
+def test_a_running_sum_times_infinity_is_infinite(run):
+    """Each row's one term is in one thread, and the others' parts of its sum are 0."""
+
+    def body(_, x, factors, out):
+        total = tt.RowWise(64)
+        with ir.builder.serial(2) as n:
+            total *= factors[n]
+            tt.Tile(tt.Strided(x, (0, 0), (64, 64))).row_sum(into=total)
+        total.store(tt.Strided(out, (0,), 64))
+
+    out = np.zeros(64, "float32")
+    launch(run, body, np.eye(64, dtype="float32"), np.float32([1, np.inf]), out)
+    assert_array_equal(out, np.inf)

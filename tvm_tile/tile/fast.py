@@ -51,5 +51,7 @@ tanh = _define("tanh", "tanh.approx.f32", tirx.tanh)
 sqrt = _define("sqrt", "sqrt.approx.ftz.f32", tirx.sqrt)
 rsqrt = _define("rsqrt", "rsqrt.approx.ftz.f32", tirx.rsqrt)
 reciprocal = _define("reciprocal", "rcp.approx.ftz.f32", lambda x: 1 / x)
+multiply = _define("multiply", "mul.f32", tirx.Mul, "xy")
+"""If x is a running sum, threads may each scale their own terms of it, so y must be finite."""
 divide = _define("divide", "div.approx.ftz.f32", tirx.Div, "xy")
 maximum = _define("max", "max.f32", lambda x, y: tirx.Select(x > y, x, y), "xy")

@@ -16,6 +16,7 @@ from tvm_tile.kernel.steps import (
     touched,
 )
 from tvm_tile.kernel.tree import Kernel, Loop, Node, Step
+from tvm_tile.tile import graph
 
 from .allocation import Memory
 from .reductions import Reduction
@@ -40,8 +41,18 @@ def _factor(step: Step) -> Expr | None:
     """What a map multiplies its tile by, if it does no more than that."""
     if not isinstance(step, MapStep) or not isinstance(step.value, tirx.Mul):
         return None
-    value = step.value
-    for own, factor in (value.a, value.b), (value.b, value.a):
+    return _other_operand(step, step.value.a, step.value.b)
+
+
+def _scales_terms(step: Step) -> bool:
+    """Whether a map may scale each part of a sum. A plain product may not: 0 times infinity is NaN."""
+    if not isinstance(step, MapStep) or graph.op_name(step.value) != "tt.fast_multiply":
+        return False
+    return _other_operand(step, *step.value.args) is not None
+
+
+def _other_operand(step: MapStep, a: Expr, b: Expr) -> Expr | None:
+    for own, factor in (a, b), (b, a):
         is_own = isinstance(own, ir.Load) and own.source.same_as(step.tile)
         if is_own and not ir.mentions(factor, step.tile):
             return factor
@@ -65,7 +76,9 @@ def unless_by_one(step: Step, layout: Layout, code: Code) -> Code:
 def defer_sums(kernel: Kernel) -> list[Node]:
     """A kernel's body, in which threads keep their own parts of a loop's sums until it ends.
 
-    That takes a sum that starts at 0, and that the loop only adds rows or columns to and scales.
+    That takes a sum that starts at 0, and that the loop only adds rows or columns to, and scales by
+    `fast_multiply`.
+
     """
     nodes: list[Node] = []
     for node in kernel.body:
@@ -92,7 +105,7 @@ def _can_wait(step: ReduceStep, loop: Loop, before: list[Node]) -> bool:
         and ir.dtype_of(part.result) in ("float32", "float64")
         and bool(earlier)
         and is_zero_fill(earlier[-1])
-        and all(each.writes == (name,) and _factor(each) is not None for each in others)
+        and all(each.writes == (name,) and _scales_terms(each) for each in others)
     )
 
 

@@ -32,7 +32,8 @@ LOAD_SUMS = (
     "template <class F, class E> __forceinline__ __device__ void tt_load_sums(F* f, int n, E* p, int pitch) "
     "{ nvcuda::wmma::load_matrix_sync(f[n], p, pitch, nvcuda::wmma::mem_row_major); }\n"
 )
-# Fragments of one type hold their elements in one order, whatever that order is.
+# Accumulators of one type hold their elements in one order, whatever that is: PTX lets any of them be the
+# operand of a store. NVIDIA's cudaTensorCoreGemm sample also joins a loaded one to a product in this way.
 SCALE_SUMS = (
     "template <class F> __forceinline__ __device__ void "
     "tt_scale_sums(F* f, int n, int count, float* p, int pitch) "
