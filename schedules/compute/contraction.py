@@ -1,8 +1,9 @@
 """A contraction as the built-in matmul: its axes become a batch, rows, columns and a depth."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from math import prod
 from typing import Any
 
@@ -10,8 +11,11 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import may_be_aligned
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
 from tvm_tile.ir import Expr
 from tvm_tile.schedules import tuned
+from tvm_tile.schedules.common import cpu_plans
+from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import MANY, by_rows
 from tvm_tile.schedules.matmul.epilogue import Epilogue
@@ -24,11 +28,14 @@ from tvm_tile.tile.primitives import accumulator_dtype
 from .factors import Factors
 from .formula import Axis, Extents, Formula, Precision
 from .indices import Access, Group, access_of, length, runs
+from .operands import InRuns, Panels, panel_access
 from .reduction import WINDOW
 from .space import Function, Space
 
 _ENOUGH_LINES = 64
 """With so many rows or columns, further axes may as well be a batch, if that spares computing an operand."""
+_SHORTEST_RUN = 8
+"""Of the depth. Each run is added to the sums apart, which shorter ones do not repay."""
 _NEAR = 4
 """Elements this close are read about as fast as neighbours, which spares a transposition."""
 
@@ -40,13 +47,15 @@ class _Consumers(Epilogue):
     formula: Formula
     space: Space
     value: Function
+    tile: tuple[int, int] | None = None
+    """The rows and columns of the tiles that are stored, if they are known."""
 
     @property
     def is_affine(self) -> bool:
         return True
 
     def affine(self, total: Expr, index: Sequence[Expr], bias: Expr | None = None) -> Expr:
-        return self.formula.value_of(self.value(self.space.clamped(index)), total)
+        return self.formula.value_of(self.value(self.space.clamped(index, self.tile or ())), total)
 
 
 def _own_axes(formula: Formula, factor: Expr, other: Expr) -> list[Axis]:
@@ -79,29 +88,38 @@ def contract(
     if order[-1] in set(_own_axes(formula, left, right)):
         left, right = right, left  # The result's rows are then contiguous.
     a, b = access_of(left, extents), access_of(right, extents)
-    strided = [each for each in (a, b) if each is not None]
     rows = _lines(out.in_memory_order(_own_axes(formula, left, right)), out, a)
     columns = _lines(out.in_memory_order(_own_axes(formula, right, left)), out, b)
-    if target.kind.name == "llvm" and b is None:
+    on_cpu = target.kind.name == "llvm"
+    if on_cpu and b is None:
         columns = _whole_vectors(columns, formula)
-    orders = [*(each.in_memory_order(formula.reduced) for each in strided), formula.reduced]
-    depth = max(orders, key=lambda group: sum(each.follows(group) for each in strided))
+    panels = panel_access(right, columns, extents) if on_cpu else None
+    b = panels.access if panels else b
+    strided = [each for each in (a, b) if each is not None]
+    passes, depth = _depth(formula, left, strided, in_runs=on_cpu)
+    if panels and not panels.access.follows(depth):
+        panels = b = None
     batch = runs([axis for axis in order if axis not in {*rows, *columns}], [out, *strided])
 
     results = Space([*batch, rows, columns], extents)
-    batch_shape = results.shape[:-2]
+    outer = [*batch, *passes]
+    outer_shape = Space(outer, extents).shape
+
+    def leading(access: Access) -> list[Group]:
+        return list(dropwhile(operator.not_, (group if access.moves(group) else () for group in outer)))
 
     def operand(factor: Expr, access: Access | None, down: Group, across: Group) -> Matrices | Implicit:
-        space = Space([*batch, down, across], extents)
+        if panels and access is panels.access:
+            return Panels(
+                access.view([*leading(access), panels.panel, down, panels.column]), False, outer_shape
+            )
+        space = Space([*outer, down, across], extents)
         if access is None or not (access.follows(down) and access.follows(across)):
             transposed = _lies_closer(factor, down, across, extents)
             return Implicit(space.function(factor), space.shape[-2:], ir.dtype_of(factor), transposed)
-        leading = [group if access.moves(group) else () for group in batch]
-        while leading and not leading[0]:
-            leading.pop(0)
         transposed = access.is_contiguous(down) and not access.is_contiguous(across)
         stored = [across, down] if transposed else [down, across]
-        return Matrices(access.view([*leading, *stored]), transposed, batch_shape)
+        return Matrices(access.view([*leading(access), *stored]), transposed, outer_shape)
 
     dtype = ir.dtype_of(left)
     epilogue = Epilogue(accumulator_dtype(dtype))
@@ -114,7 +132,8 @@ def contract(
     _plan_and_multiply(
         operand(left, a, rows, depth),
         operand(right, b, depth, columns),
-        Matrices(out.view(results.groups), False, batch_shape),
+        Matrices(out.view(results.groups), False, outer_shape[: len(batch)]),
+        outer_shape[len(batch) :],
         epilogue,
         target,
         engine,
@@ -123,34 +142,80 @@ def contract(
     )
 
 
+def _depth(formula: Formula, left: Expr, strided: list[Access], in_runs: bool) -> tuple[list[Group], Group]:
+    """The reduced axes, as those that pick a run and those of one run. Mostly there is only one run."""
+    read = _first_read(left, formula.extents)
+    if in_runs and read is not None and formula.reduced:
+        *passes, run = runs(read.in_memory_order(formula.reduced), [read, *strided])
+        # The outermost count may be unknown, since nothing is divided by it.
+        known = [size_or(length(group, formula.extents), 0) for group in (*passes[1:], run)]
+        if read.is_contiguous(run) and known[-1] >= _SHORTEST_RUN and min(known) > 0:
+            return passes, run
+    orders = [*(each.in_memory_order(formula.reduced) for each in strided), formula.reduced]
+    return [], max(orders, key=lambda group: sum(each.follows(group) for each in strided))
+
+
 def _plan_and_multiply(
     a: Matrices | Implicit,
     b: Matrices | Implicit,
     c: Matrices,
+    passes: Sequence[Expr],
     epilogue: Epilogue,
     target: Any,
     engine: str | None,
     precision: Precision,
     given: MatmulPlan | None,
 ) -> None:
-    (m, n), k = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
+    """`passes` are the lengths of the axes that pick a run of the depth."""
+    (m, n), run = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
+    k = ir.simplify(prod(passes, start=run))
 
     def choose(rows: int) -> tuple[MatmulPlan, Pair]:
         sizes = {"batch": size_or(prod(c.batch), 1), "m": rows, "n": size_or(n, MANY), "k": size_or(k, MANY)}
         plan = given or tuned.choose(
             plan_matmul, target, a.dtype, engine, **sizes, precision=precision, fused=epilogue.is_fused
         )
-        if plan.engine == "cpu" and sizes["k"] <= 1:
-            # A deep tile is meant to be streamed, which takes an operand that moves along K.
-            plan = plan._replace(depth=16)
+        if plan.engine == "cpu":
+            if isinstance(b, Panels):
+                height, depth, fill = cpu_plans.prepacked_tile(a.dtype, *sizes.values())
+                plan = MatmulPlan("cpu", _even(m, height, 1), b.width, depth, fill=fill)
+            plan = _fitted(plan, n, run, bool(passes))
         unaligned = _is_unaligned(a), _is_unaligned(b)
         return plan, choose_repack(plan, a.dtype, [*sizes.values()], unaligned, (a.transposed, b.transposed))
 
     def describe(choice: tuple[MatmulPlan, Pair]) -> None:
         plan, repack = choice
-        multiply_matrices(a, b, c, k, plan, repack, epilogue, target, precision)
+        ending = epilogue
+        if isinstance(epilogue, _Consumers):
+            tile = plan.cluster_shape[::-1] if plan.transposed else plan.cluster_shape
+            ending = replace(epilogue, tile=None if plan.fill else tile)
+        if not passes:
+            multiply_matrices(a, b, c, k, plan, repack, ending, target, precision)
+            return
+        span = op.ceildiv(int(run), plan.depth) * plan.depth
+        left, right = (InRuns(each, [*map(int, passes[1:]), span]) for each in (a, b))
+        multiply_matrices(left, right, c, prod(passes) * span, plan, repack, ending, target, precision)
 
     by_rows(m, (n, k), () if given else few_rows(target), choose, describe)
+
+
+def _even(length: Expr, most: int, unit: int) -> int:
+    """A multiple of `unit` that cuts a length into as few pieces as `most` does, but equal ones."""
+    known = size_or(length, 0)
+    return op.ceildiv(op.ceildiv(known, op.ceildiv(known, most)), unit) * unit if known else most
+
+
+def _fitted(plan: MatmulPlan, n: Expr, run: Expr, has_runs: bool) -> MatmulPlan:
+    """A CPU's plan, with a tile that suits the sizes that are compiled in."""
+    if size_or(run, MANY) <= 1:
+        # A deep tile is meant to be streamed, which takes an operand that moves along K.
+        return plan._replace(depth=16)
+    if has_runs:
+        if plan.transposed:  # That would stream A, whose runs are too short.
+            plan = MatmulPlan("cpu", 256, 64, 256)
+        plan = plan._replace(depth=max(_even(run, plan.depth, 16), min(plan.depth, 256)))
+    narrow = [width for width in (16, 32) if FEW_LINES < size_or(n, MANY) <= width < plan.columns]
+    return plan._replace(columns=narrow[0]) if narrow and not plan.transposed else plan
 
 
 def _is_unaligned(operand: Matrices | Implicit) -> bool:
@@ -184,10 +249,14 @@ def _whole_vectors(columns: Group, formula: Formula) -> Group:
     return columns[-1:] if size >= _ENOUGH_LINES and size % 16 == 0 else columns
 
 
+def _first_read(factor: Expr, extents: Extents) -> Access | None:
+    loads = ir.collect(factor, ir.Load)
+    return access_of(loads[0], extents) if loads else None
+
+
 def _lies_closer(factor: Expr, group: Group, other: Group, extents: Extents) -> bool:
     """Whether the factor's first read has nearer neighbours along one group than along the other."""
-    loads = ir.collect(factor, ir.Load)
-    access = access_of(loads[0], extents) if loads else None
+    access = _first_read(factor, extents)
     if access is not None and group and other and access.moves(group[-1:]) and access.moves(other[-1:]):
         return access.in_memory_order([group[-1], other[-1]])[-1] is group[-1] and not _is_near(access, other)
     return _runs_along(factor, group) and not _runs_along(factor, other)

@@ -50,12 +50,12 @@ def widened(index: Expr) -> Expr:
     return ir.i64(index)
 
 
-def _is_linear(index: Expr, axes: Sequence[Axis]) -> bool:
+def is_linear(index: Expr, axes: Sequence[Axis]) -> bool:
     if isinstance(index, ir.Var) or not ir.mentions(index, *axes):
         return True
     if isinstance(index, tirx.Mul) and ir.mentions(index.a, *axes) and ir.mentions(index.b, *axes):
         return False
-    return isinstance(index, ARITHMETIC) and _is_linear(index.a, axes) and _is_linear(index.b, axes)
+    return isinstance(index, ARITHMETIC) and is_linear(index.a, axes) and is_linear(index.b, axes)
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,9 @@ def access_of(element: Expr, extents: Extents, is_guarded: bool = False) -> Acce
             return None
     terms = (index * stride for index, stride in zip(indices, strides_of(element.source), strict=True))
     address = sum(terms, ir.i64(0))
-    if not _is_linear(address, list(extents)):
+    if not is_linear(address, list(extents)):
         address = analyzer.simplify(address)  # A reshape's quotients and remainders cancel.
-        if not _is_linear(address, list(extents)):
+        if not is_linear(address, list(extents)):
             return None
 
     def at(axis: Axis | None) -> Expr:

@@ -20,6 +20,7 @@ from .elementwise import elementwise, result_groups
 from .formula import Formula
 from .indices import Access, Group, accesses_in, length, runs
 from .space import Space
+from .windows import slide, window_of
 
 WINDOW = 128
 """Up to this many terms that lie in several runs are better merged by one thread."""
@@ -31,18 +32,26 @@ def reduce_formula(formula: Formula, target: Any) -> None:
     moving = {load: access for load, access in reads.items() if ir.mentions(load, *formula.reduced)}
     walked = {load: access for load, access in moving.items() if access is not None}
     if not walked or len(walked) < len(moving):
-        elementwise(formula, target)
+        _in_each_thread(formula, target)
         return
     largest = max(walked.values(), key=lambda access: sum(access.moves([axis]) for axis in extents))
     groups = runs(largest.in_memory_order(formula.reduced), list(walked.values()))
     if len(groups) == 1:
         _walk(formula, groups[0], walked, largest, target)
     elif size_or(length(formula.reduced, extents), MANY) <= WINDOW:
-        elementwise(formula, target)
+        _in_each_thread(formula, target)
     else:
         longest = max(groups, key=lambda group: size_or(length(group, extents), MANY))
         for each in _in_two(formula, longest):
             reduce_formula(each, target)
+
+
+def _in_each_thread(formula: Formula, target: Any) -> None:
+    window = window_of(formula) if target.kind.name == "llvm" else None
+    if window is None:
+        elementwise(formula, target)
+    else:
+        slide(formula, window, target)
 
 
 def _in_two(formula: Formula, first: Group) -> tuple[Formula, Formula]:

@@ -16,10 +16,11 @@ from tvm_tile.tile.integers import ARITHMETIC, DIVISIONS, SHIFTS, define_integer
 from tvm_tile.tile.reduce_range import strides_of
 
 from .formula import Axis, Extents
-from .indices import LONGEST, Group, access_of, accesses_in, length, narrowed
+from .indices import LONGEST, Group, access_of, accesses_in, is_linear, length, narrowed
 
 Function = Callable[[Sequence[Expr]], Expr]
 """From an int32 coordinate for each group of a space."""
+_ORDERINGS = tirx.LT, tirx.LE, tirx.GT, tirx.GE
 _INTEGER_OPERATIONS = *ARITHMETIC, *DIVISIONS, *SHIFTS, tirx.Cast, tirx.BitwiseNot, ir.Call
 
 
@@ -63,9 +64,13 @@ class Space:
     def shape(self) -> list[Expr]:
         return [ir.simplify(ir.i32(length(group, self.extents))) for group in self.groups]
 
-    def clamped(self, index: Sequence[Expr]) -> list[Expr]:
-        """The nearest coordinates inside, for a tile that overhangs."""
-        return [tirx.min(ir.i32(each), extent - 1) for each, extent in zip(index, self.shape, strict=True)]
+    def clamped(self, index: Sequence[Expr], tile: Sequence[int] = ()) -> list[Expr]:
+        """The nearest coordinates inside. Given the shape of a `tile`, only where such tiles overhang."""
+        sizes = [*(1 if tile else None for _ in index[len(tile) :]), *tile]
+        return [
+            ir.i32(each) if size and ir.proves(extent % size == 0) else tirx.min(ir.i32(each), extent - 1)
+            for each, extent, size in zip(index, self.shape, sizes, strict=True)
+        ]
 
     def function(self, value: Expr) -> Function:
         """`value` at coordinates that lie inside. A read that follows the groups needs no division."""
@@ -81,6 +86,8 @@ class Space:
                 reads[load] = flat
         value = ir.rewrite(value, ir.Load, lambda load: reads.get(load, load))
         value = ir.rewrite(value, ir.Load, self._flattened)
+        for kind in _ORDERINGS:
+            value = ir.rewrite(value, kind, lambda test: self._by_coordinate(test, own))
         value = ir.substitute(value, {axis: ir.i64(var) for axis, var in axes.items()})
         extents = {var: self.extents[axis] for axis, var in axes.items()}
         extents |= {var: length(group, self.extents) for var, group in zip(own, self.groups, strict=True)}
@@ -128,6 +135,24 @@ class Space:
         axes = zip(array.shape, strides_of(array), strict=True)
         span = sum(((ir.i64(extent) - 1) * stride for extent, stride in axes), ir.i64(1))
         return op.view(array, [ir.simplify(span)], [1])[address]
+
+    def _by_coordinate(self, test: Expr, own: Sequence[Expr]) -> Expr:
+        """A test of a group's first axis as one of its coordinate, which needs no division."""
+        if ir.dtype_of(test.a) != "int64" or ir.collect(test, ir.Load):
+            return test
+        # The test holds if this is not negative.
+        margin = test.a - test.b if isinstance(test, tirx.GE | tirx.GT) else test.b - test.a
+        margin = margin - 1 if isinstance(test, tirx.GT | tirx.LT) else margin
+        for group, coordinate in zip(self.groups, own, strict=True):
+            if len(group) < 2 or ir.mentions(margin, *group[1:]) or not is_linear(margin, group[:1]):
+                continue
+            rest, at_one = (ir.simplify(ir.substitute(margin, {group[0]: ir.i64(n)})) for n in (0, 1))
+            slope, size = ir.constant(at_one - rest), ir.constant(length(group[1:], self.extents))
+            if slope and size and slope > 0:
+                return ir.i64(coordinate) + rest // slope * size >= 0
+            if slope and size:
+                return ir.i64(coordinate) < (rest // -slope + 1) * size
+        return test
 
     def _flattened(self, load: Expr) -> Expr:
         """One index for an array's last axes, if groups cross them. Neighbours are then mostly a run."""

@@ -26,7 +26,8 @@ def _element(array: Buffer, position: Sequence[Expr]) -> Expr:
 class FusedConv(ConvOp, name="tt.fused_conv", trusted=True):
     """Y = epilogue(X convolved with W, *the elements of `others`), which broadcast to Y.
 
-    `padding` has the start of each spatial axis, and then the end of each.
+    `padding` has the start of each spatial axis, and then the end of each. If W has one more axis than X, it
+    holds each group's filters in panels: it is (panels, channels, *taps, filters in a panel).
     """
 
     X: View = reads(FLOATS)
@@ -40,12 +41,20 @@ class FusedConv(ConvOp, name="tt.fused_conv", trusted=True):
     epilogue: Callable[..., Expr] | None = user_function()
     precision: Literal["full", "tf32"] = "full"
 
+    @property
+    def weight_shape(self) -> Sequence[Expr]:
+        return [op.shape_of(self.Y)[1], *op.shape_of(self.W)[1:-1]] if self.is_packed else op.shape_of(self.W)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.W.ndim > self.X.ndim
+
     def slides(self, taps: Sequence[Expr]) -> list[Slide]:
         before, after = self.padding[: len(taps)], self.padding[len(taps) :]
         return [Slide(*each) for each in zip(self.stride, before, after, self.dilation, strict=True)]
 
     def results(self) -> Results:
-        return {"Y": (self.output_shape(self.X.shape, self.W.shape), self.X.dtype)}
+        return {"Y": (self.output_shape(self.X.shape, self.weight_shape), self.X.dtype)}
 
     def argument_dtypes(self, name: str) -> Sequence[str]:
         return [accumulator_dtype(self.X.dtype) for _ in (self.Y, *(self.others or ()))]
@@ -56,6 +65,10 @@ class FusedConv(ConvOp, name="tt.fused_conv", trusted=True):
             wanted = [1 if equal(own, 1) else full for own, full in zip(other, y, strict=True)]
             message = f"{self.name}: the shape {op.show(other)} does not broadcast to Y's, {op.show(y)}"
             rules.append((op.equal(other, wanted), message))
+        if self.is_packed:
+            panels, *_, width = op.shape_of(self.W)
+            is_enough = panels == self.groups * op.ceildiv(y[1] // self.groups, width)
+            rules.append((is_enough, f"{self.name}: W must have the panels that hold Y's {y[1]} channels"))
         return rules
 
     def check(self) -> None:
@@ -73,4 +86,4 @@ class FusedConv(ConvOp, name="tt.fused_conv", trusted=True):
         def epilogue(total: Expr, position: Sequence[Expr]) -> Expr:
             return total if function is None else function(total, *(_element(x, position) for x in others))
 
-        describe(convolution.output(epilogue), target, self.engine, self.precision)
+        describe(convolution.with_long_runs(target).output(epilogue), target, self.engine, self.precision)

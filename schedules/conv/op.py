@@ -19,7 +19,7 @@ from tvm_tile.schedules.matmul.quantized_op import FLOATS
 from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
 from tvm_tile.tile.primitives import accumulator_dtype
 
-from .formulas import Convolution, Slide
+from .formulas import Convolution, Slide, in_groups
 
 Steps = int | tuple[int, ...]
 """One number for all the spatial axes, or one for each."""
@@ -46,6 +46,10 @@ class ConvOp(WholeOp):
     @property
     def written(self) -> str:
         return next(name for name in "XWY" if self.fields[name].role == "output")
+
+    @property
+    def weight_shape(self) -> Sequence[Expr]:
+        return op.shape_of(self["W"])
 
     def memory_order(self, name: str) -> Sequence[int] | None:
         """A batch of images that has its channels last gives a result that does, as in PyTorch."""
@@ -96,7 +100,7 @@ class ConvOp(WholeOp):
         return [(rule, f"tt.conv: {message}: {shapes}") for rule, message in rules]
 
     def rules(self) -> list[op.Rule]:
-        x, w, y = (op.shape_of(self[name]) for name in "XWY")
+        x, w, y = op.shape_of(self["X"]), self.weight_shape, op.shape_of(self["Y"])
         wanted = self.output_shape(x, w)
         message = f"tt.conv: Y must have the shape {op.show(wanted)}, not {op.show(y)}"
         return [*self.shape_rules(x, w), (op.equal(y, wanted), message)]
@@ -128,13 +132,13 @@ class ConvOp(WholeOp):
 
     def as_images(self, view: View) -> View:
         """With a batch, and with a height of 1 if there is one spatial axis."""
-        view = view.with_rank(self["W"].ndim)
-        return view if view.ndim == 4 else view.insert(2)
+        rank = len(self.weight_shape)
+        return view.with_rank(rank) if rank == 4 else view.with_rank(rank).insert(2)
 
     def convolution(self) -> Convolution:
-        x, w, y = (self.as_images(self[name]).buffer for name in "XWY")
-        slides = [Slide(), *self.slides(self["W"].shape[2:])][-2:]
-        return Convolution(x, w, y, slides, self["groups"])
+        x, w, y = (self.as_images(self[name]) for name in "XWY")
+        slides = [Slide(), *self.slides(self.weight_shape[2:])][-2:]
+        return Convolution(in_groups(x, self["groups"]), w, y, slides)
 
 
 class Conv(ConvOp, name="tt.conv", trusted=True):
@@ -200,7 +204,8 @@ class Conv(ConvOp, name="tt.conv", trusted=True):
                 total = total + ir.cast(ir.dtype_of(total), bias[position[1]])
             return activation(total) if activation else total
 
-        describe(self.convolution().output(epilogue), target, plan.engine, self.precision, plan)
+        formula = self.convolution().with_long_runs(target).output(epilogue)
+        describe(formula, target, plan.engine, self.precision, plan)
 
 
 class _Gradient(ConvOp):

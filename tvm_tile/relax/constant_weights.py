@@ -1,7 +1,10 @@
 """Prepack a matmul's constant weights, once, while the pass runs."""
 
+from typing import Any
+
 import numpy as np
 import tvm
+from numpy.typing import NDArray
 from tvm import relax
 
 from tvm_tile.ir import Expr
@@ -14,6 +17,20 @@ from .dataflow import Graph
 from .tensors import dense
 
 
+def _is_constant(graph: Graph, view: View) -> bool:
+    source = graph.values.get(view.source, view.source)
+    return isinstance(source, tvm.ir.Constant) and view.is_known and not is_symbolic(view.offset)
+
+
+def elements_of(graph: Graph, view: View) -> NDArray[Any] | None:
+    """None unless it is a view of a constant."""
+    if not _is_constant(graph, view):
+        return None
+    elements = graph.values.get(view.source, view.source).value.numpy().reshape(-1)[view.offset :]
+    strides = [stride * view.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(elements, view.shape, strides, writeable=False)
+
+
 class ConstantWeights:
     """Products that share a weight share its packed copy."""
 
@@ -22,16 +39,12 @@ class ConstantWeights:
 
     def panels(self, graph: Graph, weights: View) -> View | None:
         """None unless `weights` is one constant matrix that is worth packing."""
-        constant = graph.values.get(weights.source, weights.source)
-        if not isinstance(constant, tvm.ir.Constant) or not weights.is_known or is_symbolic(weights.offset):
+        if not _is_constant(graph, weights):
             return None
         # Fewer columns would be mostly padding.
         if weights.ndim != 2 or weights.dtype not in DTYPES or weights.shape[1] < PANEL or weights.size == 0:
             return None
-        key = weights._replace(source=constant)
+        key = weights._replace(source=graph.values.get(weights.source, weights.source))
         if key not in self._packed:
-            elements = constant.value.numpy().reshape(-1)[weights.offset :]
-            strides = [stride * weights.itemsize for stride in weights.strides]
-            matrix = np.lib.stride_tricks.as_strided(elements, weights.shape, strides, writeable=False)
-            self._packed[key] = relax.const(prepack(matrix).panels, weights.dtype)
+            self._packed[key] = relax.const(prepack(elements_of(graph, weights)).panels, weights.dtype)
         return dense(self._packed[key])

@@ -15,6 +15,7 @@ from tvm_tile.schedules.conv.fused_op import FusedConv
 from tvm_tile.schedules.matmul.epilogue import EPILOGUES
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
+from .constant_filters import laid_out
 from .dataflow import Graph, op_name
 from .kernel_call import Kernel
 from .tensors import dense, dtype_of, is_known, shape_of
@@ -79,7 +80,9 @@ def _is_held(tensor: Expr, operand: str) -> bool:
     return dtype_of(tensor) in FLOATS and (dtype_of(tensor) != "float64" or operand == "float64")
 
 
-def conv_kernel(graph: Graph, var: Expr, engine: str | None, precision: str, **_: Any) -> Kernel | None:
+def conv_kernel(
+    graph: Graph, var: Expr, engine: str | None, precision: str, constants: Any, **_: Any
+) -> Kernel | None:
     call = graph.values[var]
     if not is_supported(call):
         return None
@@ -99,6 +102,8 @@ def conv_kernel(graph: Graph, var: Expr, engine: str | None, precision: str, **_
         "W": ordered(graph.view(weight), attrs.kernel_layout, "OI"),
         "Y": ordered(dense(chain[-1]), attrs.out_layout, "NC"),
     }
+    if attrs.out_layout[-1] == "C":
+        views["W"] = laid_out(graph, views["W"], int(attrs.groups), is_for_cpu=constants is not None)
     for n, each in enumerate(others):
         view = graph.view(each).broadcast_to(shape_of(var)).without_repeats()
         views[f"other{n}"] = ordered(view, attrs.out_layout, "NC")

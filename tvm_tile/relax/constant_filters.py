@@ -1,0 +1,44 @@
+"""Lay a convolution's constant weights out as its kernel reads them, once, while the pass runs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tvm import relax
+
+from tvm_tile.schedules.common.cpu_plans import PANEL
+from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.matmul.prepacked_op import DTYPES
+
+from .constant_weights import elements_of
+from .dataflow import Graph
+from .tensors import dense
+
+_COSTS = {PANEL: 1.0, 32: 1.15, 16: 1.6}
+"""Of a multiply-add, by a panel's width. The input is loaded again for each panel."""
+
+
+def laid_out(graph: Graph, weights: View, groups: int, is_for_cpu: bool) -> View:
+    """`weights`, which are (filters, channels, *taps), for an input whose channels are last.
+
+    For the CPU they may come back in panels, as `FusedConv` takes them.
+    """
+    array = elements_of(graph, weights)
+    if array is None or array.size == 0:
+        return weights
+    filters, taps = len(array) // groups, range(2, array.ndim)
+    if array.shape[1] == filters == 1:
+        return _stored(array, [1, *taps, 0])
+    if not is_for_cpu or weights.dtype not in DTYPES or filters < 8:
+        return _stored(array, [0, *taps, 1])
+    width = min(_COSTS, key=lambda each: (filters + -filters % each) * _COSTS[each])
+    padded = np.zeros((groups, filters + -filters % width, *array.shape[1:]), array.dtype)
+    padded[:, :filters] = array.reshape(groups, filters, *array.shape[1:])
+    panels = np.moveaxis(padded.reshape(-1, width, *array.shape[1:]), 1, -1)
+    return _stored(panels, [0, *taps, 1, array.ndim])
+
+
+def _stored(array: NDArray[Any], order: list[int]) -> View:
+    """A view of a new constant, whose axes lie in memory in this order."""
+    constant = relax.const(np.ascontiguousarray(array.transpose(order)), array.dtype.name)
+    return dense(constant).take(np.argsort(order).tolist())
