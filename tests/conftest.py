@@ -1,5 +1,6 @@
 """Fixtures for every test."""
 
+import gc
 import os
 
 import pytest
@@ -83,3 +84,8 @@ def pytest_collection_modifyitems(items):
         for n, item in enumerate(repeats):
             if n != turn % len(repeats):
                 item.add_marker("long")
+
+
+def pytest_collection_finish():
+    """What is imported by now stays for good, and each full garbage collection would walk all of it."""
+    gc.freeze()

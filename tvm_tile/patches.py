@@ -10,7 +10,7 @@ from functools import cache
 
 from . import lowering, process
 from .lowering import call_tir
-from .ops import diagnostics
+from .ops import call_stack, diagnostics
 from .tile import script
 from .toolchain import driver, hooks
 
@@ -109,6 +109,14 @@ PATCHES = (
             "tvm.ir.expr.ExprWithOp.__*or__",
         ),
         install=script.install,
+    ),
+    Patch(
+        name="`T.prim_func`'s `inspect.stack`",
+        when=AT_IMPORT,
+        reason="It is slow",
+        module="ops.call_stack",
+        changes=("tvm.tirx.script.parser.entry.inspect",),
+        install=call_stack.install,
     ),
     Patch(
         name="`sys.excepthook`",

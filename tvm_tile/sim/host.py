@@ -193,6 +193,8 @@ class HostCode:
         has_main = re.search(r"(?m)^define .*@__tvm_ffi_main\(", source) is not None
         only_function = self.functions[0] if len(self.functions) == 1 else None
         self.entry = "main" if has_main else only_function
+        # It runs only a few times, so LLVM is told to generate its machine code the quick way.
+        source = re.sub(r"(?m)^(define .*) #\d+( .*)$", r"\1 noinline optnone\2", source)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "host.ll")
             path.write_text(source)

@@ -29,19 +29,19 @@ def _body_pass(name: str, change: Any) -> Any:
     )
 
 
-def _descends(value: Expr) -> bool:
-    """Whether a value may fall as a variable rises."""
-    if any(not isinstance(each.b, tirx.IntImm) for each in ir.collect(value, tirx.Sub)):
+def _divides_descending(node: Any) -> bool:
+    """Whether anything in `node` divides a value that may fall as a variable rises."""
+    dividends = [each.a for each in ir.collect(node, (tirx.FloorMod, tirx.FloorDiv))]
+    if not dividends:
+        return False
+    if any(not isinstance(each.b, tirx.IntImm) for each in ir.collect(dividends, tirx.Sub)):
         return True
-    factors = (factor for each in ir.collect(value, tirx.Mul) for factor in (each.a, each.b))
+    factors = (factor for each in ir.collect(dividends, tirx.Mul) for factor in (each.a, each.b))
     return any(isinstance(factor, tirx.IntImm) and factor.value < 0 for factor in factors)
 
 
 def _hide_descending(element: Expr) -> Expr:
-    def hidden(index: Expr) -> Expr:
-        divisions = ir.collect(index, (tirx.FloorMod, tirx.FloorDiv))
-        return call(_HIDDEN, index) if any(_descends(each.a) for each in divisions) else index
-
-    if not ir.collect(element, (tirx.FloorMod, tirx.FloorDiv)):
+    if not _divides_descending(element):
         return element
-    return element.source[tuple(map(hidden, element.indices))]
+    indices = (call(_HIDDEN, each) if _divides_descending(each) else each for each in element.indices)
+    return element.source[tuple(indices)]

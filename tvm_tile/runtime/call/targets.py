@@ -45,7 +45,10 @@ def host() -> Target:
 
 @cache
 def cuda(arch: str, simulated: bool = False) -> Target:
-    return Target(json.dumps({"kind": "cuda", "arch": arch, "keys": ["cuda", "gpu", EXACT_ARCH]}), simulated)
+    description: dict[str, Any] = {"kind": "cuda", "arch": arch, "keys": ["cuda", "gpu", EXACT_ARCH]}
+    if simulated:  # Optimising the host code would take longer than all of its runs.
+        description["host"] = {"kind": "llvm", "opt-level": 0}
+    return Target(json.dumps(description), simulated)
 
 
 def show(device: Device) -> str:
