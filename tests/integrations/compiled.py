@@ -14,6 +14,7 @@ _KERNELS = {
 class Compiled:
     def __init__(self, function, **options):
         self.graphs = []
+        self.__wrapped__ = function  # `generate` reads the signature.
         self._compiled = torch.compile(function, backend=self._backend, **options)
 
     def _backend(self, module, inputs):

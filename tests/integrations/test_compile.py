@@ -3,6 +3,7 @@
 import copy
 import math
 import tomllib
+from contextlib import nullcontext
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -73,7 +74,7 @@ LAYERS = {
     "named norm": (lambda x, w, b: F.layer_norm(x, (32,), b, b), "LAYER_NORM"),
     "conv": (
         lambda x, w, b: F.conv1d(x, w[:5, :15].view(5, 5, 3), b[:5]).relu(),
-        "getitem view getitem CONV",
+        "getitem view getitem CONV contiguous",
     ),
 }
 
@@ -110,6 +111,22 @@ def test_a_change_in_place_is_seen_by_the_same_reads():
 
     ours, eager = [X.clone(), X.clone(), W], [X.clone(), X.clone(), W]
     torch.testing.assert_close((Compiled(function)(*ours), ours), (function(*eager), eager))
+
+
+def rotary(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin
+
+
+@pytest.mark.parametrize("engine", ["cpu", "simt"])
+def test_rotary_embeddings(engine):
+    dtype = torch.float32 if engine == "cpu" else torch.float16
+    x, tables = random(2, 3, 9, 40, dtype=dtype).transpose(1, 2), random(2, 1, 1, 3, 40, seed=1, dtype=dtype)
+    compiled = Compiled(rotary)
+    with nullcontext() if engine == "cpu" else tt.simulate("sm_90a"):
+        out = compiled(x, *tables)
+    check(out, rotary, x, *tables)
+    assert (compiled.calls, out.stride()) == ("ROTARY", rotary(x, *tables).stride())
 
 
 def repeated(x):

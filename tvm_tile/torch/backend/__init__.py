@@ -13,7 +13,7 @@ from torch import fx
 
 from tvm_tile.runtime.arrays.torch_modes import tracing_test
 
-from . import activations, attention, norms, products
+from . import activations, attention, norms, products, rotary
 from .graph import Graph, can_rewrite
 
 _RULES = (
@@ -22,6 +22,7 @@ _RULES = (
     norms.fuse_spelled_norm,
     attention.fuse_named_attention,
     attention.fuse_spelled_attention,
+    rotary.fuse_rotary,
     products.fuse_product,
 )
 """Each in turn sees every node."""

@@ -13,10 +13,12 @@ from tvm_tile.schedules.attention.plan import USUAL_DIM
 from . import calls
 from .graph import Graph
 from .nodes import (
+    HEADS_INSIDE,
+    HEADS_OUTSIDE,
     are_floats,
     arguments,
     constant,
-    has_order,
+    heads_order,
     is_axis,
     is_cast,
     is_equal,
@@ -30,8 +32,6 @@ from .nodes import (
     value_of,
 )
 
-_HEADS_OUTSIDE, _HEADS_INSIDE = (0, 1, 2, 3), (0, 2, 1, 3)
-"""Orders in memory of [batch, heads, length, dim]."""
 _ALL = slice(None)
 
 
@@ -94,7 +94,7 @@ def fuse_spelled_attention(graph: Graph, softmax: Node) -> None:
         return
     if not all(is_same_shape(value_of(x).shape[:-2], value_of(result).shape[:-2]) for x in (q, keys, v)):
         return
-    dtype, order = value_of(result).dtype, _result_order(result) if rank == 4 else _HEADS_OUTSIDE
+    dtype, order = value_of(result).dtype, _result_order(result) if rank == 4 else HEADS_OUTSIDE
     if order is None or any(value_of(each).itemsize < dtype.itemsize for each in steps):
         return
     if value_of(scores.product).dtype != dtype:
@@ -236,8 +236,8 @@ def _result_order(node: Node) -> tuple[int, ...] | None:
     """How the result must lie: as in eager mode, unless the model only copies it to another order."""
     user = only_user(node)
     if _swaps(user, 1, 2) and name_of(only_user(user)) in ("contiguous", "reshape"):
-        return _HEADS_INSIDE
-    return next((order for order in (_HEADS_OUTSIDE, _HEADS_INSIDE) if has_order(node, order)), None)
+        return HEADS_INSIDE
+    return heads_order(node)
 
 
 def _swaps(node: Any, first: int, second: int) -> bool:

@@ -9,6 +9,8 @@ from torch import Tensor
 import tvm_tile as tt
 from tvm_tile.torch import convolution, ops
 
+from .rotary_op import Rotary
+
 Order = tuple[int, ...]
 """A dense tensor's axes as they lie in memory, from the outermost."""
 
@@ -45,6 +47,7 @@ ARRAY_CALLS: dict[str, Callable[..., Any]] = {
     "matmul": tt.matmul,
     "quantized_matmul": tt.array_call(tt.schedules.QuantizedMatmul),
     "rms_norm": tt.rms_norm,
+    "rotary": tt.array_call(Rotary),
 }
 CUSTOM_OPS: dict[str, Callable[..., Any]] = {
     "attention": differentiable_attention,
@@ -54,4 +57,4 @@ CUSTOM_OPS: dict[str, Callable[..., Any]] = {
     "quantized_matmul": torch.ops.tvm_tile.quantized_matmul.default,
     "rms_norm": ops.rms_norm,
 }
-"""The same with gradients."""
+"""The same with gradients, for those that have them."""

@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+HEADS_OUTSIDE, HEADS_INSIDE = (0, 1, 2, 3), (0, 2, 1, 3)
+"""Orders in memory of [batch, heads, length, dim]."""
 
 _MODULES = (
     *("_operator", "math", "builtins", "torch", "torch._tensor", "torch.functional", "torch.nn.functional"),
@@ -178,6 +180,11 @@ def has_order(node: Node, order: Sequence[int]) -> bool:
 
 def is_contiguous(node: Node) -> bool:
     return has_order(node, range(value_of(node).ndim))
+
+
+def heads_order(node: Node) -> tuple[int, ...] | None:
+    """Which of the two usual orders a [batch, heads, length, dim] has, if either."""
+    return next((order for order in (HEADS_OUTSIDE, HEADS_INSIDE) if has_order(node, order)), None)
 
 
 def constant(node: Any, *fixed: Any) -> float | None:

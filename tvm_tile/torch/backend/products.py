@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from .activations import epilogue_of
@@ -10,6 +11,7 @@ from .graph import Graph
 from .nodes import (
     are_floats,
     arguments,
+    has_order,
     is_contiguous,
     is_same_shape,
     is_symbolic,
@@ -59,9 +61,17 @@ def fuse_product(graph: Graph, node: Node) -> None:
             stages["bias"] = graph.cast(product.bias, value_of(node).dtype)
         options = product.options | stages | {"varying": _varying_size(product, node)}
         result = graph.kernel(product.name, steps[-1], *product.add_operands(), **options)
+        if product.name == "conv":  # Ours follows the input's layout, and PyTorch's also the weight's.
+            result = graph.call("contiguous", result, memory_format=_memory_format(node))
         for view in views:
             result = graph.call(view.target, result, *view.args[1:], **view.kwargs)
         graph.replace(steps[-1], result, steps)
+
+
+def _memory_format(node: Node) -> Any:
+    if is_contiguous(node):
+        return torch.contiguous_format
+    return torch.channels_last if value_of(node).ndim == 4 and has_order(node, (0, 2, 3, 1)) else None
 
 
 def _varying_size(product: _Product, node: Node) -> str | None:
@@ -75,12 +85,12 @@ def _varying_size(product: _Product, node: Node) -> str | None:
 
 def _next_stage(product: _Product, free: list[str], user: Node, x: Node) -> tuple[str, Any] | None:
     """The first of the `free` stages that does to x what `user` does, and its argument."""
-    if not (are_floats(user) and is_contiguous(user) and value_of(user).dtype == value_of(x).dtype):
+    if not are_floats(user) or value_of(user).dtype != value_of(x).dtype:
         return None
     is_training, epilogue = value_of(user).requires_grad, epilogue_of(user)
     # The gradient of any other activation would take the product again.
     found: dict[str, Any] = {"epilogue": epilogue if epilogue == "relu" or not is_training else None}
-    if product.name != "conv":
+    if product.name != "conv" and is_contiguous(user):
         found["bias"] = _operand(user, "add", x)
         if not is_training:  # The custom ops have neither.
             found |= {"gate": _operand(user, "mul", x), "residual": found["bias"]}
@@ -110,7 +120,7 @@ def _regroups_rows(user: Node, x: Node) -> bool:
 
 def _can_take(node: Node, x: Any, weight: Any, bias: Any) -> bool:
     given = [x, weight] if bias is None else [x, weight, bias]
-    return are_floats(node, *given) and suits_products(node) and is_contiguous(node)
+    return are_floats(node, *given) and suits_products(node)
 
 
 def _dense(graph: Graph, node: Node) -> _Product | None:
@@ -123,7 +133,7 @@ def _dense(graph: Graph, node: Node) -> _Product | None:
         x, weight = found
     else:
         return None
-    if not _can_take(node, x, weight, bias) or value_of(weight).ndim != 2:
+    if not _can_take(node, x, weight, bias) or value_of(weight).ndim != 2 or not is_contiguous(node):
         return None
 
     def add_operands() -> list[Any]:
@@ -155,6 +165,8 @@ def _convolution(graph: Graph, node: Node) -> _Product | None:
         return None
     x, weight, bias, *options = found
     if not _can_take(node, x, weight, bias) or value_of(node).device.type != "cpu":
+        return None
+    if _memory_format(node) is None:
         return None
     # Each new height or width would compile a kernel.
     if name_of(node) == "conv2d" and is_symbolic(*value_of(x).shape[-2:]):
