@@ -66,7 +66,7 @@ def halving(largest: int) -> list[int]:
     return [largest, *(size for size in (4, 2, 1) if size < largest)]
 
 
-def pieces(start: Expr, count: Expr, most: int, body: Callable[[Expr, Expr], Code]) -> Code:
+def pieces(start: Expr, count: Expr, most: Expr, body: Callable[[Expr, Expr], Code]) -> Code:
     """`body(start, count)` for the pieces of a range, each `most` long but for the last. Never none."""
     number = tirx.max(tirx.truncdiv(count + (most - 1), most), 1)
     return rolled(number, lambda n: body(start + n * most, tirx.min(count - n * most, most)), "piece")

@@ -221,7 +221,7 @@ def _point_at_array(memory: Memory, live: LiveExtents, step: LoadStep, line: Exp
     if layout.panel:
         conditions.append(pitch == layout.panel)
     elif not layout.is_read_once:
-        conditions.append(tirx.Not(_lines_alias(pitch * ir.itemsize(ir.dtype_of(element)))))
+        conditions.append(tirx.Not(lines_alias(pitch * ir.itemsize(ir.dtype_of(element)))))
     is_readable = out.let(ir.all_of(conditions))
     first = memory.array(element.source)[
         accesses.offset(out, step.at(element, *ordered(layout.axis, 0, line)))
@@ -234,7 +234,7 @@ def _point_at_array(memory: Memory, live: LiveExtents, step: LoadStep, line: Exp
     ], is_readable
 
 
-def _lines_alias(pitch: Expr) -> Expr:
+def lines_alias(pitch: Expr) -> Expr:
     """Whether, with lines this many bytes apart, every line or every second one falls in one set of L1.
 
     A way of L1 is one page, since the cache is indexed before the address is translated.

@@ -101,17 +101,18 @@ class Product:
         keep: Callable[[Sums], Code],
         prefetches: Prefetches = lambda _: None,
         unroll: int = 1,
+        rest: tuple[Expr, WideFactor] | None = None,
     ) -> Code:
         """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `keep` takes the sums.
 
-        It prefetches once in every `unroll` steps.
+        It prefetches once in every `unroll` steps. `rest` is a later end, with the wide factor up to it.
         """
         sums = Sums(*shape, self.dtype, self.lanes)
         row = ir.buffer("row", (sums.width,), vector_type(self.wide.layout.dtype, self.lanes))
 
         index = partial(ir.cast, ir.dtype_of(ir.i32(steps) if isinstance(steps, int) else steps))
 
-        def step(k: Expr) -> Code:
+        def step(k: Expr, wide: WideFactor = wide) -> Code:
             def fetch(j: Expr) -> Code:
                 code, cells = wide(j, k)
                 return code, ir.assign(row[j], cells)
@@ -131,6 +132,9 @@ class Product:
             loops.append(
                 rolled(steps - turns * unroll, lambda k: step(index(turns * unroll) + index(k)), "k")
             )
+        if rest is not None:
+            end, last = rest
+            loops.append(rolled(end - steps, lambda k: [prefetches(steps + k), step(steps + k, last)], "k"))
         # Each product starts from zero and is added at the end, which keeps rounding errors small.
         edge = vacate(self.isa) if 2 * sums.height * sums.width >= self.isa.registers else None
         return edge, tirx.AllocBuffer(row), sums.declare(), loops, keep(sums), edge
