@@ -32,10 +32,11 @@ def _prompt(model: Any, tokens: torch.Tensor) -> Call:
 
 
 def _next_token(model: Any, eager: Any, tokens: torch.Tensor) -> Call:
-    """A second length makes the cache's symbolic, as it is in `generate`."""
-    cache = eager(tokens[:, : PROMPT - 1], logits_to_keep=1).past_key_values
-    model(tokens[:, PROMPT - 1 : PROMPT], cache=cache)
+    cache = eager(tokens[:, :PROMPT], logits_to_keep=1).past_key_values
     states = [(layer, layer.keys, layer.values) for layer in cache.layers]
+    for _, keys, values in states:  # The length is symbolic, as it is from `generate`'s second token on.
+        torch._dynamo.maybe_mark_dynamic(keys, 2)
+        torch._dynamo.maybe_mark_dynamic(values, 2)
 
     def step() -> Any:
         for layer, keys, values in states:

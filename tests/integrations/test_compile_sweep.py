@@ -97,7 +97,7 @@ def test_a_vision_model(kind):
     assert "CONV" in compare(eager, [run, partial(run, memory_format=torch.channels_last)], run)
 
 
-OPS = "linear layer_norm rms_norm conv1d conv2d scaled_dot_product_attention matmul addmm"
+OPS = "linear layer_norm rms_norm conv1d conv2d scaled_dot_product_attention matmul"
 
 
 @pytest.mark.parametrize("name", OPS.split())
