@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import onnx
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoModel
-from tvm.relax.frontend.onnx import from_onnx
+
+from tvm_tile.relax.onnx import from_onnx
 
 from .report import Case
 from .through_relax import build, build_exported
@@ -21,7 +21,7 @@ def minilm() -> Iterator[Case]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    run, note = build(lambda: from_onnx(onnx.load(path)))
+    run, note = build(lambda: from_onnx(path))
     for batch, length, goal in (1, 128, "1.05x"), (1, 512, "1.05x"), (1, 11, ""), (7, 45, ""):
         tokens = torch.randint(1000, 20000, (batch, length))
         mask = (torch.arange(length) < length - 5 * torch.arange(batch)[:, None]).long()

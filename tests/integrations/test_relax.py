@@ -73,7 +73,7 @@ def spelled(x, axis=-1, power=2.0):
     return x * op.rsqrt(mean + relax.const(0.1))
 
 
-SPELLED = ["relax.power", "relax.mean", "relax.add", "relax.rsqrt", "relax.multiply"]
+SPELLED = ["tt_compute_power", "tt_compute_mean", "tt_compute_add_rsqrt", "tt_compute_multiply"]
 X, W, B = (2, N, 8), (8, 12), (12,)
 FUSED = {
     "linear": (lambda x, w, b: op.nn.relu(op.linear(x, w, b)), [X, W[::-1], B], ["tt_matmul_bias_relu"]),
@@ -89,37 +89,37 @@ FUSED = {
         [X, W, W],
         ["tt_matmul", "tt_matmul_bias"],
     ),
-    "a second use": (shared, [X, W, B], ["tt_matmul", "relax.add"]),
-    "added to itself": (named(lambda y: y + y), [X, W], ["tt_matmul", "relax.add"]),
-    "a larger addend": (twice(op.add), [(N, 8), W, (2, N, 12)], ["tt_matmul", "relax.add"]),
-    "a bias afterwards": (twice(lambda y, b: op.nn.relu(y) + b), [X, W, B], ["tt_matmul_relu", "relax.add"]),
+    "a second use": (shared, [X, W, B], ["tt_matmul", "tt_compute_add"]),
+    "added to itself": (named(lambda y: y + y), [X, W], ["tt_matmul", "tt_compute_add"]),
+    "a larger addend": (twice(op.add), [(N, 8), W, (2, N, 12)], ["tt_matmul", "tt_compute_add"]),
+    "a bias afterwards": (twice(lambda y, b: op.nn.relu(y) + b), [X, W, B], ["tt_matmul_relu_residual"]),
     "rounded and widened": (
         twice(lambda y: y.astype("float16").astype("float32")),
         [X, W],
-        ["tt_matmul", "relax.astype"],
+        ["tt_matmul", "tt_compute_astype"],
     ),
     "a bias across a reshape": (
         twice(lambda y, b: op.reshape(y, (2, N, 3, 4)) + b),
         [X, W, (4,)],
-        ["tt_matmul", "relax.reshape", "relax.add"],
+        ["tt_matmul", "tt_compute_add"],
     ),
-    "exact in float64": (lambda x, w: op.matmul(x, w, "float64"), [X, W], ["relax.matmul"]),
+    "exact in float64": (lambda x, w: op.matmul(x, w, "float64"), [X, W], ["tt_compute_matmul"]),
     "a norm of inner axes": (lambda x, w: op.nn.rms_norm(x, w, [0]), [X, (2,)], ["relax.nn.rms_norm"]),
     "no centre": (
         lambda x, w: op.nn.layer_norm(x, w, w, -1, center=False),
         [X, (8,)],
-        ["relax.nn.layer_norm"],
+        ["tt_compute_layer_norm"],
     ),
     "a spelled norm": (lambda x, w: w * spelled(x), [X, (8,)], ["tt_rms_norm"]),
-    "no weight of a row": (lambda x, w: w * spelled(x), [X, (1,)], ["tt_rms_norm", "relax.multiply"]),
+    "no weight of a row": (lambda x, w: w * spelled(x), [X, (1,)], ["tt_rms_norm", "tt_compute_multiply"]),
     "a norm in float32": (
         lambda x: spelled(x.astype("float16").astype("float32")).astype("float16"),
         [X],
-        ["relax.astype", "tt_rms_norm"],
+        ["tt_compute_astype", "tt_rms_norm"],
     ),
-    "spelled along another axis": (lambda x: spelled(x, axis=1), [X], SPELLED),
+    "spelled along another axis": (lambda x: spelled(x, axis=1), [(40, N, 8)], SPELLED),
     "another power": (lambda x: spelled(x, power=4.0), [X], SPELLED),
-    "wide heads": (lambda x: op.nn.attention(x, x, x), [(1, N, 1, 264)], ["relax.nn.attention"]),
+    "wide heads": (lambda x: op.nn.attention(x, x, x), [(1, N, 1, 264)], ["tt_compute_attention"]),
 }
 
 
@@ -134,7 +134,7 @@ def test_what_is_fused_and_what_is_left(case, dataflow):
 
 def test_tensors_of_unknown_shape_or_unsuited_dtype_are_left():
     assert kernels(dispatched(op.matmul, None, W)) == ["relax.matmul"]
-    assert kernels(dispatched(op.matmul, X, W, dtype="int32")) == ["relax.matmul"]
+    assert kernels(dispatched(op.matmul, X, W, dtype="int32")) == ["tt_compute_matmul"]
 
 
 RESULTS = {
@@ -258,7 +258,7 @@ VIEWS = {
 def test_a_view_holds_what_numpys_does(case):
     function, reference, is_free = VIEWS[case]
     main = module(function, (4, N, 6))["main"]
-    view = Graph(main.body.blocks[0]).view(main.body.body)
+    view = Graph(main.body.blocks[0].bindings, {}).view(main.body.body)
     assert view.source.same_as(main.params[0]) == is_free
     x = np.arange(4 * 5 * 6).reshape(4, 5, 6)
     assert sized(view.shape) == list(reference(x).shape)

@@ -1,6 +1,9 @@
 """What makes and what uses each tensor of one dataflow block."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import tvm
@@ -10,7 +13,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.common.views import View
 
-from .tensors import dense, is_known, shape_of
+from .tensors import axes_of, dense, dtype_of, is_known, number_of, shape_of
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 
@@ -21,28 +24,65 @@ def op_name(value: Expr) -> str | None:
     return str(value.op.name).removeprefix("relax.") if is_op else None
 
 
+def writes_in_place(value: Expr) -> bool:
+    return "inplace" in (op_name(value) or "")
+
+
+def rebind(function: Any, stage: Callable[["Graph"], Mapping[Expr, Expr]]) -> Any:
+    """`function` with the values that `stage` gives for some variables, and without what is then unused."""
+
+    def rebound(block: Any) -> Any:
+        users, values = _users_in(block), dict[Expr, Expr]()
+        # A fused kernel reads its inputs later than the ops that it stands for, so none spans a write.
+        for is_write, bindings in groupby(block.bindings, lambda each: writes_in_place(each.value)):
+            if not is_write:
+                values |= stage(Graph(list(bindings), users))
+        bindings = [relax.VarBinding(x.var, values[x.var]) if x.var in values else x for x in block.bindings]
+        return relax.DataflowBlock(bindings)
+
+    return relax.analysis.remove_all_unused(ir.rewrite(function, relax.DataflowBlock, rebound))
+
+
+def _users_in(block: Any) -> dict[Expr, list[Expr]]:
+    users = defaultdict(list)
+    for binding in block.bindings:
+        for var in relax.analysis.free_vars(binding.value):
+            users[var].append(binding.var)
+    return users
+
+
 class Graph:
-    def __init__(self, block: Any) -> None:
-        self.values = {each.var: each.value for each in block.bindings if isinstance(each, relax.VarBinding)}
-        self._users: dict[Expr, list[Expr]] = defaultdict(list)
-        for binding in block.bindings:
-            for var in relax.analysis.free_vars(binding.value):
-                self._users[var].append(binding.var)
+    """Consecutive bindings of a block. `users` has all of the block's."""
+
+    def __init__(self, bindings: Sequence[Any], users: Mapping[Expr, list[Expr]]) -> None:
+        self.values = {each.var: each.value for each in bindings if isinstance(each, relax.VarBinding)}
+        self._users = users
+        self._views: dict[Expr, View] = {}
         self.fused: set[Expr] = set()
         """The results of ops that a kernel has taken in."""
-        # A fused kernel reads its inputs later than the ops that it stands for.
-        self._may_delay = not any("inplace" in (op_name(each) or "") for each in self.values.values())
+
+    def with_values(self, values: Mapping[Expr, Expr]) -> "Graph":
+        graph = Graph([], self._users)
+        graph.values = self.values | dict(values)
+        return graph
+
+    def all_users(self, var: Expr) -> list[Expr]:
+        return self._users.get(var, [])
+
+    def escapes(self, var: Expr) -> bool:
+        """Whether anything but these bindings' ops may read it."""
+        return not isinstance(var, relax.DataflowVar) or any(
+            x not in self.values for x in self.all_users(var)
+        )
+
+    def op_of(self, var: Expr) -> str | None:
+        return op_name(self.values.get(var))
 
     def users(self, var: Expr) -> dict[str | None, Expr]:
         """The results that use `var`, by their operators. Empty unless it is safe to fuse it into them."""
-        users = self._users[var]
-        found = {
-            op_name(self.values.get(each)): each
-            for each in users
-            if is_known(each) and each not in self.fused
-        }
-        is_private = isinstance(var, relax.DataflowVar) and len(found) == len(users)
-        return found if is_private and self._may_delay else {}
+        users = self.all_users(var)
+        found = {self.op_of(each): each for each in users if is_known(each) and each not in self.fused}
+        return found if len(found) == len(users) and not self.escapes(var) else {}
 
     def only_user(self, var: Expr, name: str) -> Expr | None:
         users = self.users(var)
@@ -59,8 +99,30 @@ class Graph:
 
     def view(self, tensor: Expr) -> View:
         """`tensor` as a view of the furthest tensor from which it was only rearranged."""
-        value = self.values.get(tensor) if self._may_delay else None
-        return (None if value is None else self._rearranged(value, shape_of(tensor))) or dense(tensor)
+        if tensor not in self._views:
+            value = self.values.get(tensor)
+            view = None if value is None else self._rearranged(value, shape_of(tensor))
+            self._views[tensor] = view or dense(tensor)
+        return self._views[tensor]
+
+    def reshaped(self, tensor: Expr, shape: Sequence[Expr]) -> View | None:
+        """A view in another shape. That may undo an earlier reshape, which alone would take a copy."""
+        is_reshape = self.op_of(tensor) in RESHAPES and is_known(self.values[tensor].args[0])
+        earlier = self.reshaped(self.values[tensor].args[0], shape) if is_reshape else None
+        return earlier or self.view(tensor).reshape(shape)
+
+    def scaling(self, var: Expr) -> tuple[Expr, float] | None:
+        """A tensor of floats in `var`'s shape, and the number that it is multiplied by to give `var`."""
+        name = self.op_of(var)
+        if name not in ("multiply", "divide") or "float" not in dtype_of(var):
+            return None
+        x, factor = self.values[var].args
+        if name == "multiply" and number_of(factor) is None:
+            x, factor = factor, x
+        number = number_of(factor)
+        if not number or not math.isfinite(number) or not is_known(x) or x.ty.ndim != var.ty.ndim:
+            return None
+        return x, number if name == "multiply" else 1 / number
 
     def rows(self, tensor: Expr) -> View:
         """A view in which the elements of the last axis are neighbours."""
@@ -68,6 +130,8 @@ class Graph:
         return view if view.has_unit_stride else dense(tensor)
 
     def _rearranged(self, value: Expr, shape: tuple[Expr, ...]) -> View | None:
+        if isinstance(value, ir.Var | tvm.ir.Constant):
+            return self.view(value) if is_known(value) else None
         index = None
         if isinstance(value, relax.TupleGetItem):
             value, index = self.values.get(value.tuple_value), value.index
@@ -75,13 +139,12 @@ class Graph:
         if name is None or not value.args or not is_known(value.args[0]):
             return None
         if name in RESHAPES:
-            return self.view(value.args[0]).reshape(shape)
+            return self.reshaped(value.args[0], shape)
         if name == "broadcast_to":
             view = self.view(value.args[0])
             return view.broadcast_to(shape) if view.broadcasts_to(shape) else None
         if name == "permute_dims":
-            axes = value.attrs.axes
-            return self.view(value.args[0]).take(range(len(shape))[::-1] if axes is None else list(axes))
+            return self.view(value.args[0]).take(axes_of(value))
         if name == "split" and index is not None:
             return self._piece(value, index)
         if name == "strided_slice":

@@ -23,6 +23,8 @@ class Kernel:
     result: Expr
     views: dict[str, View]
     write: Callable[..., None]
+    sizes: Sequence[Expr] = ()
+    """Any variables of sizes that `write` uses and that no view has."""
 
     def call(self, builder: Any) -> Expr:
         """Add the function to the module that `builder` is making."""
@@ -31,26 +33,24 @@ class Kernel:
         inputs = [each for each in reversed(names) if not each.same_as(self.result)]
         sizes = [size for each in names for size in shape_of(each)]
         layouts = [ir.i64(each) for view in views for each in (*view.shape, *view.strides, view.offset)]
-        # The function has variables of its own. Those that are no tensor's size are passed.
-        own = {var: ir.Var(ir.identifier(var.name), var.ty) for var in ir.collect(sizes + layouts, ir.Var)}
-        passed = [var for var in own if not any(map(var.same_as, sizes))]
-        arrays = {
-            each: ir.buffer(name, _sizes(shape_of(each), own), dtype_of(each), "global")
-            for each, name in names.items()
-        }
+        variables = dict.fromkeys(ir.collect([*sizes, *layouts, *self.sizes], ir.Var))
+        passed = [var for var in variables if not any(map(var.same_as, sizes))]
+        arrays = {x: ir.buffer(name, _sizes(shape_of(x)), dtype_of(x), "global") for x, name in names.items()}
 
         def buffer(view: View) -> Buffer:
-            layout = _sizes(view.shape, own), _sizes(view.strides, own), *_sizes([view.offset], own)
+            layout = _sizes(view.shape), _sizes(view.strides), *_sizes([view.offset])
             return operands.view(arrays[view.source], *layout)
 
         with ir.IRBuilder() as made, ir.builder.prim_func(is_private=True, s_tir=True):
             for each in (*inputs, *passed, self.result):
-                param = (arrays | own)[each]
+                param = arrays.get(each, each)
                 ir.builder.arg(param.name, param)
             self.write(**{name: buffer(view) for name, view in self.views.items()})
-        function = builder.add_func(as_opaque(made.get()), f"tt_{self.name}")
+        # Functions may not share variables.
+        own = {var: ir.Var(ir.identifier(var.name), var.ty) for var in variables}
+        function = builder.add_func(as_opaque(ir.substitute(made.get(), own)), f"tt_{self.name}")
         return builder.normalize(relax.call_tir(function, [*inputs, *passed], self.result.ty))
 
 
-def _sizes(sizes: Sequence[Expr], values: dict[Expr, Expr]) -> list[Expr]:
-    return [ir.simplify(ir.substitute(ir.i64(each), values)) for each in sizes]
+def _sizes(sizes: Sequence[Expr]) -> list[Expr]:
+    return [ir.simplify(ir.i64(each)) for each in sizes]

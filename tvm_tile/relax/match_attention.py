@@ -11,6 +11,7 @@ from tvm_tile.schedules.attention.plan import USUAL_DIM
 from tvm_tile.schedules.common.views import equal
 from tvm_tile.schedules.rowwise.normalise import FLOATS
 
+from .attention_operands import is_causal_mask, without_repeated_heads
 from .dataflow import Graph
 from .kernel_call import Kernel
 from .tensors import dense, dtype_of, shape_of
@@ -32,8 +33,12 @@ def attention_kernel(graph: Graph, var: Expr, engine: str | None, **_: Any) -> K
     if not suits:
         return None
     views = {name: graph.rows(each).take(_HEADS_FIRST) for name, each in zip("QKV", call.args, strict=False)}
+    views["K"], views["V"] = without_repeated_heads(graph, views["K"], views["V"])
     if bias:
         views["mask"] = graph.view(*bias).without_repeats()
+    if bias and causal is None and is_causal_mask(views["mask"], shape_of(q)[1], shape_of(k)[1]):
+        del views["mask"]
+        causal = "BottomRight"
     views["O"] = dense(var).take(_HEADS_FIRST)
     left = None if window is None else int(window) - 1
 

@@ -19,11 +19,23 @@ from .tensors import dense, dtype_of, shape_of
 
 @dataclass(frozen=True)
 class Chain:
-    """A product and what is fused into it. `bias` has the product's shape, and `result` its elements."""
+    """A product and what is fused into it. Each view has the product's shape, and `result` its elements."""
 
     result: Expr
     bias: View | None = None
     epilogue: str | None = None
+    gate: View | None = None
+    residual: View | None = None
+
+    @property
+    def operands(self) -> dict[str, View]:
+        views = {"bias": self.bias, "gate": self.gate, "residual": self.residual}
+        return {name: view for name, view in views.items() if view is not None}
+
+    @property
+    def name(self) -> str:
+        steps = ["bias" if self.bias else None, self.epilogue, *(x for x in self.operands if x != "bias")]
+        return "_".join(filter(None, ["matmul", *steps]))
 
 
 def matmul_kernel(
@@ -36,7 +48,7 @@ def matmul_kernel(
     batch = shape_of(var)[: max(len(a.shape), len(b.shape)) - 2]
     shape = (*batch, a.shape[-2], b.shape[-1])
     chain = last = Chain(var)
-    while longer := _extend(graph, last, shape, dtype_of(left)):
+    while longer := _extend(graph, last, shape):
         last = longer
         graph.fused.add(last.result)
         # A reshape at the end is left, since other kernels read through it.
@@ -44,20 +56,18 @@ def matmul_kernel(
 
     panels = constants.panels(graph, b) if constants else None
     views = {"A": a, "B": b} if panels is None else {"A": a, "W": panels}
-    if chain.bias:
-        views["bias"] = chain.bias.without_repeats()
+    views |= {name: view.without_repeats() for name, view in chain.operands.items()}
     views["C"] = dense(chain.result, shape)
     options["epilogue"] = chain.epilogue
     if dtype_of(left) != "float32" or panels is not None:
         del options["precision"]
-    name = "_".join(filter(None, ["matmul", "bias" if chain.bias else None, chain.epilogue]))
 
     declaration = Matmul if panels is None else PrepackedMatmul
 
     def write(**arrays: Buffer) -> None:
         ir.builder.evaluate(declaration.call(**arrays, **options))
 
-    return Kernel(name, chain.result, views, write)
+    return Kernel(chain.name, chain.result, views, write)
 
 
 def _can_store(operand: str, result: str) -> bool:
@@ -79,30 +89,32 @@ def _matrices(graph: Graph, tensor: Expr, vector: list[int | None]) -> View:
     return (view if _is_readable(view) else copy).without_repeats(slice(-2))
 
 
-def _extend(graph: Graph, chain: Chain, shape: tuple[Expr, ...], operand: str) -> Chain | None:
+def _extend(graph: Graph, chain: Chain, shape: tuple[Expr, ...]) -> Chain | None:
     """The chain with one more op, if its result has no other use."""
     users = graph.users(chain.result)
-    is_open = chain.epilogue is None
-    if users.keys() == {"sigmoid", "multiply"} and is_open and operand in FLOATS:
-        # This is how PyTorch decomposes silu.
-        gated = users["multiply"]
-        is_silu = gated.same_as(graph.only_user(users["sigmoid"], "multiply"))
-        return replace(chain, result=gated, epilogue="silu") if is_silu else None
     if len(users) != 1:
         return None
     ((name, user),) = users.items()
+    is_linear = chain.epilogue is None and chain.gate is None and chain.residual is None
     activation = str(name).removeprefix("nn.")
     if name in RESHAPES or (name == "astype" and _is_rounding(chain.result, user)):
         return replace(chain, result=user)
-    if is_open and activation in EPILOGUES:
+    if is_linear and activation in EPILOGUES:
         return replace(chain, result=user, epilogue=activation)
-    if is_open and name == "add" and chain.bias is None:
-        addend = graph.other_argument(user, chain.result)
-        if addend is None or not graph.view(addend).broadcasts_to(shape_of(chain.result)):
-            return None
-        bias = graph.view(addend).broadcast_to(shape_of(chain.result)).reshape(shape)
-        return bias and replace(chain, result=user, bias=bias)
-    return None
+    if name == "add" and is_linear and chain.bias is None:
+        role = "bias"
+    elif name == "add" and chain.residual is None:
+        role = "residual"
+    elif name == "multiply" and chain.gate is None and chain.residual is None:
+        role = "gate"
+    else:
+        return None
+    other = graph.other_argument(user, chain.result)
+    if other is None or not graph.view(other).broadcasts_to(shape_of(chain.result)):
+        return None
+    view = graph.view(other).broadcast_to(shape_of(chain.result)).reshape(shape)
+    operands: dict[str, Any] = {role: view}
+    return view and replace(chain, result=user, **operands)
 
 
 def _is_rounding(before: Expr, after: Expr) -> bool:

@@ -50,7 +50,8 @@ def rows_kernel(
     x, *vectors = args
     if dtype_of(var) not in FLOATS or any(dtype_of(each) != dtype_of(var) for each in args):
         return None
-    views = {"X": graph.rows(x).reshape(shape) or dense(x, shape)}
+    view = graph.reshaped(x, shape)
+    views = {"X": view if view is not None and view.has_unit_stride else dense(x, shape)}
     views |= {name: dense(each, shape[-1:]) for name, each in zip(("weight", "bias"), vectors, strict=False)}
     views["Y"] = dense(var, shape)
     name = op.name.removeprefix("tt.")

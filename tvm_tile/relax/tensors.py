@@ -1,11 +1,16 @@
 """What is known of a Relax tensor. A kernel reads views of one where TVM would copy."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+import tvm
+from numpy.typing import NDArray
 from tvm import relax
 
+from tvm_tile import ir
 from tvm_tile.ir import Expr
-from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.common.views import View, equal, is_symbolic
 
 
 def shape_of(tensor: Expr) -> tuple[Expr, ...]:
@@ -25,3 +30,34 @@ def is_known(tensor: Expr) -> bool:
 def dense(tensor: Expr, shape: Sequence[Expr] | None = None) -> View:
     """All of a tensor, in its own shape or in another of the same size."""
     return View.dense(tensor, dtype_of(tensor), shape_of(tensor) if shape is None else shape)
+
+
+def is_same_shape(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def count_of(tensor: Expr) -> int | None:
+    """How many elements a tensor has, if that is known."""
+    return ir.constant(dense(tensor).size) if is_known(tensor) else None
+
+
+def number_of(tensor: Expr) -> float | None:
+    """The value of a constant with one element."""
+    if not isinstance(tensor, tvm.ir.GenericConst) or count_of(tensor) != 1:
+        return None
+    return float(tensor.value.numpy().item())
+
+
+def axes_of(permutation: Expr) -> list[int]:
+    """Those of a call of `permute_dims`."""
+    rank, axes = len(shape_of(permutation.args[0])), permutation.attrs.axes
+    return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
+
+
+def elements_of(view: View) -> NDArray[Any] | None:
+    """Those of a view of a constant, unless its layout is symbolic."""
+    if not isinstance(view.source, tvm.ir.Constant) or not view.is_known or is_symbolic(view.offset):
+        return None
+    elements = view.source.value.numpy().reshape(-1)[view.offset :]
+    strides = [stride * view.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(elements, view.shape, strides, writeable=False)

@@ -92,7 +92,7 @@ def _read(stmt: Stmt) -> _Nest:
 
 
 def _rewrite(func: Any, target: Any, engine: str | None, precision: Precision) -> Any:
-    allocated, statements = _open(func)
+    allocated, statements = open_function(func)
     nests = [_read(stmt) for stmt in statements]
     if not any(each.update() for nest in nests for each in nest.assignments):
         reasons = [nest.reason for nest in nests if nest.mismatch or nest.assignments]
@@ -122,7 +122,7 @@ def _rewrite(func: Any, target: Any, engine: str | None, precision: Precision) -
     return result
 
 
-def _open(func: Any) -> tuple[list[Buffer], list[Stmt]]:
+def open_function(func: Any) -> tuple[list[Buffer], list[Stmt]]:
     """The buffers that a function allocates, and the statements of its body."""
     if uses_tiles(func):
         raise _NoMatch("tt.tensorize: the function has tile kernels already")
@@ -158,7 +158,7 @@ def _left_to_tvm(nest: _Nest, func: Any, target: Any) -> Stmt:
     arrays = [var for var in dict.fromkeys(ir.collect(nest.stmt, ir.Var)) if tirx.is_buffer_var(var)]
     if target.kind.name != "cuda" or not arrays or _is_bound(nest.stmt):
         return nest.stmt
-    root = s_tir.SBlock([], [], [], "root", nest.stmt, alloc_buffers=_open(func)[0])
+    root = s_tir.SBlock([], [], [], "root", nest.stmt, alloc_buffers=open_function(func)[0])
     alone = tirx.PrimFunc(func.params, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
     try:
         with target:
