@@ -11,6 +11,7 @@ from tvm.relax import const, op
 import tvm_tile as tt
 from tests.integrations.machines import kernels, on_cpu
 from tests.integrations.test_relax import M, N, arrays, dispatched, module
+from tests.references.attention import check_attention
 from tvm_tile import ir
 from tvm_tile.relax import DispatchTileKernels
 from tvm_tile.runtime import Runner
@@ -182,7 +183,7 @@ def test_constants_are_folded_and_a_causal_one_needs_no_mask():
     assert kernels(mod) == ["tt_attention"]
     assert not ir.collect(mod["main"], tvm.ir.GenericConst)
     args = arrays(shapes)
-    np.testing.assert_allclose(on_cpu(mod)(*args), on_cpu(module(causal, *shapes))(*args), atol=1e-5)
+    check_attention(*(each[None, None] for each in (on_cpu(mod)(*args), *args)), scale=1.0, causal=True)
 
 
 def test_returned_zeros_are_the_callers_own():

@@ -55,7 +55,7 @@ def test_a_block_on_the_cpu():
     mod = DispatchTileKernels()(from_exported_program(exported(Block(), random(2, 9, 64))))
     assert kernels(mod) == [
         *("tt_layer_norm", "tt_matmul_bias", "tt_attention", "tt_matmul_bias"),
-        *("tt_rms_norm", "tt_matmul_bias_gelu", "tt_matmul_bias", "relax.add"),
+        *("tt_rms_norm", "tt_matmul_bias_gelu", "tt_matmul_bias_residual"),
     ]
     run = on_cpu(mod)
     for length in (1, 9, 131):
@@ -67,15 +67,13 @@ def test_a_block_for_cuda():
     mod = DispatchTileKernels()(from_exported_program(exported(model, x)))
     run = tt.sim.load(tvm.compile(mod, tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})))
     check(run, model, x[:, :67])
-    assert [each.tensor_core_flops > 0 for each in run.launches] == [0, 1, 1, 1, 0, 1, 1, 0]
+    assert [each.tensor_core_flops > 0 for each in run.launches] == [0, 1, 1, 1, 0, 1, 1]
 
 
 @pytest.mark.long
-def test_tvms_own_importer_loses_attention_but_not_its_products():
+def test_attention_is_found_in_the_pieces_that_tvms_own_importer_makes():
     mod = DispatchTileKernels()(frontend.from_exported_program(exported(Block(), random(2, 9, 64))))
-    assert {"tt_softmax", "tt_rms_norm", "tt_matmul_bias_gelu"} <= set(
-        kernels(mod)
-    ) and "relax.matmul" not in kernels(mod)
+    assert {"tt_attention", "tt_rms_norm", "tt_matmul_bias_gelu"} <= set(kernels(mod))
     check(on_cpu(mod), Block(), random(2, 21, 64))
 
 

@@ -34,9 +34,9 @@ def rebind(function: Any, stage: Callable[["Graph"], Mapping[Expr, Expr]]) -> An
     def rebound(block: Any) -> Any:
         users, values = _users_in(block), dict[Expr, Expr]()
         # A fused kernel reads its inputs later than the ops that it stands for, so none spans a write.
-        for is_write, bindings in groupby(block.bindings, lambda each: writes_in_place(each.value)):
+        for is_write, run in groupby(block.bindings, lambda each: writes_in_place(each.value)):
             if not is_write:
-                values |= stage(Graph(list(bindings), users))
+                values |= stage(Graph(list(run), users))
         bindings = [relax.VarBinding(x.var, values[x.var]) if x.var in values else x for x in block.bindings]
         return relax.DataflowBlock(bindings)
 

@@ -61,7 +61,7 @@ def DispatchTileKernels(engine: str | None = None, precision: Literal["full", "t
         is_for_cpu = engine == "cpu" or (engine is None and target is not None and target.kind.name == "llvm")
         constants = ConstantWeights() if is_for_cpu else None
         options = {"engine": engine, "precision": precision, "constants": constants}
-        stages = [
+        stages: list[Callable[[Graph], dict[Expr, Expr]]] = [
             spelled_activations,
             # A matmul's epilogue would take in the scale and the mask that attention needs.
             partial(_dispatch, builder, {"matmul": spelled_attention_kernel}, options),

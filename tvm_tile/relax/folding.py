@@ -12,7 +12,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 
 from .dataflow import RESHAPES, op_name
-from .legalised import legalize_ops
+from .legalisers import legalize_ops
 from .simplify import mutable_variables
 from .tensors import count_of, dtype_of, is_known
 

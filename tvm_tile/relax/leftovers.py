@@ -27,8 +27,8 @@ FEW = 64
 """An op whose tensors have at most this many elements gains nothing from a kernel of ours."""
 _LIBRARY_OPS = ("cumsum", "cumprod", "sort", "argsort", "topk", "multinomial_from_uniform")
 """TVM's pipelines have better code for these than its legaliser."""
-_GATHERS = ("take", "gather_elements", "gather_nd", "index_tensor")
-"""Ours check their indices, so they are taken at any size."""
+_AT_ANY_SIZE = ("take", "gather_elements", "gather_nd", "index_tensor", "full", "full_like")
+"""TVM's would not check their indices, or may not build."""
 
 
 class Leftovers:
@@ -75,7 +75,7 @@ class Leftovers:
         if name is None or name in (*RESHAPES, *_LIBRARY_OPS) or value.op.get_attr("FLegalize") is None:
             return None
         tensors = [var, *operands_of(value)]
-        if not all(map(is_known, tensors)) or (_are_few(tensors) and name not in _GATHERS):
+        if not all(map(is_known, tensors)) or (_are_few(tensors) and name not in _AT_ANY_SIZE):
             return None
         # A size may be an argument, but nothing else that is known only as the function runs.
         others = [each for each in relax.analysis.free_vars(value) if not any(map(each.same_as, tensors))]

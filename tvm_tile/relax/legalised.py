@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
-from tvm import relax, s_tir, te, tirx
+from tvm import relax, s_tir, tirx
 from tvm_ffi import StructuralKey
 
 from tvm_tile import ir
@@ -16,6 +16,7 @@ from tvm_tile.tile import graph
 from tvm_tile.tile.checks import checked
 
 from .dataflow import op_name
+from .legalisers import legalize_ops
 from .tensors import dtype_of, is_known, shape_of
 
 
@@ -99,24 +100,6 @@ def placeholder(tensor: Expr) -> Buffer:
     return ir.buffer(
         "x", [ir.simplify(ir.i64(each)) for each in shape_of(tensor)], dtype_of(tensor), "global"
     )
-
-
-def legalize_ops() -> Any:
-    """TVM's pass, without the warning that it prints for each `take` that does not clip."""
-
-    def take(builder: Any, call: Expr) -> Expr:
-        if call.attrs.mode != "fast" or call.attrs.axis is None or not is_known(call.args[1]):
-            return call.op.get_attr("FLegalize")(builder, call)
-        axis = call.attrs.axis % call.args[0].ty.ndim
-
-        def gather(x: Any, indices: Any) -> Any:
-            stop = axis + indices.ndim
-            shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
-            return te.compute(shape, lambda *at: x[(*at[:axis], indices[at[axis:stop]], *at[stop:])], "take")
-
-        return builder.call_te(gather, *call.args)
-
-    return relax.transform.LegalizeOps({"relax.take": take})
 
 
 def legalise(call: Expr) -> Legalised | None:
