@@ -36,19 +36,15 @@ POSITION = ("int32",) * 4
 """The dtypes of b, h, i and j."""
 
 
-class Attention(WholeOp, name="tt.attention", trusted=True):
-    """O = softmax(scale Q Kt) V, on arrays shaped [batch, heads, length, dim]."""
+class AttentionOptions(WholeOp):
+    """The fields that the backward pass takes too."""
 
-    Q: View = reads(FLOATS)
-    K: View = reads((*FLOATS, *FLOAT8))
-    V: View = reads((*FLOATS, *FLOAT8))
-    O: View = writes(FLOATS)  # noqa: E741
     scale: float | None = None
     causal: Literal[True, False, "top_left"] = False
     mask: View | None = reads(("bool", *FLOATS), optional=True)
     lse: View | None = writes(("float32", "float64"), optional=True)
     engine: str | None = None
-    plan: AttentionPlan | None = None
+    plan: Any = None
     window: tuple | None = None  # type: ignore[type-arg]
     softcap: float | None = None
     sinks: View | None = reads(FLOATS, optional=True)
@@ -57,13 +53,30 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     mask_mod: Callable[..., Expr] | None = user_function()
     q_offsets: View | None = reads(INTEGERS, optional=True)
     kv_offsets: View | None = reads(INTEGERS, optional=True)
+    dropout: float = 0.0
+    seed: View | None = reads(INTEGERS, optional=True)
+
+    def from_arrays(self) -> Self:
+        ranks = {"mask": 4, "dmask": 4, "seed": 1, "k_scale": 3, "v_scale": 3}
+        return self.replace(**{name: x.with_rank(ranks[name]) for name, x in self.arrays(*ranks).items()})
+
+    def argument_dtypes(self, name: str) -> Sequence[str]:
+        score = "float64" if self["Q"].dtype == "float64" else "float32"
+        return (score, *POSITION) if name == "score_mod" else POSITION
+
+
+class Attention(AttentionOptions, name="tt.attention", trusted=True):
+    """O = softmax(scale Q Kt) V, on arrays shaped [batch, heads, length, dim]."""
+
+    Q: View = reads(FLOATS)
+    K: View = reads((*FLOATS, *FLOAT8))
+    V: View = reads((*FLOATS, *FLOAT8))
+    O: View = writes(FLOATS)  # noqa: E741
     page_table: View | None = reads(INTEGERS, optional=True)
     blocks: View | None = reads("int32", optional=True, only="script")
     reuse_blocks: bool | None = option(None, only="script")
     k_scale: View | None = reads(FLOATS, optional=True)
     v_scale: View | None = reads(FLOATS, optional=True)
-    dropout: float = 0.0
-    seed: View | None = reads(INTEGERS, optional=True)
     empty_rows: Literal["zeros", "nan"] = "zeros"
 
     planner = plan_attention
@@ -119,14 +132,6 @@ class Attention(WholeOp, name="tt.attention", trusted=True):
     def results(self) -> Results:
         rows = self.Q.shape[:3]
         return {"O": ((*rows, *self.V.shape[-1:]), self.Q.dtype), "lse": (rows, "float32")}
-
-    def from_arrays(self) -> Self:
-        ranks = {"mask": 4, "seed": 1, "k_scale": 3, "v_scale": 3}
-        return self.replace(**{name: x.with_rank(ranks[name]) for name, x in self.arrays(*ranks).items()})
-
-    def argument_dtypes(self, name: str) -> Sequence[str]:
-        score = "float64" if self.Q.dtype == "float64" else "float32"
-        return (score, *POSITION) if name == "score_mod" else POSITION
 
     def position_extents(self) -> Sequence[Expr]:
         return self.sizes.extents

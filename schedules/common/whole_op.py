@@ -234,8 +234,8 @@ class WholeOp:
 
 
 def _fields_of(cls: type[WholeOp]) -> dict[str, Field]:
-    """Those of its bases, and then its own."""
-    fields = dict(getattr(cls, "fields", {}))
+    """Those of its base, and then its own. The required ones of both come first."""
+    inherited, own = getattr(cls, "fields", {}), {}
     for name, annotation in inspect.get_annotations(cls, eval_str=True).items():
         origin: Any = get_origin(annotation)
         if origin is ClassVar:
@@ -247,8 +247,10 @@ def _fields_of(cls: type[WholeOp]) -> dict[str, Field]:
             raise TypeError(f"{cls.__name__}.{name} is an array, so it must be tt.reads() or tt.writes()")
         field = value if isinstance(value, Field) else Field("option", value)
         array_name = field.array_name or (name.lower() if field.is_array else name)
-        fields[name] = dataclasses.replace(field, name=name, type=annotation, array_name=array_name)
-    return fields
+        own[name] = dataclasses.replace(field, name=name, type=annotation, array_name=array_name)
+    first = [name for each in (inherited, own) for name, field in each.items() if field.is_required]
+    fields = inherited | own
+    return {name: fields[name] for name in (*first, *fields)}
 
 
 def _plan_type(name: str, planner: Any) -> Any:

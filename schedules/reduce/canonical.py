@@ -48,11 +48,11 @@ def for_reduction(
 
 
 def as_rows(views: dict[str, View], axis: int, may_turn: bool) -> tuple[dict[str, View], int]:
-    """The views with the fewest axes, in the order of X's memory; and where `axis` is then: -1 or -2."""
-    x = views["X"]
+    """The views with the fewest axes, in the first's memory order; and where `axis` is then: -1 or -2."""
+    first, x = next(iter(views.items()))
     groups = runs(by_stride(x, [n for n in range(x.ndim) if n != axis]), *views.values()) or [[]]
     views = {name: each.merge([*groups, [axis]]) for name, each in views.items()}
     if not may_turn:
         return views, -1
-    order = arrange(views["X"], len(groups))
+    order = arrange(views[first], len(groups))
     return {name: each.take(order) for name, each in views.items()}, order.index(len(groups)) - len(order)

@@ -1,4 +1,4 @@
-"""The gradients of softmax and the norms. Each row's statistics are computed again from X.
+"""The gradients of softmax and the norms. A norm's statistics are computed again from X.
 
 With `n` the normalised row and `g = dY * weight`, dX follows from the row sums of `g * n` and of `g`.
 """
@@ -29,7 +29,7 @@ _CPU_PARTS, _CPU_LEAST_GROUPS = 64, 8
 
 @dataclass(frozen=True)
 class Backward:
-    """The weight has X's shape, as a view that repeats it."""
+    """`x` is a norm's input, or a softmax's output. The weight has its shape, as a view that repeats it."""
 
     kind: Kind
     x: Buffer
@@ -78,8 +78,7 @@ class Backward:
     ) -> None:
         """Store a block's part of dX, and add its terms to the sums of the `columns`."""
         tiles = self.tiles
-        n, g = self._load(block)
-        scale = tiles.normalise(block, n, None if totals is None else totals[0])
+        n, g, scale = self._load(block, None if totals is None else totals[0])
         if "weight" in columns:
             # Without an eps, the rows past the end normalise to NaN.
             rows, total = ir.i32(self.x.shape[-2]) - block.first[-1], columns["weight"]
@@ -94,9 +93,18 @@ class Backward:
         g.load(self._gradient(n, g, scale, sums))
         g.store(tiles.window(block, self.dx))
 
-    def _load(self, block: Block) -> tuple[tt.BounceTile, tt.BounceTile]:
-        window = self.tiles.window(block, self.dy)
-        return self.tiles.load(block), tt.BounceTile(window, dtype=self.kind.dtype, name="gradient")
+    def _load(
+        self, block: Block, statistics: Sequence[Buffer] | None
+    ) -> tuple[tt.BounceTile, tt.BounceTile, tt.RowWise | None]:
+        """The normalised rows, dY, and the factors by which a norm scaled them."""
+        tiles, dtype = self.tiles, self.kind.dtype
+        n = tt.BounceTile(tiles.window(block, self.x), dtype=dtype, name="row")
+        g = tt.BounceTile(tiles.window(block, self.dy), dtype=dtype, name="gradient")
+        return n, g, tiles.normalise(block, n, statistics) if self._is_norm else None
+
+    @property
+    def _is_norm(self) -> bool:
+        return not isinstance(self.kind, Softmax)
 
     def _weigh(self, block: Block, g: tt.BounceTile) -> None:
         if self.weight is not None:
@@ -115,9 +123,9 @@ class Backward:
         return sums
 
     def _gradient(
-        self, n: tt.BounceTile, g: tt.BounceTile, scale: tt.RowWise, sums: Rows
+        self, n: tt.BounceTile, g: tt.BounceTile, scale: tt.RowWise | None, sums: Rows
     ) -> Callable[[Expr, Expr], Expr]:
-        if isinstance(self.kind, Softmax):
+        if scale is None:
             return lambda i, j: n[i, j] * (g[i, j] - sums[0][i])
         means = [_divided(each, self.tiles.length) for each in sums]
         if isinstance(self.kind, LayerNorm):
@@ -127,11 +135,11 @@ class Backward:
     def _totals(self) -> tuple[Sequence[Buffer], Sequence[Buffer]]:
         """The statistics and the sums of rows that no block holds."""
         tiles, fold = self.tiles, _sum_of(self._sum_count, self.kind.dtype)
-        statistics, kept = tiles.summaries(), without(list(self.x.shape), self.axis)
+        statistics = tiles.summaries() if self._is_norm else []
+        kept = without(list(self.x.shape), self.axis)
         partial, sums = fold.workspaces("partial_sum", [tiles.chunks, *kept]), fold.workspaces("sum", kept)
         with reduce_grid(self.x, self.axis, self.plan, tiles.chunks, f"{self.name}_sums") as block:
-            n, g = self._load(block)
-            tiles.normalise(block, n, statistics)
+            n, g, _ = self._load(block, statistics)
             self._weigh(block, g)
             for rows, buffer in zip(self._sums(n, g, tiles.held(block)), partial, strict=True):
                 rows.store(block.results(buffer, block.part))
@@ -154,10 +162,12 @@ class Backward:
 
     @contextmanager
     def _share(self, part: Expr, parts: Expr, chunk: Expr) -> Iterator[Block]:
-        """A loop over every `parts`th group of rows, from `part` on."""
+        """A loop over one of `parts` runs of the groups of rows. Their lengths differ by at most one."""
         extents = self._groups
-        with ir.builder.serial(op.ceildiv(prod(extents) - part, parts)) as turn:
-            rest = turn * parts + part
+        each, extra = prod(extents) // parts, prod(extents) % parts
+        first = tt.scalar(part * each + tirx.min(part, extra), "first_group")
+        with ir.builder.serial(each + ir.i32(part < extra)) as turn:
+            rest = first + turn
             inner: list[Expr] = []
             for extent in reversed(extents[1:]):
                 inner.insert(0, rest % extent)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -32,26 +32,29 @@ _JOINS: dict[str, Callable[[Expr, Expr], Expr]] = {"weight": ieee.multiply, "bia
 
 
 class RowOp(WholeOp):
-    """An op on each row of X: along `axis` if that is one of its fields, and else along the last."""
+    """An op on each row of its first input: along `axis` if it has that field, and else along the last."""
+
+    @property
+    def rows(self) -> View:
+        return next(iter(self.views.values()))
 
     @property
     def row_axis(self) -> int:
-        x = self["X"]
-        if x.ndim == 0:
+        if self.rows.ndim == 0:
             raise ValueError("X must have at least one axis")
-        return axes_of(getattr(self, "axis", -1), x)[0]
+        return axes_of(getattr(self, "axis", -1), self.rows)[0]
 
     @property
     def numpy_axis(self) -> int:
         """`row_axis`, which an array call refuses as NumPy would."""
-        if self["X"].ndim == 0:
+        if self.rows.ndim == 0:
             raise ValueError("x must have at least one axis")
-        return normalize_axis_index(getattr(self, "axis", -1), self["X"].ndim)
+        return normalize_axis_index(getattr(self, "axis", -1), self.rows.ndim)
 
     @property
     def views(self) -> dict[str, View]:
-        """X and the outputs."""
-        return self.arrays("X", *(name for name, field in self.fields.items() if field.role == "output"))
+        """The arrays that are made of rows. Any other is optional."""
+        return self.arrays(*(name for name, x in self.fields.items() if x.is_array and x.is_required))
 
     def canonical(self) -> Self:
         if not all(view.is_known for view in self.views.values()):
@@ -61,7 +64,7 @@ class RowOp(WholeOp):
         return self.replace(**views, axis=axis) if may_turn else self.replace(**views)
 
     def problem(self) -> dict[str, Any]:
-        x, axis = self["X"], self.row_axis
+        x, axis = self.rows, self.row_axis
         return {
             "dtype": x.dtype,
             "length": x.shape[axis],
@@ -71,7 +74,7 @@ class RowOp(WholeOp):
 
     def dispatch(self, target: Any) -> None:
         """An unknown length picks its plan at run time."""
-        if self["X"].ndim == 1:
+        if self.rows.ndim == 1:
             rows = {name: view.insert(0) for name, view in self.views.items()}
             self.replace(**rows, axis=-1).dispatch(target)
             return
@@ -92,13 +95,13 @@ class RowOp(WholeOp):
 class Rescaling(RowOp):
     """What softmax and the norms share with their backward passes."""
 
-    X: View = reads(FLOATS)
-
+    kind: ClassVar[type[normalise.Kind]]
     planner = plan_rows
 
-    def kind(self, dtype: str) -> normalise.Kind:
-        """The mathematics, in this dtype."""
-        raise NotImplementedError
+    @property
+    def mathematics(self) -> normalise.Kind:
+        options = {"eps": self["eps"]} if "eps" in self.fields else {}
+        return self.kind(widened(self.rows.dtype), **options)
 
     @property
     def vectors(self) -> dict[str, View]:
@@ -110,7 +113,7 @@ class Rescaling(RowOp):
         return self.replace(axis=axis) if "axis" in self.fields else self
 
     def rules(self) -> list[op.Rule]:
-        x = op.shape_of(self.X)
+        x = op.shape_of(self.rows)
         check_lengths(x)
         row = [x[self.row_axis]]
         rules = []
@@ -122,8 +125,8 @@ class Rescaling(RowOp):
 
     def check(self) -> None:
         for name, vector in self.vectors.items():
-            if vector.dtype != self.X.dtype:
-                raise TypeError(f"{name} must have X's dtype, {self.X.dtype}, not {vector.dtype}")
+            if vector.dtype != self.rows.dtype:
+                raise TypeError(f"{name} must have X's dtype, {self.rows.dtype}, not {vector.dtype}")
         if not 0 <= getattr(self, "eps", 0) < math.inf:
             raise ValueError(f"eps must be finite and not negative, not {self['eps']}")
 
@@ -131,7 +134,7 @@ class Rescaling(RowOp):
         """Every plan reads the weight and the bias as arrays of X's shape."""
         repeated = {}
         for name, vector in self.arrays(*_JOINS).items():
-            rows = vector.with_rank(self.X.ndim)._replace(shape=(*self.X.shape[:-1], vector.shape[-1]))
+            rows = vector.with_rank(self.rows.ndim)._replace(shape=(*self.rows.shape[:-1], vector.shape[-1]))
             repeated[name] = View.of(rows.buffer)
         RowOp.dispatch(self.replace(**repeated), target)
 
@@ -139,6 +142,7 @@ class Rescaling(RowOp):
 class Normalisation(Rescaling):
     """Each row is summarised, and then rescaled."""
 
+    X: View = reads(FLOATS)
     Y: View = writes(FLOATS)
 
     def results(self) -> Results:
@@ -148,9 +152,8 @@ class Normalisation(Rescaling):
         return super().problem() | {"tiles": 2 if self.vectors else 1}
 
     def describe(self, plan: RowPlan, target: Any) -> None:
-        x = self.X
         affine = [(view.buffer, _JOINS[name]) for name, view in self.arrays(*_JOINS).items()]
-        normalise.normalise(self.kind(widened(x.dtype)), x.buffer, self.Y.buffer, affine, self.row_axis, plan)
+        normalise.normalise(self.mathematics, self.X.buffer, self.Y.buffer, affine, self.row_axis, plan)
 
 
 class Softmax(Normalisation, name="tt.softmax", trusted=True):
@@ -158,8 +161,7 @@ class Softmax(Normalisation, name="tt.softmax", trusted=True):
 
     axis: int = -1
 
-    def kind(self, dtype: str) -> normalise.Kind:
-        return normalise.Softmax(dtype)
+    kind = normalise.Softmax
 
 
 class RmsNorm(Normalisation, name="tt.rms_norm", trusted=True):
@@ -168,8 +170,7 @@ class RmsNorm(Normalisation, name="tt.rms_norm", trusted=True):
     weight: View | None = reads(optional=True)
     eps: float = 1e-6
 
-    def kind(self, dtype: str) -> normalise.Kind:
-        return normalise.RmsNorm(dtype, self.eps)
+    kind = normalise.RmsNorm
 
 
 class LayerNorm(Normalisation, name="tt.layer_norm", trusted=True):
@@ -179,8 +180,7 @@ class LayerNorm(Normalisation, name="tt.layer_norm", trusted=True):
     bias: View | None = reads(optional=True)
     eps: float = 1e-5
 
-    def kind(self, dtype: str) -> normalise.Kind:
-        return normalise.LayerNorm(dtype, self.eps)
+    kind = normalise.LayerNorm
 
 
 class TopK(RowOp, name="tt.topk", trusted=True):

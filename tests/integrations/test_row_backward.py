@@ -41,7 +41,7 @@ def check_layer_norm(run, x, dy, eps=1e-5, **options):
 def test_softmax(run, dtype, shape, axis):
     x, dy = normal(0, 2, *shape, dtype=dtype)
     x[1, 3:] = -np.inf
-    check([run(softmax, x, dy, axis)], lambda x: x.softmax(axis), dy, x)
+    check([run(softmax, run(tt.softmax, x, axis), dy, axis)], lambda x: x.softmax(axis), dy, x)
 
 
 @both

@@ -1,6 +1,6 @@
 """How a custom op meets autograd: what its forward pass keeps, and what its backward function is given."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._library.autograd import Info, make_autograd_impl
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 Call = SimpleNamespace
 """An array call's arguments by name, and `needs`, the names of the inputs that want a gradient.
@@ -71,12 +70,14 @@ class Gradient:
     def keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         call = self.call_of(inputs)
         names = self.saved_names(call)
-        results = dict(zip(self.outputs, tree_leaves(output), strict=True))
+        results = dict(zip(self.outputs, output if isinstance(output, tuple) else [output], strict=True))
         values = vars(call) | dict.fromkeys(self.optional) | results
-        saved = {name: x for name, x in values.items() if name in names and _has_tensors(x)}
-        tensors, ctx.structure = tree_flatten(saved)
-        ctx.save_for_backward(*tensors)
-        ctx.values = tree_map_only(Tensor, lambda x: TensorInfo(x.shape, x.dtype, x.stride()), values)
+        tensors = {name: found for name, value in values.items() if (found := _tensors_in(value))}
+        ctx.saved_names = [name for name in tensors if name in names]
+        ctx.save_for_backward(*(each for name in ctx.saved_names for each in tensors[name]))
+        ctx.values = values | {
+            name: _with_tensors(values[name], map(_info, x)) for name, x in tensors.items()
+        }
         ctx.set_materialize_grads(False)
 
     def backward(self, ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
@@ -97,7 +98,8 @@ class Gradient:
         return tuple(gradients)
 
     def _restored(self, ctx: Any, given: Sequence[Tensor | None]) -> Call:
-        values = ctx.values | tree_unflatten(ctx.saved_tensors, ctx.structure)
+        saved = iter(ctx.saved_tensors)
+        values = ctx.values | {name: _with_tensors(ctx.values[name], saved) for name in ctx.saved_names}
         gradients = dict.fromkeys(self.optional) | dict(zip(self.outputs, given, strict=True))
         some = next(each for each in given if each is not None)
         for name in self.required:
@@ -135,8 +137,20 @@ class Gradient:
         return torch.compiler.disable(run)  # type: ignore[no-any-return]
 
 
-def _has_tensors(value: Any) -> bool:
-    return any(isinstance(each, Tensor) for each in tree_leaves(value))
+def _tensors_in(value: Any) -> Sequence[Tensor]:
+    """A schema's value is a tensor, a list of them, or has none. PyTorch's pytrees would take far longer."""
+    if isinstance(value, Tensor):
+        return [value]
+    return value if isinstance(value, list) and value and isinstance(value[0], Tensor) else []
+
+
+def _with_tensors(value: Any, others: Iterator[Any]) -> Any:
+    """A tensor or a list of them, with the next of `others` for each."""
+    return [next(others) for _ in value] if isinstance(value, list) else next(others)
+
+
+def _info(tensor: Tensor) -> TensorInfo:
+    return TensorInfo(tensor.shape, tensor.dtype, tensor.stride())
 
 
 def no_gradient(name: str, detail: str = "") -> NoReturn:

@@ -21,7 +21,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def softmax(call: Call) -> dict[str, Tensor]:
-    return {"x": _softmax(call.x, call.d_y, call.axis, engine=call.engine)}
+    return {"x": _softmax(call.y, call.d_y, call.axis, engine=call.engine)}
 
 
 def rms_norm(call: Call) -> dict[str, Tensor]:

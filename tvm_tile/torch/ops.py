@@ -86,7 +86,9 @@ merge_attention = _MergeAttention(
 reduce = CustomOp(
     schedules.Reduce, "reduce", backward=gradients.reduce, saves=gradients.reduce_saves, splits=splits.reduce
 ).function()
-softmax = CustomOp(schedules.Softmax, "softmax", backward=gradients.softmax, splits=splits.rows).function()
+softmax = CustomOp(
+    schedules.Softmax, "softmax", backward=gradients.softmax, saves=("y",), splits=splits.rows
+).function()
 rms_norm = CustomOp(schedules.RmsNorm, "rms_norm", backward=gradients.rms_norm, splits=splits.rows).function()
 layer_norm = CustomOp(
     schedules.LayerNorm,

@@ -22,8 +22,9 @@ def _own_axis(tensor: Any, from_end: int) -> int | None:
 
 def rows(call: Call) -> Iterator[Split]:
     """Along any axis but that of the rows. Each device then has a term of the vectors' gradients."""
-    for axis in range(call.x.ndim):
-        if axis != getattr(call, "axis", -1) % call.x.ndim:
+    rank = (call.x if hasattr(call, "x") else call.y).ndim
+    for axis in range(rank):
+        if axis != getattr(call, "axis", -1) % rank:
             tensors: Split = dict.fromkeys(("x", "y", "dy", "dx", "values", "indices"), axis)
             yield tensors | {"dweight": "sum", "dbias": "sum"}
 

@@ -43,8 +43,8 @@ def _rows(
     return replace(case, contenders=contenders | {COPY: partial(pytorch.copy, case.moved)})
 
 
-def _softmax(x: Tensor, dy: Tensor) -> Any:
-    return torch.func.vjp(lambda x: x.softmax(-1), x)[1](dy)
+def _softmax(y: Tensor, dy: Tensor) -> Any:
+    return torch._softmax_backward_data(dy, y, -1, y.dtype)
 
 
 def _rms_norm(x: Tensor, dy: Tensor, weight: Tensor) -> Any:
@@ -56,8 +56,8 @@ def _layer_norm(x: Tensor, dy: Tensor, weight: Tensor) -> Any:
     return torch.func.vjp(lambda x, w, bias: functional.layer_norm(x, w.shape, w, bias), *inputs)[1](dy)
 
 
-def _torch_softmax(x: Tensor, dy: Tensor) -> Any:
-    return partial(torch._softmax_backward_data, dy, x.softmax(-1), -1, x.dtype)
+def _torch_softmax(y: Tensor, dy: Tensor) -> Any:
+    return partial(_softmax, y, dy)
 
 
 def _torch_layer_norm(x: Tensor, dy: Tensor, weight: Tensor) -> Any:

@@ -1,18 +1,18 @@
 """The declaration of `tt.attention_backward`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 from tvm_tile.engines import Unsupported
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.attention.merge import FLOATS
-from tvm_tile.schedules.attention.op import INPUTS, INTEGERS, VECTORS, Attention
+from tvm_tile.schedules.attention.op import INPUTS, VECTORS, Attention, AttentionOptions
 from tvm_tile.schedules.attention.plan import USUAL_DIM
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common import user_functions
-from tvm_tile.schedules.common.fields import reads, user_function, writes
+from tvm_tile.schedules.common.fields import reads, writes
 from tvm_tile.schedules.common.views import View
-from tvm_tile.schedules.common.whole_op import Results, WholeOp
+from tvm_tile.schedules.common.whole_op import Results
 
 from .launches import attend_backward
 from .plan import AttentionBackwardPlan, plan_attention_backward
@@ -21,7 +21,7 @@ _GRADIENTS = {"dQ": "Q", "dK": "K", "dV": "V", "dmask": "mask", "dsinks": "sinks
 _HEADS = ("dO", "Q", "K", "V", "O", "dQ", "dK", "dV")
 
 
-class AttentionBackward(WholeOp, name="tt.attention_backward", trusted=True):
+class AttentionBackward(AttentionOptions, name="tt.attention_backward", trusted=True):
     """dQ, dK and dV, from the gradient dO of an attention's output O, its LSE and its options."""
 
     dO: View = reads(FLOATS, array_name="dout")
@@ -33,19 +33,6 @@ class AttentionBackward(WholeOp, name="tt.attention_backward", trusted=True):
     dQ: View = writes(FLOATS)
     dK: View = writes(FLOATS)
     dV: View = writes(FLOATS)
-    scale: float | None = None
-    causal: Literal[True, False, "top_left"] = False
-    window: tuple | None = None  # type: ignore[type-arg]
-    mask: View | None = reads(("bool", *FLOATS), optional=True)
-    softcap: float | None = None
-    sinks: View | None = reads(FLOATS, optional=True)
-    kv_lengths: View | None = reads(INTEGERS, optional=True)
-    score_mod: Callable[..., Expr] | None = user_function()
-    mask_mod: Callable[..., Expr] | None = user_function()
-    q_offsets: View | None = reads(INTEGERS, optional=True)
-    kv_offsets: View | None = reads(INTEGERS, optional=True)
-    dropout: float = 0.0
-    seed: View | None = reads(INTEGERS, optional=True)
     dlse: View | None = reads(("float32", "float64"), optional=True)
     dmask: View | None = writes(FLOATS, optional=True)
     dsinks: View | None = writes(FLOATS, optional=True)
@@ -56,19 +43,12 @@ class AttentionBackward(WholeOp, name="tt.attention_backward", trusted=True):
     @property
     def forward(self) -> Attention:
         """The call that this is the backward pass of."""
-        shared = [name for name in Attention.fields if name in self.fields and name != "plan"]
+        shared = ["Q", "K", "V", "O", *AttentionOptions.fields.keys() - {"plan"}]
         return Attention(**{name: self[name] for name in shared})
 
     def results(self) -> Results:
         given = {name: self[of] for name, of in _GRADIENTS.items() if self[of] is not None}
         return {name: (view.shape, view.dtype) for name, view in given.items()}
-
-    def from_arrays(self) -> Self:
-        ranks = {"mask": 4, "dmask": 4, "seed": 1}
-        return self.replace(**{name: x.with_rank(ranks[name]) for name, x in self.arrays(*ranks).items()})
-
-    def argument_dtypes(self, name: str) -> Sequence[str]:
-        return self.forward.argument_dtypes(name)
 
     def position_extents(self) -> Sequence[Expr]:
         return self.forward.position_extents()

@@ -6,6 +6,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.kernel.steps import (
+    MapStep,
     ReduceStep,
     StoreStep,
 )
@@ -46,10 +47,23 @@ def _can_share(group: Sequence[Step], step: Step) -> bool:
     return results.isdisjoint(_conflicts(group, [step]))
 
 
+def _with_late_loads(steps: Sequence[Step]) -> list[Step]:
+    """Each tile that comes from arrays is loaded just before it is needed, where it may share that loop."""
+    ordered: list[Step] = []
+    loads: list[Step] = []
+    for step in steps:
+        due = [load for load in loads if _conflicts([load], [step])]
+        ordered += due
+        loads = [load for load in loads if load not in due]
+        is_load = isinstance(step, MapStep) and not step.reads and ir.array_reads(step.stmt)
+        (loads if is_load else ordered).append(step)
+    return ordered + loads
+
+
 def fuse(steps: Sequence[Step], loop_of: Callable[[Step], Hashable | None]) -> list[list[Step]]:
     """The steps in groups, in an order that gives the same results. A loop of None is never shared."""
     groups: list[list[Step]] = []
-    for step in steps:
+    for step in _with_late_loads(steps):
         loop, joined = loop_of(step), []
         for n in reversed(range(len(groups) if loop is not None else 0)):
             later = [each for group in groups[n + 1 :] for each in group]

@@ -21,11 +21,12 @@ from tvm_tile.kernel.steps import (
     StoreStep,
     TensorizedStep,
     emitter_for,
+    is_zero_fill,
     split_leading_scalars,
     steps_in,
     touched,
 )
-from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step
+from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step, walk
 
 from . import packing
 from .failed_checks import raising
@@ -59,6 +60,11 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     return Variant(raising(each_block(block_count(kernel), lambda n: at_block(kernel, n, body), memory)))
 
 
+def _declared_outside(loop: Loop, every_step: list[Step]) -> set[str]:
+    inside = set(steps_in(loop.body))
+    return touched(*(step for step in every_step if step not in inside))
+
+
 class _Block:
     def __init__(self, memory: Memory, live: LiveExtents, every_step: list[Step]) -> None:
         self.memory, self.live, self.every_step = memory, live, every_step
@@ -69,6 +75,11 @@ class _Block:
         """For a step in one of the block's outermost loops, when it runs for the last time."""
         for loop in (node for node in live.kernel.body if isinstance(node, Loop) and not node.is_endless):
             self.is_last |= dict.fromkeys(steps_in(loop.body), tirx.EQ(loop.var, loop.start + loop.count - 1))
+        self.waiting = {step for step in every_step if not is_zero_fill(step)}
+        """The steps that have no code yet, and may need what earlier ones leave."""
+        loops = [node for node in walk(live.kernel.body) if isinstance(node, Loop)]
+        self.carried = {loop.var: _declared_outside(loop, every_step) for loop in loops}
+        """The tiles that a loop's next turn may need."""
         self.epilogues: dict[Step, Epilogue] = {}
         """For a product that runs the block's last steps."""
         self.emitters: dict[type[Step], Callable[[Any], Code]] = {
@@ -95,27 +106,24 @@ class _Block:
         start = self.code(scalars), self.live.at_start()
         nodes = take_epilogue(nodes, can_run, self.epilogues)
         self.is_last |= {product: epilogue.is_due for product, epilogue in self.epilogues.items()}
-        return start, self.code(drop_zero_fills(nodes, has_panels, self.is_first), runs_once=True)
+        return start, self.code(drop_zero_fills(nodes, has_panels, self.is_first))
 
-    def code(self, nodes: list[Node], loop: Expr | None = None, runs_once: bool = False) -> Code:
+    def code(self, nodes: list[Node], loop: Expr | None = None) -> Code:
         """`loop` is the variable of the innermost loop around `nodes`."""
         code: list[Code] = []
-        waiting = set(self.every_step)
         for is_step, found in groupby(nodes, lambda node: isinstance(node, Step)):
             neighbours = list(found)
             if not is_step:
                 code += [self._control(node, loop) for node in neighbours]
-                waiting -= set(steps_in(neighbours))
                 continue
             code.append(self.live.before(neighbours))
             for group in fuse(steps_in(neighbours), self._loop_of):
-                waiting -= set(group)
+                self.waiting -= set(group)
                 if self._loop_of(group[0]) is None:
                     code.append(emitter_for(self.emitters, group[0])(group[0]))
                     continue
-                # In a loop, any other step may come after these.
-                others = waiting if runs_once else set(self.every_step) - set(group)
-                code.append(self._fused(group, touched(*others), loop))
+                needed = touched(*self.waiting) | self.carried.get(loop, set())
+                code.append(self._fused(group, needed, loop))
         return code
 
     def _copy(self, step: CopyStep) -> Code:
