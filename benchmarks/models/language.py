@@ -26,9 +26,14 @@ def _load(name: str) -> tuple[Any, torch.Tensor]:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), tokens.input_ids
 
 
+def _warmed(call: Call) -> Call:
+    call()  # This one compiles.
+    return call
+
+
 def _prompt(model: Any, tokens: torch.Tensor) -> Call:
     """As `generate` reads one: it fills a cache, and takes the last logits."""
-    return lambda: model(tokens[:, :PROMPT], logits_to_keep=1).logits
+    return _warmed(lambda: model(tokens[:, :PROMPT], logits_to_keep=1).logits)
 
 
 def _next_token(model: Any, eager: Any, tokens: torch.Tensor) -> Call:
@@ -43,7 +48,7 @@ def _next_token(model: Any, eager: Any, tokens: torch.Tensor) -> Call:
             layer.keys, layer.values = keys, values
         return model(tokens[:, PROMPT : PROMPT + 1], cache=cache).logits
 
-    return step
+    return _warmed(step)
 
 
 def _perplexity(model: Any, tokens: torch.Tensor) -> float:

@@ -2,11 +2,11 @@
 
 import torch
 
-from tvm_tile.torch.backend import calls, compile_graph, rewrite
+from tvm_tile.torch.backend import compile_graph, inference, rewrite, training
 
 _KERNELS = {
     function: name.upper()
-    for table in (calls.ARRAY_CALLS, calls.CUSTOM_OPS)
+    for table in (inference.KERNELS, training.KERNELS)
     for name, function in table.items()
 }
 

@@ -209,6 +209,16 @@ def test_training_steps_and_every_way_to_change_a_weight():
     assert {"RMS_NORM", "MATMUL", "ATTENTION"} <= set(compiled.calls.split())
 
 
+def test_second_derivatives():
+    def penalty_gradients(wrap):
+        model, x = Block(), X.clone().requires_grad_()
+        model.forward = wrap(model.forward)
+        (slope,) = torch.autograd.grad(model(x).square().mean(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(model.parameters()))
+
+    torch.testing.assert_close(penalty_gradients(Compiled), penalty_gradients(lambda forward: forward))
+
+
 @torch.no_grad()
 def test_a_new_length_compiles_nothing():
     model = Block()
@@ -232,6 +242,12 @@ def test_autocast_gives_eagers_dtypes():
     compiled = Compiled(function)
     torch.testing.assert_close(compiled(X, W, B), function(X, W, B), atol=0.02, rtol=0.02)
     assert "MATMUL" in compiled.calls
+
+
+def test_a_default_device_does_not_turn_the_kernels_off():
+    with torch.device("cpu"), tt.simulate("sm_80") as simulation:
+        torch.compile(lambda x: F.rms_norm(x, (32,)), backend=compile_graph, mode="reduce-overhead")(X)
+    assert simulation.launches
 
 
 def test_transforms_stay_with_pytorch():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tvm_tile.runtime.arrays.torch_modes import tracing_test
+from tvm_tile.runtime.arrays.torch_modes import tracer_finder, tracing_test
 
 from . import activations, attention, norms, products, rotary
 from .graph import Graph, can_rewrite
@@ -28,12 +28,18 @@ _RULES = (
 """Each in turn sees every node."""
 
 
-def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    fused, may_be_tracing = rewrite(module).forward, tracing_test(torch)
+def compile_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], mode: str | None = None
+) -> Callable[..., Any]:
+    """`mode` changes nothing. It is Inductor's, and Transformers' `generate` always passes one."""
+    fused = rewrite(module).forward
+    may_be_tracing, find_tracer = tracing_test(torch), tracer_finder(torch)
 
     def run(*inputs: Any) -> Any:
         # Tracers and transforms, such as forward-mode AD, cannot follow an array call.
-        return module.forward(*inputs) if may_be_tracing() else fused(*inputs)
+        if may_be_tracing() and any(find_tracer(x) for x in inputs if isinstance(x, torch.Tensor)):
+            return module.forward(*inputs)
+        return fused(*inputs)
 
     return run
 

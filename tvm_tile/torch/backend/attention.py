@@ -6,11 +6,11 @@ from operator import add, getitem
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from tvm_tile.schedules.attention.plan import USUAL_DIM
 
-from . import calls
 from .graph import Graph
 from .nodes import (
     HEADS_INSIDE,
@@ -123,7 +123,7 @@ def _with_mask(graph: Graph, q: Node, scores: _Scores) -> tuple[Node, Node | Non
         where, number = scores.fill
         if number == -math.inf:
             return q, graph.shared(torch.logical_not, where)
-        both = graph.shared(calls.kept_keys, where)
+        both = graph.shared(_kept_keys, where)
         mask, is_dead = (graph.call(getitem, both, n) for n in range(2))
         # A query of zeros weighs all keys alike, as a row of one finite number does.
         return graph.call("masked_fill", q, is_dead, 0.0), mask
@@ -133,8 +133,19 @@ def _with_mask(graph: Graph, q: Node, scores: _Scores) -> tuple[Node, Node | Non
     for each in others:
         total = graph.shared(add, total, each)
     if all(value_of(each).dtype == torch.float16 for each in (scores.product, *scores.addends)):
-        total = graph.shared(calls.widened_mask, total)
+        total = graph.shared(_widened_mask, total)
     return q, total
+
+
+def _kept_keys(is_dropped: Tensor) -> tuple[Tensor, Tensor]:
+    """A mask in which rows that would keep no key keep them all, and which rows those are."""
+    is_dead = is_dropped.all(-1, keepdim=True)
+    return ~is_dropped | is_dead, is_dead
+
+
+def _widened_mask(mask: Tensor) -> Tensor:
+    """The least float16 swallows a score that is added to it, but would not in the kernel's float32."""
+    return torch.where(mask == torch.finfo(mask.dtype).min, torch.finfo(torch.float32).min, mask.float())
 
 
 def _read_scores(node: Node) -> _Scores | None:

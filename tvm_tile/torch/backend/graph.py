@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from . import calls
+from . import inference, training
 from .lengths import for_any_length
 from .nodes import CASTS, arguments, has_effect, is_in_place, is_tensor, name_of, value_of
 
@@ -18,37 +18,14 @@ _RESHAPING_IN_PLACE = (
 )
 _TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
 _MAKE_NEW_TENSORS = ("linear", "addmm", "matmul", "quantized_matmul", "conv1d", "conv2d", "add", "mul", "div")
-_DRAW_NOTHING = (
-    *(
-        *CASTS,
-        *_MAKE_NEW_TENSORS,
-        "sub",
-        "neg",
-        "pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "mean",
-        "var",
-        "tanh",
-        "erf",
-    ),
-    *(
-        "sigmoid",
-        "exp",
-        "item",
-        "size",
-        "getitem",
-        "transpose",
-        "unsqueeze",
-        "expand",
-        "reshape",
-        "view",
-        "cat",
-    ),
-    *("repeat_interleave", "chunk", "eye", "t"),
+_ERASABLE = (
+    *CASTS,
+    *_MAKE_NEW_TENSORS,
+    *("sub", "neg", "pow", "square", "sqrt", "rsqrt", "mean", "var", "tanh", "erf", "sigmoid", "exp"),
+    *("getitem", "t", "transpose", "unsqueeze", "expand", "reshape", "flatten", "view", "cat"),
+    *("repeat_interleave", "eye", "item", "size", "numel", "sym_sum"),
 )
-"""Calls that may go if nothing uses them. One that draws random numbers may not."""
+"""Calls that fusions leave unused. Not every unused call may go: it could draw random numbers, or assert."""
 
 
 def can_rewrite(graph: fx.Graph) -> bool:
@@ -119,10 +96,9 @@ class Graph:
         self, name: str, result: Node, /, *args: Any, varying: str | None = None, **kwargs: Any
     ) -> Node:
         """Add a call of our op. `varying` is the planner's name for a symbolic length that plans follow."""
-        # An array call costs less than a custom op, but records no gradient.
         if value_of(result).requires_grad:
-            return self.call(calls.CUSTOM_OPS[name], *args, **kwargs)
-        function = calls.ARRAY_CALLS[name]
+            return self.call(training.KERNELS[name], *args, **kwargs)
+        function = inference.KERNELS[name]
         return self.call(for_any_length(function, varying) if varying else function, *args, **kwargs)
 
     def shared(self, function: Callable[..., Any], /, *args: Any) -> Node:
@@ -148,7 +124,7 @@ class Graph:
             node = waiting.pop()
             if node.users or node in self._erased or node in self._effects:
                 continue
-            if node in fused or name_of(node) in _DRAW_NOTHING:
+            if node in fused or name_of(node) in _ERASABLE:
                 waiting += node.all_input_nodes
                 self._erased.add(node)
                 self.fx.erase_node(node)

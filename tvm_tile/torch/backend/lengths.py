@@ -17,50 +17,43 @@ from tvm_tile.schedules import tuned
 
 _PLANNED_AS = {4: 4, 16: 16, 32: 32, 256: 128, 1024: 512, math.inf: 4096}
 """Lengths up to each of these get the plan of one length."""
+_SIZES = ("batch", "m", "n", "k", "kv_heads", "queries", "keys")
+"""The planners' arguments that any plan serves, if more slowly."""
 
 
-def for_any_length(function: Callable[..., Any], size: str) -> Callable[..., Any]:
-    """`size` is the planner's argument that varies most. The others are planned as they first come."""
-    plans: dict[float, Any] = {}
+def for_any_length(function: Callable[..., Any], varying: str) -> Callable[..., Any]:
+    """Plans follow the size that is `varying`. The other sizes are planned as they first come."""
+    first: dict[str, int] = {}
+    is_compiled = False
 
-    def choose(planner: Any, target: Any, **problem: Any) -> Any:
-        return next(plan for limit, plan in plans.items() if problem[size] <= limit)
+    def choose(planner: Any, target: Any, length: int | None = None, **problem: Any) -> Any:
+        sizes = {name: first.setdefault(name, problem[name]) for name in _SIZES if name in problem}
+        sizes[varying] = length or next(x for limit, x in _PLANNED_AS.items() if problem[varying] <= limit)
+        return tuned.choose(planner, target, **problem | sizes)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not plans:
-            with undisturbed():
-                plans.update(
-                    tuned.or_default(partial(_compile_plans, partial(function, *args, **kwargs), size))
-                )
-        token = CHOOSER.set(choose)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            CHOOSER.reset(token)
+        nonlocal is_compiled
+        if not is_compiled:
+            for length in _PLANNED_AS.values():
+                chooser = partial(choose, length=length)
+                tuned.or_default(partial(_choosing, chooser, _compile, function, *args, **kwargs))
+            is_compiled = True
+        return _choosing(choose, function, *args, **kwargs)
 
     return call
 
 
-def _compile_plans(call: Callable[[], Any], size: str) -> dict[float, Any]:
-    plans: dict[float, Any] = {}
-
-    def plan_all(planner: Any, target: Any, **problem: Any) -> Any:
-        for limit, length in _PLANNED_AS.items():
-            plans[limit] = tuned.choose(planner, target, **problem | {size: length})
-        return plans[math.inf]
-
-    _compile(call, plan_all)
-    for plan in set(plans.values()) - {plans[math.inf]}:
-        _compile(call, lambda *_, **__: plan)
-    return plans
-
-
-def _compile(call: Callable[[], Any], chooser: Callable[..., Any]) -> None:
+def _choosing(chooser: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token = CHOOSER.set(chooser)
     try:
-        (job,) = jobs(None, call)
+        return function(*args, **kwargs)
     finally:
         CHOOSER.reset(token)
-    for each in job.calls:
-        kernel_for(each, job.target, job.kind.lends, each.validate)
+
+
+def _compile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    (job,) = jobs(None, function, *args, **kwargs)
+    with undisturbed():
+        for call in job.calls:
+            kernel_for(call, job.target, job.kind.lends, call.validate)

@@ -58,10 +58,13 @@ def is_in_place(node: Node) -> bool:
     spelling = _spelling(node) or ""
     if spelling in _IN_PLACE_OPERATORS or (spelling.endswith("_") and spelling not in _KEYWORD_OPERATORS):
         return True
-    if not (spelling and inspect.isfunction(node.target)):
-        return False
-    given = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)) | node.kwargs
-    return bool(given.get("inplace"))
+    return bool(spelling and _given(node).get("inplace"))
+
+
+def _given(node: Node) -> dict[str, Any]:
+    """The arguments whose names are known: all of a Python function's, and else the keywords."""
+    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def has_effect(node: Node) -> bool:
@@ -71,12 +74,8 @@ def has_effect(node: Node) -> bool:
     name = name_of(node)
     if name is None or name.startswith(("_", "set_")) or name in _HIDDEN_WRITERS:
         return True
-    if name in ("embedding", "embedding_bag"):  # A `max_norm` rescales the table.
-        position = 3
-        return (
-            node.kwargs.get("max_norm", node.args[position] if len(node.args) > position else None)
-            is not None
-        )
+    if name in ("embedding", "embedding_bag"):
+        return _given(node).get("max_norm") is not None  # It rescales the table.
     return node.kwargs.get("out") is not None or is_in_place(node)
 
 

@@ -50,7 +50,7 @@ def fuse_named_norm(graph: Graph, node: Node) -> None:
     if _is_eps(eps):
         with graph.before(node):
             inputs = [graph.cast(each, dtype) for each in (x, *affine)]
-            graph.replace(node, graph.kernel(name, node, *inputs, constant(eps)))
+            graph.replace(node, graph.kernel(name, node, *inputs, eps=constant(eps)))
 
 
 def fuse_spelled_norm(graph: Graph, node: Node) -> None:
