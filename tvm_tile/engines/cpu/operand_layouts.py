@@ -23,7 +23,7 @@ SOME_LINES = 32
 """Nor with this many, if the wide operand is long and deep, and is used only once."""
 _MOST_ROUNDED_LINES = 256
 """Activations that are rounded to int8 lie on the stack."""
-_DEEP = 512
+_DEEP, _LONG = 512, 256
 _MOST_SUMS = 2**14
 """Such a product keeps partial sums on the stack, which limits the size of its result."""
 
@@ -126,6 +126,12 @@ class _Operands:
             and self._source_axis(name) == use.depth_axis
         )
 
+    def _is_long_across(self, name: str) -> bool:
+        """Whether it is a window that would put each step of a strip in another page, unless it is turned."""
+        use = self.uses[name][0]
+        is_long = self.kernel.tiles[name].shape[1 - use.depth_axis] >= _LONG
+        return is_long and self._is_rectangle(name, use.sum_dtype) and not self._is_thin(use.partner)
+
     def _depth(self, name: str) -> int:
         return self.kernel.tiles[name].shape[self.uses[name][0].depth_axis]
 
@@ -170,7 +176,7 @@ class _Operands:
         has_panels = use.is_wide and not in_dots
         if has_panels:
             axis = 1 - use.depth_axis
-        elif in_dots or source_axis is None or self._streams_weights():
+        elif in_dots or source_axis is None or self._streams_weights() or self._is_long_across(name):
             axis = use.depth_axis
         else:
             axis = source_axis

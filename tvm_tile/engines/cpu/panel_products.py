@@ -16,6 +16,7 @@ from .fused_loops import ordered
 from .llvm import opaque, prefetch, rolled
 from .lookahead import Lookahead
 from .microkernel import OFFSETS, Sums, halving, pieces, strip_height, strips
+from .operand_layouts import SOME_LINES
 from .product_epilogue import Cells, Patch, PatchEpilogue
 from .products import PART, Factor, Prefetches, Product
 from .tile_layout import CACHE_LINE
@@ -261,7 +262,7 @@ class _Panels:
         if not narrow.layout.strip:
             return self._next_lines(code, line, panels, panel, unroll)
         source = packing.source_elements(product.memory, narrow.load, code)
-        if source is None:
+        if source is None or product.lines <= SOME_LINES:  # So few stay in the cache.
             return lambda k: None
         share = ceil(height / panels)
         mine = bind(code, line + tirx.min(panel * share, height - share))
