@@ -35,7 +35,7 @@ from .fusion import fuse
 from .live_extents import LiveExtents
 from .lookahead import Lookahead
 from .memory import Memory
-from .panel_products import Context, panel_product
+from .panel_products import panel_product
 from .parallel import each_block
 from .product_epilogue import Epilogue, take_epilogue
 from .products import Product
@@ -71,10 +71,6 @@ class _Block:
         self.lookahead = Lookahead(live.kernel, memory.arrangement.axis)
         self.is_first: dict[Step, Expr] = {}
         """For a product that takes the place of a fill with zeros, when it runs for the first time."""
-        self.is_last: dict[Step, Expr] = {}
-        """For a step in one of the block's outermost loops, when it runs for the last time."""
-        for loop in (node for node in live.kernel.body if isinstance(node, Loop) and not node.is_endless):
-            self.is_last |= dict.fromkeys(steps_in(loop.body), tirx.EQ(loop.var, loop.start + loop.count - 1))
         self.waiting = {step for step in every_step if not is_zero_fill(step)}
         """The steps that have no code yet, and may need what earlier ones leave."""
         loops = [node for node in walk(live.kernel.body) if isinstance(node, Loop)]
@@ -105,7 +101,6 @@ class _Block:
         scalars, nodes = split_leading_scalars(self.live.kernel.body)
         start = self.code(scalars), self.live.at_start()
         nodes = take_epilogue(nodes, can_run, self.epilogues)
-        self.is_last |= {product: epilogue.is_due for product, epilogue in self.epilogues.items()}
         return start, self.code(drop_zero_fills(nodes, has_panels, self.is_first))
 
     def code(self, nodes: list[Node], loop: Expr | None = None) -> Code:
@@ -136,12 +131,9 @@ class _Block:
         product = Product(self.memory, self.live, step, self.every_step)
         layout = product.wide.layout
         if layout.panel:
-            out = Vectorizer(self.memory)
-            is_first, is_last = (
-                out.value(each.get(step, tirx.const(False))) for each in (self.is_first, self.is_last)
+            return panel_product(
+                product, self.is_first.get(step, tirx.const(False)), self.epilogues.get(step)
             )
-            epilogue = self.epilogues[step].steps if step in self.epilogues else ()
-            return out.code, panel_product(product, Context(is_first, is_last, epilogue, self.lookahead))
         return quantized_product(product) if layout.is_quantized else streamed_product(product)
 
     def _control(self, node: Node, loop: Expr | None) -> Code:

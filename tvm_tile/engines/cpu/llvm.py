@@ -51,6 +51,12 @@ _WRAPPING = """
       %result = {operation} {type} %a, %b
       ret {type} %result
     }}"""
+_IN_ORDER = """
+    define {type} @{name}({type} %vector) alwaysinline {{
+      %same = call {type} asm sideeffect "", "=v,0"({type} %vector)
+        nounwind willreturn memory(inaccessiblemem: readwrite)
+      ret {type} %same
+    }}"""
 _CLOBBER = """
     define void @{name}() alwaysinline {{
       call void asm sideeffect "", "{registers}"() nounwind willreturn memory(inaccessiblemem: readwrite)
@@ -77,7 +83,7 @@ _ATOMICS = {
 }
 _PRINTF = "tvm_tile_printf_"
 """The start of a function's name. The types of the values that it prints follow."""
-_TYPES = {"int32": "i32", "int64": "i64", "uint64": "i64", "float64": "double"}
+_TYPES = {"int32": "i32", "int64": "i64", "uint64": "i64", "float32": "float", "float64": "double"}
 _DOT_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 _DOT_INT16 = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
@@ -92,6 +98,9 @@ def with_definitions(code: Stmt) -> Stmt:
             source += _ATOMICS[family].format(name=name, type=f"i{bits}", size=int(bits) // 8)
         if name in _REGISTERS:
             source += _CLOBBER.format(name=name, registers=",".join(f"~{{{x}}}" for x in _REGISTERS[name]))
+        if name.startswith("tvm_tile_in_order_"):
+            element, lanes = name.rpartition("_")[2].split("x")
+            source += _IN_ORDER.format(name=name, type=f"<{lanes} x {element}>")
         match = re.fullmatch(r"tvm_tile_(add|sub|mul)_(i\d+)x(\d+)", name)
         if match is None:
             continue
@@ -150,6 +159,12 @@ def wrapping(operation: str, a: Expr, b: Expr) -> Expr:
 def rolled(extent: Expr, body: Callable[[Expr], Code], name: str) -> Stmt:
     """A loop that LLVM must not unroll. That would take it long, and would spill a microkernel's sums."""
     return ir.loop(extent, lambda n: [tirx.call_extern("void", "tvm_tile_no_copies"), body(n)], name)
+
+
+def in_order(vector: Expr) -> Expr:
+    """An x86 vector, computed before any later load. LLVM would start many loads first, and spill them."""
+    name = f"tvm_tile_in_order_{_TYPES[element_type(vector)]}x{lanes_of(vector)}"
+    return tirx.call_extern(vector.ty, name, vector)
 
 
 def vacate(isa: Isa) -> Code:

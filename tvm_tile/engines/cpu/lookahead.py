@@ -32,15 +32,10 @@ class Lookahead:
             return False
         return ir.constant(along) == 1 and ir.constant(across) != 0
 
-    def results(self, shape: tuple[int, ...], position: Sequence[Expr]) -> list[Expr]:
+    def _results(self, shape: tuple[int, ...], position: Sequence[Expr]) -> list[Expr]:
         """The elements that the block will store for this position of a tile."""
         stores = [pair for pair in self._rectangles if isinstance(pair[0], StoreStep)]
         return [step.at(element, *position) for step, element in stores if step.shape == shape]
-
-    def inputs(self, steps: Sequence[Step], position: Sequence[Expr]) -> list[Expr]:
-        """The elements that some maps will load for a position."""
-        loads = [pair for pair in self._rectangles if not isinstance(pair[0], StoreStep)]
-        return [step.at(element, *position) for step, element in loads if step in steps]
 
     def for_steps(self, steps: Sequence[Step]) -> list[Expr]:
         """For steps that compute from tiles alone: the block's results, and what the next block loads."""
@@ -51,4 +46,4 @@ class Lookahead:
         later = ordered(self._axis, along, line + shape[1 - self._axis])
         loads = [pair for pair in self._rectangles if not isinstance(pair[0], StoreStep)]
         following = [step.at(element, *later) for step, element in loads if step.shape == shape]
-        return [*following, *self.results(shape, position)]
+        return [*following, *self._results(shape, position)]

@@ -12,35 +12,21 @@ from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.kernel.tree import Step
 
 from . import packing
-from .fused_loops import ordered
 from .llvm import opaque, prefetch, rolled
-from .lookahead import Lookahead
 from .microkernel import OFFSETS, Sums, halving, pieces, strip_height, strips
 from .operand_layouts import SOME_LINES
-from .product_epilogue import Cells, Patch, PatchEpilogue
+from .product_epilogue import Cells, Epilogue, Patch, PatchEpilogue
 from .products import PART, Factor, Prefetches, Product
 from .tile_layout import CACHE_LINE
-from .vector import accesses
 from .vector.vectorizer import Vectorizer
-from .vector.vectors import bind, broadcast, vector_type
+from .vector.vectors import bind, broadcast, ramp, vector_type
 
+_PLACES = 24
+"""The binary places of a reciprocal, which saves each register tile a division."""
 _LARGE = 2**15
 """A tile of so many cells does not stay close at hand from one product to the next."""
 _STEPS_AHEAD = 8
 """A panel that is not one run of memory is brought into L1 so many steps before its use."""
-
-
-@dataclass(frozen=True)
-class Context:
-    """What the rest of the kernel means for a product."""
-
-    is_first: Expr
-    """Whether the sums are taken to be zeros."""
-    is_last: Expr
-    """Whether they are stored next."""
-    epilogue: Sequence[Step]
-    """The steps that do so, if they are left to the product."""
-    lookahead: Lookahead
 
 
 @dataclass(frozen=True)
@@ -52,8 +38,11 @@ class _Results:
     is_direct: Expr
 
 
-def panel_product(product: Product, context: Context) -> Code:
-    return _Panels(product, context).code()
+def panel_product(product: Product, is_first: Expr, epilogue: Epilogue | None) -> Code:
+    """If it `is_first`, the sums are taken to be zeros."""
+    out = Vectorizer(product.memory)
+    is_last = tirx.const(False) if epilogue is None else out.value(epilogue.is_due)
+    return out.code, _Panels(product, out.value(is_first), is_last, epilogue.steps if epilogue else ()).code()
 
 
 def _largest(sizes: Sequence[int], most: Expr) -> Expr:
@@ -71,13 +60,16 @@ def _cases(chosen: Expr, sizes: Sequence[int], body: Callable[[int], Code]) -> C
 
 
 class _Panels:
-    def __init__(self, product: Product, context: Context) -> None:
-        self.product, self.context = product, context
+    def __init__(self, product: Product, is_first: Expr, is_last: Expr, epilogue: Sequence[Step]) -> None:
+        self.product, self.is_first, self.is_last, self.epilogue = product, is_first, is_last, epilogue
+        self.usual_length = product.widths[0] * product.lanes
         self.narrow, self.wide, self.lanes = product.narrow, product.wide, product.lanes
         tallest = min(product.lines, strip_height(product.isa, product.widths[0]))
         # Each strip is another pass over a panel that is read in place, so there are as few as can be.
         self.heights = [*range(tallest, 0, -1)] if self.wide.layout.in_place else halving(tallest)
         self.excess: Buffer | None = None
+        reciprocal = tirx.truncdiv(2**_PLACES - 1, tirx.max(product.live_lines, 1)) + 1
+        self.declare_reciprocal, self.reciprocal = ir.variable("reciprocal", ir.i64(reciprocal))
 
     def code(self) -> Code:
         product = self.product
@@ -94,42 +86,51 @@ class _Panels:
         if self.narrow.layout.strip:
             strip.append(packing.pack_strip(product.memory, product.live, self.narrow.load, line, height))
         strip += [self._strip(line, height), ir.assign(line, line + height)]
-        return before, declare_line, tirx.While(line < product.live_lines, ir.seq(strip))
+        return (
+            before,
+            self.declare_reciprocal,
+            declare_line,
+            tirx.While(line < product.live_lines, ir.seq(strip)),
+        )
 
     def _strip(self, line: Expr, height: Expr) -> Code:
         """A strip's register tiles. Those of all sizes share the code that comes before and after them."""
-        product, context = self.product, self.context
+        product = self.product
         (declare_first, first), (declare_width, width) = ir.variable("first", 0), ir.variable("width", 0)
-        code: list[Code] = []
-        # Sums that are stored as soon as they are made all take the tile's corner, which stays in L1.
-        is_brief = tirx.all(context.is_first, context.is_last) if context.epilogue else tirx.const(False)
-        home = [bind(code, tirx.Select(is_brief, 0, each)) for each in (line, first * self.lanes)]
-
-        def sums(i: Expr, along: Expr, lanes: int) -> Expr:
-            return product.result_cells(home[0] + i, home[1] + along, lanes)
 
         def choose(height: int) -> Code:
             return ir.assign(width, _largest(self._widths_for(height), product.live_vectors - first))
 
-        patch = Patch(line, height, first * self.lanes, width * self.lanes)
-        code += [_cases(height, self.heights, choose), self._fetch_results(patch, is_brief)]
-        results = _Results(sums, None, tirx.const(False))
-        if context.epilogue:
-            epilogue = PatchEpilogue(product.memory, context.epilogue, product.result, patch)
-            code.append(epilogue.code)
+        code: list[Code] = [_cases(height, self.heights, choose)]
+        # If LLVM knew `start` and `corner` to be round, it would work out an address for each sum.
+        start = bind(code, ir.i32(opaque(first * self.lanes)))
+        # Sums that are stored as soon as they are made all take the tile's corner, which stays in L1.
+        is_brief = tirx.all(self.is_first, self.is_last)
+        home = product.result_cells(tirx.Select(is_brief, 0, line), tirx.Select(is_brief, 0, start), 1)
+        corner = bind(code, opaque(home.indices[0]))
+        pitch = product.memory.arrangement.tiles[product.result].pitch
+
+        def sums(i: Expr, along: Expr, lanes: int) -> Expr:
+            return home.source[ramp(corner + (ir.i64(i) * pitch + ir.i64(along)), lanes)]
+
+        code.append(ir.when(tirx.Not(is_brief), self._fetch_sums(sums, height)))
+        results, stores = _Results(sums, None, tirx.const(False)), None
+        if self.epilogue:
+            patch = Patch(line, height, start, width * self.lanes)
+            epilogue = PatchEpilogue(product.memory, self.epilogue, product.result, patch)
+            code += [epilogue.code, ir.when(self.is_last, epilogue.prefetches(self.usual_length))]
             if epilogue.is_short:
                 is_usual = tirx.all(height == self.heights[0], width == product.widths[0])
-                is_direct = tirx.all(context.is_last, is_usual, epilogue.is_inside)
-                results = _Results(sums, epilogue, bind(code, is_direct))
+                results = _Results(
+                    sums, epilogue, bind(code, tirx.all(self.is_last, is_usual, epilogue.is_inside))
+                )
+            is_left = tirx.all(self.is_last, tirx.Not(results.is_direct))
+            stores = ir.when(is_left, epilogue.loops(sums, self.usual_length))
 
         def tile(height: int) -> Code:
             return _cases(width, self._widths_for(height), partial(self._tile, results, line, height, first))
 
-        code.append(_cases(height, self.heights, tile))
-        if context.epilogue:
-            stores = epilogue.loops(sums, product.widths[0] * self.lanes)
-            code.append(ir.when(tirx.all(context.is_last, tirx.Not(results.is_direct)), stores))
-        code.append(ir.assign(first, first + width))
+        code += [_cases(height, self.heights, tile), stores, ir.assign(first, first + width)]
         return declare_first, declare_width, tirx.While(first < product.live_vectors, ir.seq(code))
 
     def _widths_for(self, height: int) -> list[int]:
@@ -184,7 +185,7 @@ class _Panels:
             code: list[Code] = []
             if (excess := self.excess) is not None:
                 code.append(sums.each(lambda i, j, total: ir.assign(total, total - excess[first + j])))
-            is_new = tirx.all(self.context.is_first, start == 0)
+            is_new = tirx.all(self.is_first, start == 0)
             added = sums.each(lambda i, j, total: ir.assign(total, cells(i, j) + total))
             code.append(ir.when(tirx.Not(is_new), added))
             kept = sums.each(lambda i, j, total: ir.assign(cells(i, j), total))
@@ -213,32 +214,13 @@ class _Panels:
             return code, pieces(ir.i32(0), product.depth, PART, part)
         return code, part(ir.i32(0), product.depth)
 
-    def _fetch_results(self, patch: Patch, is_brief: Expr) -> Code:
-        """Prefetch a register tile's sums if they are far away, and at the last step what they will meet."""
-        product, context, usual = self.product, self.context, self.product.widths[0] * self.lanes
-        out, shape = (
-            Vectorizer(product.memory, count=usual),
-            ordered(product.axis, product.length, product.lines),
-        )
-
-        def sums(i: Expr) -> Code:
-            per_line = CACHE_LINE // ir.itemsize(product.dtype)
-            cells = [
-                product.result_cells(patch.line + i, patch.start + n, 1) for n in range(0, usual, per_line)
-            ]
-            return [prefetch(each, level=1) for each in cells]
-
-        def arrays(i: Expr) -> Code:
-            inner, position = out.branch(), ordered(product.axis, patch.start, patch.line + i)
-            elements = context.lookahead.results(shape, position)
-            elements += context.lookahead.inputs(context.epilogue, position)
-            return inner.code, [
-                accesses.prefetch_lanes(inner, x, accesses.offset(inner, x)) for x in elements
-            ]
-
-        is_far = product.lines * product.length >= _LARGE
-        of_sums = ir.when(tirx.Not(is_brief), rolled(patch.lines, sums, "line")) if is_far else None
-        return of_sums, ir.when(context.is_last, rolled(patch.lines, arrays, "line"))
+    def _fetch_sums(self, sums: Cells, height: Expr) -> Code:
+        """Prefetch a register tile's sums, if they are far away."""
+        product = self.product
+        if product.lines * product.length < _LARGE:
+            return None
+        starts = range(0, self.usual_length, CACHE_LINE // ir.itemsize(product.dtype))
+        return rolled(height, lambda i: [prefetch(sums(i, n, 1), level=1) for n in starts], "line")
 
     def _narrow_cells(self, code: list[Code], line: Expr, height: int) -> Factor:
         """The strip's elements, each in every lane."""
@@ -297,14 +279,18 @@ class _Panels:
         is_whole = width * self.lanes == product.length
         if not layout.in_place or (is_whole and height < self.heights[0] // 2):
             return lambda k: None
+
+        def share(count: Expr) -> Expr:
+            return ir.i64(count) * self.reciprocal >> ir.i64(_PLACES)
+
         done = (line * product.length + height * first * self.lanes) * product.depth
         is_one_pass = lines == height if is_whole else tirx.const(False)
-        start = tirx.Select(is_one_pass, 0, layout.lines * product.length + tirx.truncdiv(done, lines))
-        stride = tirx.Select(is_one_pass, 0, tirx.truncdiv(per_step + lines - 1, lines))
+        start = tirx.Select(is_one_pass, ir.i64(0), ir.i64(layout.lines * product.length) + share(done))
+        stride = tirx.Select(is_one_pass, ir.i64(0), share(per_step + lines - 1))
         # No line may be left out: the hardware loses a run that has gaps. A second strip is as high as this
         # one, or 1 lower. A tall tile with few live lines follows one that has fetched the same panel.
         fewest_lines = max(2 * height - 1 if is_whole else height, product.lines // 8)
         count = ceil(unroll * per_step * ir.itemsize(layout.dtype) / CACHE_LINE / fewest_lines)
         start, stride = (bind(code, opaque(each)) for each in (start, stride))
-        gap = bind(code, tirx.truncdiv(stride * unroll + (count - 1), count))
+        gap = bind(code, opaque(tirx.truncdiv(stride * unroll + (count - 1), count)))
         return lambda k: [prefetch(self.wide.cells(start + k * stride + n * gap, 0, 1)) for n in range(count)]

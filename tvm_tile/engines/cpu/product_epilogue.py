@@ -5,6 +5,7 @@ The stores then drain while the next tile is multiplied, and the sums never leav
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import tirx
 
@@ -19,6 +20,7 @@ from .interior import interior_of
 from .llvm import rolled
 from .memory import Memory
 from .tile_layout import slope
+from .vector import accesses
 from .vector.vectorizer import Vectorizer, can_fault
 from .vector.vectors import lanes_of
 from .wide_vectors import widest_lanes
@@ -114,6 +116,32 @@ class PatchEpilogue:
     def inner_vector(self, line: Expr, along: Expr, sums: Expr) -> Code:
         return self._vector(self.inner_steps, line, along, sums)
 
+    def prefetches(self, length: int) -> Code:
+        """Of the first `length` elements of each line, in the arrays where each is a run of its own."""
+
+        def line(n: Expr) -> Code:
+            out, position = (
+                Vectorizer(self.memory, count=length),
+                ordered(self.axis, self.patch.start, self.patch.line + n),
+            )
+            for step in self.inner_steps:
+                stored = [step.element] if isinstance(step, StoreStep) else []
+                for element in (*ir.array_reads(step.stmt), *stored):
+                    if self._is_matrix(step, element):
+                        start = accesses.offset(out, step.at(element, *position))
+                        out.code.append(accesses.prefetch_lanes(out, element, start))
+            return out.code
+
+        return rolled(self.patch.lines, line, "line")
+
+    def _is_matrix(self, step: Step, element: Expr) -> bool:
+        """Whether each line is its own run of the array, at an address that is safe to work out."""
+        indices = list(element.indices)
+        along, across = (accesses.step(element, step.position[n]) for n in (self.axis, 1 - self.axis))
+        if along is None or across is None or can_fault(indices) or _reads_tile(self.memory, indices):
+            return False
+        return ir.constant(along) == 1 and ir.constant(across) != 0
+
     def loops(self, sums: Cells, usual_length: int) -> Code:
         """For the whole patch."""
         patch, lanes = self.patch, self.memory.arrangement.lanes_in(self.steps[0].shape[self.axis])
@@ -143,14 +171,18 @@ class PatchEpilogue:
         return tirx.Bind(line, self.patch.line + n), tirx.Bind(start, self.patch.start + along), out.code
 
 
+def _reads_tile(memory: Memory, node: Any) -> bool:
+    return any(memory.tile_name(load.source) for load in ir.collect(node, ir.Load))
+
+
 def _unclamped(step: Step, reach: Sequence[Expr], out: Vectorizer, conditions: list[Expr]) -> Step:
     """A step with `index` for each `min(index, last)`, as a bias has. `conditions` gets what that needs."""
 
     def drop(least: Expr) -> Expr:
         slopes = {slope(least.a, var) for var in step.position}
         is_index = ir.dtype_of(least) == "int32" and slopes == {0, 1}
-        tiles = [load for load in ir.collect(least, ir.Load) if out.memory.tile_name(load.source)]
-        if not is_index or tiles or can_fault(least) or ir.mentions(least.b, *step.position):
+        is_known = not (_reads_tile(out.memory, least) or can_fault(least))
+        if not (is_index and is_known) or ir.mentions(least.b, *step.position):
             return least
         furthest = step.at(least.a, *(each - 1 for each in reach))
         conditions.append(out.value(furthest) <= out.value(least.b))

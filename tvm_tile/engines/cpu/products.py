@@ -16,7 +16,7 @@ from tvm_tile.kernel.tree import Step
 from .fused_loops import ordered
 from .interior import units_in
 from .live_extents import LiveExtents
-from .llvm import add_pair_products, add_quad_products, rolled, vacate
+from .llvm import add_pair_products, add_quad_products, in_order, rolled, vacate
 from .memory import Memory
 from .microkernel import Sums, halving, panel_vectors
 from .vector.vectors import lanes_of, vector_type
@@ -110,6 +110,9 @@ class Product:
         sums = Sums(*shape, self.dtype, self.lanes)
         row = ir.buffer("row", (sums.width,), vector_type(self.wide.layout.dtype, self.lanes))
 
+        is_large = 2 * sums.height * sums.width >= self.isa.registers
+        is_whole = self.lanes * ir.itemsize(self.dtype) == self.isa.vector_bytes
+        is_pinned = is_large and is_whole and unroll > 1 and self.isa.name.startswith("avx")
         index = partial(ir.cast, ir.dtype_of(ir.i32(steps) if isinstance(steps, int) else steps))
 
         def step(k: Expr, wide: WideFactor = wide) -> Code:
@@ -118,7 +121,8 @@ class Product:
                 return code, ir.assign(row[j], cells)
 
             def multiply(i: Expr, j: Expr, total: Expr) -> Code:
-                return ir.assign(total, self._multiply_add(total, narrow(i, k), row[j]))
+                added = self._multiply_add(total, narrow(i, k), row[j])
+                return ir.assign(total, in_order(added) if is_pinned else added)
 
             return ir.unrolled(sums.width, fetch), sums.each(multiply)
 
@@ -136,5 +140,5 @@ class Product:
             end, last = rest
             loops.append(rolled(end - steps, lambda k: [prefetches(steps + k), step(steps + k, last)], "k"))
         # Each product starts from zero and is added at the end, which keeps rounding errors small.
-        edge = vacate(self.isa) if 2 * sums.height * sums.width >= self.isa.registers else None
+        edge = vacate(self.isa) if is_large else None
         return edge, tirx.AllocBuffer(row), sums.declare(), loops, keep(sums), edge
