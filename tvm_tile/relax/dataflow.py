@@ -11,6 +11,7 @@ from tvm import relax
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
+from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.views import View
 
 from .tensors import axes_of, dense, dtype_of, is_known, number_of, shape_of
@@ -149,6 +150,8 @@ class Graph:
             return self._piece(value, index)
         if name == "strided_slice":
             return self._slice(value, shape)
+        if name == "take":
+            return self._selection(value)
         return None
 
     def _piece(self, split: Expr, index: int) -> View | None:
@@ -158,6 +161,18 @@ class Graph:
         if not ir.proves(sum(lengths) == whole.shape[axis]):
             return None
         return whole.part(axis, sum(lengths[:index]), lengths[index])
+
+    def _selection(self, take: Expr) -> View | None:
+        """One position along an axis."""
+        whole, axis, index = self.view(take.args[0]), take.attrs.axis, number_of(take.args[1])
+        if (
+            axis is None
+            or index is None
+            or take.args[1].ty.ndim
+            or not 0 <= index < size_or(whole.shape[axis], 0)
+        ):
+            return None
+        return whole.part(axis, int(index), 1).take([n for n in range(whole.ndim) if n != axis % whole.ndim])
 
     def _slice(self, call: Expr, shape: tuple[Expr, ...]) -> View | None:
         if not all(isinstance(each, relax.Tuple) for each in call.args[1:]):

@@ -69,8 +69,8 @@ def _finds_empty_rows(graph: Graph, condition: Expr, scores: Expr) -> bool:
 def _filling(graph: Graph, tensor: Expr) -> float | None:
     """The number that all of a tensor's elements are."""
     name = graph.op_of(tensor)
-    if name in ("zeros", "zeros_like"):
+    if name == "zeros":
         return 0
-    if name in ("full", "full_like"):
+    if name == "full":
         return number_of(graph.values[tensor].args[1])
     return number_of(graph.view(tensor).source) if is_known(tensor) else None

@@ -27,7 +27,7 @@ FEW = 64
 """An op whose tensors have at most this many elements gains nothing from a kernel of ours."""
 _LIBRARY_OPS = ("cumsum", "cumprod", "sort", "argsort", "topk", "multinomial_from_uniform")
 """TVM's pipelines have better code for these than its legaliser."""
-_AT_ANY_SIZE = ("take", "gather_elements", "gather_nd", "index_tensor", "full", "full_like")
+_AT_ANY_SIZE = ("take", "gather_elements", "gather_nd", "index_tensor", "full")
 """TVM's would not check their indices, or may not build."""
 
 

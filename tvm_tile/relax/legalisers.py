@@ -11,7 +11,7 @@ from .tensors import dtype_of, is_known, number_of, shape_of
 
 
 def legalize_ops() -> Any:
-    return relax.transform.LegalizeOps({"relax.take": _take, "relax.full": _full, "relax.full_like": _full})
+    return relax.transform.LegalizeOps({"relax.take": _take, "relax.full": _full})
 
 
 def _stock(builder: Any, call: Expr) -> Expr:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.common.views import View, equal, product
 from tvm_tile.schedules.matmul.epilogue import EPILOGUES
 from tvm_tile.schedules.matmul.op import Matmul
 from tvm_tile.schedules.matmul.prepacked_op import PrepackedMatmul
@@ -54,7 +54,8 @@ def matmul_kernel(
         # A reshape at the end is left, since other kernels read through it.
         chain = chain if op_name(graph.values[last.result]) in RESHAPES else last
 
-    panels = constants.panels(graph, b) if constants else None
+    is_one_matrix = equal(product(b.shape[:-2]), 1)
+    panels = constants.panels(graph, b.take([-2, -1])) if constants and is_one_matrix else None
     views = {"A": a, "B": b} if panels is None else {"A": a, "W": panels}
     views |= {name: view.without_repeats() for name, view in chain.operands.items()}
     views["C"] = dense(chain.result, shape)

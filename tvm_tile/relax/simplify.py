@@ -11,7 +11,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 
 from .dataflow import RESHAPES, op_name, writes_in_place
-from .tensors import count_of, dtype_of, is_known, is_same_shape, shape_of
+from .tensors import axes_of, count_of, dtype_of, is_known, is_same_shape, shape_of
 
 
 def simplified(function: Any) -> Any:
@@ -36,6 +36,7 @@ def _simplified(block: Any) -> Any:
     mutable, bindings = mutable_variables(block), []
     aliases: dict[Expr, Expr] = {}
     first_results: dict[Any, Expr] = {}
+    permutations: dict[Expr, Expr] = {}
     for binding in block.bindings:
         var, value = binding.var, binding.value
         if any(each in aliases for each in relax.analysis.free_vars(value)):
@@ -43,8 +44,12 @@ def _simplified(block: Any) -> Any:
         if not isinstance(binding, relax.VarBinding):
             bindings.append(relax.MatchCast(var, value, binding.ty))
             continue
+        value = _shortened(value, permutations)
+        if op_name(value) == "permute_dims" and var not in mutable and is_known(var):
+            permutations[var] = value
         if writes_in_place(value):
             first_results.clear()
+            permutations.clear()
         elif var not in mutable:
             same = _same_value(var, value)
             if same is None and op_name(value) is not None and "call_" not in str(op_name(value)):
@@ -54,6 +59,20 @@ def _simplified(block: Any) -> Any:
                 continue
         bindings.append(relax.VarBinding(var, value))
     return relax.DataflowBlock(bindings)
+
+
+def _shortened(value: Expr, permutations: dict[Expr, Expr]) -> Expr:
+    """The same value, with one permutation for two, and with no use of a tensor for its shape alone."""
+    name = op_name(value)
+    if name == "permute_dims" and value.args[0] in permutations:
+        first = permutations[value.args[0]]
+        shorter = relax.op.permute_dims(first.args[0], [axes_of(first)[axis] for axis in axes_of(value)])
+    elif name in ("full_like", "zeros_like", "ones_like") and is_known(value):
+        fill = getattr(relax.op, name.removesuffix("_like"))
+        shorter = fill(shape_of(value), *value.args[1:], dtype_of(value))
+    else:
+        return value
+    return relax.BlockBuilder().normalize(shorter)
 
 
 def _same_value(var: Expr, value: Expr) -> Expr | None:
@@ -67,6 +86,8 @@ def _same_value(var: Expr, value: Expr) -> Expr | None:
     if name == "shape_to_tensor" and value.args[0].ty.values is not None:
         sizes = list(map(ir.constant, value.args[0].ty.values))
         return None if None in sizes else relax.const(np.array(sizes, "int64"))
+    if name == "permute_dims" and is_known(var) and axes_of(value) == sorted(axes_of(value)):
+        return value.args[0]
     if name in ("astype", "broadcast_to", *RESHAPES) and is_known(var) and is_known(value.args[0]):
         x = value.args[0]
         return x if dtype_of(x) == dtype_of(var) and is_same_shape(shape_of(x), shape_of(var)) else None
