@@ -46,25 +46,50 @@ def register(name: str = "tvm_tile", *, engine: str | None = None) -> str:
 
 def make_mask(**arguments: Any) -> Tensor | None:
     """The additive mask of "eager". One of padding, order and window stays unmade until it is read."""
-    pattern = _pattern_of(arguments.get("mask_function", masking_utils.causal_mask_function))
+    pattern = _pattern_of(**arguments)
     mask = None if pattern is None else _lazy_mask(pattern, **arguments)
     return masking_utils.eager_mask(**arguments) if mask is None else mask
 
 
-def _pattern_of(function: Any) -> Pattern | None:
-    if function is masking_utils.causal_mask_function:
+def _pattern_of(mask_function: Any = masking_utils.causal_mask_function, **arguments: Any) -> Pattern | None:
+    if mask_function is masking_utils.causal_mask_function:
         return Pattern(causal=True)
-    if function is masking_utils.bidirectional_mask_function:
+    if mask_function is masking_utils.bidirectional_mask_function:
         return Pattern(causal=False)
-    if getattr(function, "__code__", None) is not _BOTH or len(_captured(function)) != 2:
+    if getattr(mask_function, "__code__", None) is not _BOTH:
         return None
-    overlay, base = _captured(function)
-    code = getattr(overlay, "__code__", None)
-    if code is _BEHIND and base is masking_utils.causal_mask_function and _captured(overlay) > 0:
-        return Pattern(True, (_captured(overlay) - 1, None))
-    if code is _AROUND and base is masking_utils.bidirectional_mask_function and _captured(overlay) >= 0:
-        return Pattern(False, (_captured(overlay), _captured(overlay)))
-    return None
+    is_compiling = torch.compiler.is_compiling()
+    is_causal, size = _declared_window(**arguments) if is_compiling else _captured_window(mask_function)
+    if size is None or size < 1:
+        return None
+    return Pattern(True, (size - 1, None)) if is_causal else Pattern(False, (size, size))
+
+
+def _captured_window(function: Any) -> tuple[bool, int | None]:
+    """Whether a mask function is causal, and its window's size. That is None for any other function."""
+    match _captured(function):
+        case (overlay, masking_utils.causal_mask_function) if getattr(overlay, "__code__", None) is _BEHIND:
+            return True, _captured(overlay)
+        case (overlay, masking_utils.bidirectional_mask_function) if (
+            getattr(overlay, "__code__", None) is _AROUND
+        ):
+            return False, _captured(overlay)
+    return False, None
+
+
+def _declared_window(
+    config: Any = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    **_: Any,
+) -> tuple[bool, int | None]:
+    """The same for Dynamo, which cannot read a closure. A mask that may be skipped has no other overlay."""
+    is_sliding = local_size == getattr(config, "sliding_window", None)
+    is_chunked = local_size == getattr(config, "attention_chunk_size", None)
+    if is_sliding and not is_chunked and allow_is_causal_skip != allow_is_bidirectional_skip:
+        return allow_is_causal_skip, local_size
+    return False, None
 
 
 def _captured(function: Any) -> Any:

@@ -240,10 +240,11 @@ def test_caches_that_are_longer_than_the_queries(options):
 def test_a_compiled_model_in_inference_mode():
     tokens = torch.arange(18).view(2, 9)
     batch = {"input_ids": tokens, "attention_mask": tokens > 2, "use_cache": False}
-    compiled = torch.compile(small("llama", DECODER, NAME), fullgraph=True, backend="aot_eager")
+    sizes = DECODER | {"sliding_window": 4}
+    compiled = torch.compile(small("mistral", sizes, NAME), fullgraph=True, backend="aot_eager")
     with torch.inference_mode():
         ours, eager = (
-            model(**batch).last_hidden_state for model in (compiled, small("llama", DECODER, "eager"))
+            model(**batch).last_hidden_state for model in (compiled, small("mistral", sizes, "eager"))
         )
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 

@@ -26,7 +26,7 @@ _X = np.concatenate([np.linspace(-8, 8, 101), [-1e4, -100, -20, 20, 100, 1e4]])
 _GELU = _X * (1 + _erf(_X / math.sqrt(2))) / 2
 _GELU_TANH = _X * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3))) / 2
 _SILU = _X * (1 + np.tanh(_X / 2)) / 2
-_KNOWN = (
+_KNOWN: tuple[tuple[Any, Any, dict[str, str]], ...] = (
     (_GELU, functional.gelu, {}),
     (_GELU_TANH, functional.gelu, {"approximate": "tanh"}),
     (_SILU, functional.silu, {}),

@@ -196,9 +196,10 @@ def _read_step(scores: _Scores, step: Node, last: Node, dim: Any) -> bool:
         return False
     if found := arguments(step, "masked_fill", "input", "mask", "value"):
         own, where, number = found[0], found[1], constant(found[2])
-        # So low a score has no weight beside any other.
-        is_lowest = number is not None and number <= max(-1e9, torch.finfo(value_of(step).dtype).min)
-        if not (is_lowest and own is last and is_tensor(where) and value_of(where).ndim > 0):
+        # Only so low a score has no weight beside any other.
+        if number is None or not number <= max(-1e9, torch.finfo(value_of(step).dtype).min):
+            return False
+        if not (own is last and is_tensor(where) and value_of(where).ndim > 0):
             return False
         scores.fill = where, number
         return True

@@ -64,7 +64,7 @@ class Graph:
         """As `relu_(linear(x))` does. Later nodes can then use its result, and it counts as `relu`."""
         if name_of(node) not in ("relu", "silu", "add", "mul", "div", "masked_fill") or not is_in_place(node):
             return False
-        changed = node.args[0] if node.args else None
+        changed: Any = node.args[0] if node.args else None
         if not is_tensor(changed) or changed in self._effects or name_of(changed) not in _MAKE_NEW_TENSORS:
             return False
         return not any(user in self._spans for user in changed.users if user is not node)
