@@ -65,17 +65,12 @@ class AttentionOp(CustomOp):
     """The output's heads and rows lie in memory in the order of q's, as those of PyTorch's attention do."""
 
     encodings: ClassVar[dict[str, Encoding]] = _ENCODINGS
+    derived: ClassVar[dict[str, Callable[..., Any]]] = {
+        "out": lambda q, v: _with_inner_heads(q, v) if _has_inner_heads(q) else None
+    }
 
     def variants(self) -> dict[tuple[bool, ...], Callable[..., Any]]:
         return {choice: partial(_seeded, op) for choice, op in super().variants().items()}
-
-    def kernel_function(self) -> Callable[..., Any]:
-        attend = super().kernel_function()
-
-        def run(q: Tensor, v: Tensor, **rest: Any) -> Any:
-            return attend(q, v=v, out=_with_inner_heads(q, v) if _has_inner_heads(q) else None, **rest)
-
-        return run
 
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
         results = super().empty_results(arguments, outputs)
@@ -84,28 +79,22 @@ class AttentionOp(CustomOp):
         return results
 
 
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    return [_with_inner_heads(x, x) if _has_inner_heads(x) else x.new_empty(x.shape) for x in (q, k, v)]
+
+
 class _BackwardOp(CustomOp):
     """Each gradient lies in memory as its input does, so that undoing a transpose copies nothing."""
 
     encodings: ClassVar[dict[str, Encoding]] = _ENCODINGS
-
-    def kernel_function(self) -> Callable[..., Any]:
-        differentiate = super().kernel_function()
-
-        def run(**arguments: Any) -> Any:
-            if torch.are_deterministic_algorithms_enabled():
-                arguments["deterministic"] = True
-            return differentiate(**arguments, grads=_empty_gradients(arguments))
-
-        return run
+    derived: ClassVar[dict[str, Callable[..., Any]]] = {
+        "deterministic": lambda deterministic: deterministic or torch.are_deterministic_algorithms_enabled(),
+        "grads": _empty_gradients,
+    }
 
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
-        return [*_empty_gradients(arguments), *super().empty_results(arguments, outputs)[3:]]
-
-
-def _empty_gradients(arguments: dict[str, Any]) -> list[Tensor]:
-    inputs = [arguments[name] for name in "qkv"]
-    return [_with_inner_heads(x, x) if _has_inner_heads(x) else x.new_empty(x.shape) for x in inputs]
+        given = _empty_gradients(*(arguments[name] for name in "qkv"))
+        return [*given, *super().empty_results(arguments, outputs)[3:]]
 
 
 attention_backward = _BackwardOp(

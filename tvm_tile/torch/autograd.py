@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._library.autograd import Info, make_autograd_impl
 
 Call = SimpleNamespace
@@ -134,7 +136,13 @@ class Gradient:
                 is_plain[bits] = following in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
             return below(*args) if is_plain[bits] else general(keys, *args)
 
-        return torch.compiler.disable(run)  # type: ignore[no-any-return]
+        return untraced(run)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo out of a function and all that it calls. `torch.compiler.disable` would slow each call."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 def _tensors_in(value: Any) -> Sequence[Tensor]:

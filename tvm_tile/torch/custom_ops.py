@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress, product
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.common.whole_op import WholeOp
 
 from . import dtensor
-from .autograd import Backward, Gradient, Saves, no_gradient
+from .autograd import Backward, Gradient, Saves, no_gradient, untraced
 from .schemas import Encoding, encoding_of
 
 _libraries: dict[str, Any] = {}
@@ -38,6 +39,8 @@ class CustomOp:
 
     encodings: ClassVar[dict[str, Encoding]] = {}
     """For arguments whose types alone give none."""
+    derived: ClassVar[dict[str, Callable[..., Any]]] = {}
+    """Arguments of the array call that come from a function of others, which it names as its parameters."""
 
     def __init__(
         self,
@@ -72,15 +75,17 @@ class CustomOp:
     def function(self) -> Callable[..., Any]:
         """Define the ops. The function has the array call's parameters, as far as a schema can hold them."""
         names: dict[str, Any] = {"_ops": self.variants(), "_autocast": autocast}
-        lines, passed = [], []
+        names["_may_autocast"] = torch._C._is_any_autocast_enabled
+        lines = []
         if self._autocasts:
             operands = "".join(f"{name}, " for name in self._autocasts)
-            lines.append(f"{operands}= _autocast({operands})")
+            lines.append(f"if _may_autocast(): {operands}= _autocast({operands})")
         for name, encoding in self._encodings.items():
-            names[f"_encode_{name}"] = encoding.encode
-            passed.append(name if encoding.encode is None else f"*_encode_{name}({name})")
+            if encoding.encode is not None:
+                names[f"_encode_{name}"] = encoding.encode
+                lines.append(f"[{', '.join(encoding.declared)}] = _encode_{name}({name})")
         wanted = "".join(f"bool({flag}), " for flag in self._optional)
-        lines.append(f"return _ops[({wanted})]({', '.join(passed)})")
+        lines.append(f"return _ops[({wanted})]({', '.join(self._schema)})")
         function = make_function(self.name, self._signature, lines, names)
         function.__doc__ = self._array_function.__doc__
         function.__module__ = "tvm_tile.torch"
@@ -99,10 +104,6 @@ class CustomOp:
         """The op `name`, which sets these `return_<name>` flags."""
         outputs = [*self._required, *(self._optional[flag] for flag in flags)]
         results = ", ".join("Tensor" for _ in outputs)
-        returned, run = dict.fromkeys(flags, True), self.kernel_function()
-
-        def kernel(*args: Any) -> Any:
-            return run(**self._decoded(name, args), **returned)
 
         def fake(*args: Any) -> Any:
             # One meta tensor among real ones brings a call here, and its result would be real and unwritten.
@@ -115,9 +116,10 @@ class CustomOp:
         # `torch.library.custom_op` does the same, at a higher cost for each call.
         schema = f"{name}({', '.join(self._schema.values())}) -> ({results})"
         self._library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
-        self._library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tvm_tile::{name}", fake, lib=self._library)
         op = self.ops[tuple(flags)] = getattr(torch.ops.tvm_tile, name).default
+        kernel = self._kernel(name, op, flags)
+        self._library.impl(name, untraced(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tvm_tile::{name}", fake, lib=self._library)
         gradient = Gradient(
             name,
             list(self._schema),
@@ -132,9 +134,22 @@ class CustomOp:
         dtensor.register(op, gradient.parameters, gradient.outputs, gradient.decode, self._splits)
         return op
 
-    def kernel_function(self) -> Callable[..., Any]:
-        """What runs the op, given the array call's arguments by name."""
-        return self._array_function
+    def _kernel(self, name: str, op: Any, flags: Sequence[str]) -> Callable[..., Any]:
+        """The array call, as a function of the schema's arguments."""
+        names: dict[str, Any] = {"_run": self._array_function, "_forward_ad": forward_ad}
+        names["_refuse"] = partial(no_gradient, name, " in forward mode")
+        # PyTorch would drop the tangents without a word.
+        lines = ["if _forward_ad._current_level >= 0: _refuse()"]
+        for argument, parts, decode in self._decoders:
+            names[f"_decode_{argument}"] = decode
+            lines.append(f"{argument} = _decode_{argument}({', '.join(parts)})")
+        for argument, derive in self.derived.items():
+            names[f"_derive_{argument}"] = derive
+            given = ", ".join(inspect.signature(derive).parameters)
+            lines.append(f"{argument} = _derive_{argument}({given})")
+        passed = [f"{each}={each}" for each in (*self._encodings, *self.derived.keys() - self._encodings)]
+        lines.append(f"return _run({', '.join([*passed, *(f'{flag}=True' for flag in flags)])})")
+        return make_function(name, _signature_of(op), lines, names)
 
     def empty_results(self, arguments: dict[str, Any], outputs: Sequence[Field]) -> list[Tensor]:
         given = {name: x for name, x in (self._defaults | arguments).items() if name in self._fields}
@@ -204,6 +219,15 @@ def custom_op(
     return CustomOp(
         declaration, declaration.name.replace(".", "_"), autocast, backward, saves, splits
     ).function()
+
+
+def _signature_of(op: Any) -> inspect.Signature:
+    """With the schema's defaults, since PyTorch leaves out the last arguments if they have those."""
+    make = inspect.Parameter
+    defaults = {
+        x.name: x.default_value if x.has_default_value() else make.empty for x in op._schema.arguments
+    }
+    return inspect.Signature([make(name, make.POSITIONAL_ONLY, default=x) for name, x in defaults.items()])
 
 
 def _described(field: Field, value: Any) -> Any:

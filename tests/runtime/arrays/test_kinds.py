@@ -66,8 +66,9 @@ def test_tensors_without_dense_memory_are_refused(torch):
 
 
 def test_scratch_comes_from_torchs_allocator(torch, monkeypatch):
-    made, allocate = [], torch.empty_strided
-    monkeypatch.setattr(torch, "empty_strided", lambda *a, **k: made.append(allocate(*a, **k)) or made[-1])
+    made, guards = [], torch._C._dynamo.guards
+    allocate = guards._empty_strided_cpu
+    monkeypatch.setattr(guards, "_empty_strided_cpu", lambda *a: made.append(allocate(*a)) or made[-1])
     a, b = normal(0, 2, 1024), normal(1, 1024, 8)
     plan = tt.schedules.MatmulPlan("mma", 16, 128, 64, (1, 4), 2, fill=4)
     with tt.simulate():

@@ -29,6 +29,8 @@ class Kind(ABC):
 
     note_write: Callable[[Any], None] | None = None
     """Tells the library that an array of the caller's has changed."""
+    may_be_tracing: Callable[[], bool] | None = None
+    """Whether the library may be tracing, so that `admit` must see the arrays of even a repeated call."""
     pointer: Callable[[Any], int]
 
     @abstractmethod
@@ -65,10 +67,6 @@ class Kind(ABC):
 
     def passer(self, view: View, whole: View, device: Device) -> Callable[[dict[str, Any]], Any] | None:
         """A function from a call's arguments to `view` as a kernel takes it. None if its address will do."""
-        return None
-
-    def tracer_check(self, names: list[str]) -> Callable[[dict[str, Any]], None] | None:
-        """A function that refuses these of a call's arguments if the library is tracing them."""
         return None
 
     def guarded(self, kernel: Callable[..., Any], device: Device) -> Callable[..., Any]:
@@ -158,16 +156,6 @@ class _Torch(Kind):
             array.is_neg(),
         )
 
-    def tracer_check(self, names: list[str]) -> Callable[[dict[str, Any]], None]:
-        may_be_tracing = self.may_be_tracing
-
-        def check(arguments: dict[str, Any]) -> None:
-            if may_be_tracing():
-                for name in names:
-                    self.admit(name, arguments[name])
-
-        return check
-
     def device(self, array: Any) -> Device:
         return (CUDA, array.device.index) if array.is_cuda else (CPU, 0)
 
@@ -175,8 +163,12 @@ class _Torch(Kind):
         return tuple(array.stride())
 
     def allocator(self, view: View, device: Device) -> Callable[[], Any]:
-        where, dtype = self._device(device), getattr(self.torch, view.dtype)
-        return partial(self.torch.empty_strided, view.shape, view.strides, dtype=dtype, device=where)
+        dtype = getattr(self.torch, view.dtype)
+        if device[0] == CPU:  # Inductor's allocator, which takes half the time.
+            return partial(self.torch._C._dynamo.guards._empty_strided_cpu, view.shape, view.strides, dtype)
+        return partial(
+            self.torch.empty_strided, view.shape, view.strides, dtype=dtype, device=self._device(device)
+        )
 
     def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
         return array.clone(memory_format=self.torch.contiguous_format)

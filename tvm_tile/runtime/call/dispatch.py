@@ -67,7 +67,8 @@ def entry(
     """
     numbers = numbers or {}
     keyed = [name for name in signature.parameters if name not in numbers]
-    key = ", ".join(f"None if {name} is None else _signers[_type({name})]({name})" for name in keyed)
+    defaults = {name: signature.parameters[name].default for name in keyed}
+    key = ", ".join(_key_entry(name, default) for name, default in defaults.items())
     passed = [f"{name!r}: {name}" for name in arrays] + [f"{name!r}: _as_{name}({name})" for name in numbers]
     lines = [
         "_simulation = _current()",
@@ -81,8 +82,17 @@ def entry(
     ]
     names = {"_prepare": prepare, "_otherwise": otherwise, "_signers": SIGNERS, "_type": type}
     names |= {"_current": _simulation, "_find": _find_program, "_tracing": _tracing}
+    for name, default in defaults.items():
+        names |= {f"_default_{name}": default, f"_key_of_{name}": SIGNERS[type(default)](default)}
     names |= {f"_as_{name}": check for name, check in numbers.items()}
     return make_function("call", signature, lines, names)
+
+
+def _key_entry(name: str, default: Any) -> str:
+    """The text of an argument's part of the key. That of a plain default is worked out only once."""
+    text = f"None if {name} is None else _signers[_type({name})]({name})"
+    is_plain = isinstance(default, str | int | float)
+    return f"_key_of_{name} if {name} is _default_{name} else {text}" if is_plain else text
 
 
 def _run_anew(prepare: Prepare, arguments: dict[str, Any], numbers: dict[str, Any], key: Hashable) -> Any:
