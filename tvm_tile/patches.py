@@ -102,6 +102,7 @@ PATCHES = (
             "tvm.script.parser.core.dispatch.ParseVTable ('tirx', 'If')",
             "tvm.script.parser.core.dispatch.ParseVTable ('tirx', 'While')",
             "tvm.script.parser.core.evaluator._eval_op",
+            "tvm.script.parser.core.parser.Parser.report_error",
             "tvm.tirx.script.parser.parser.bind_assign_value",
             "tvm.ir.expr.TensorRegion.*",
             "tvm.ir.expr.ExprWithOp.__[lg][te]__",

@@ -11,7 +11,7 @@ from tests.tile.kernels import launch
 from tvm_tile import ir
 from tvm_tile.engines import Unsupported
 from tvm_tile.tile.blocks import block, load_block
-from tvm_tile.tile.tiles import emit
+from tvm_tile.tile.primitives import emit
 
 X = np.random.default_rng(0).integers(-99, 99, (128, 64)).astype("int32")
 PART = X[:64]

@@ -158,6 +158,15 @@ def test_assignments_get_advice():
                 X[:, :] = s
 
 
+def test_tvms_function_of_a_slice_gets_advice():
+    with pytest.raises(tvm.error.DiagnosticError, match=r"one element, not a slice: write tt\.exp"):
+
+        @T.prim_func(s_tir=True)
+        def kernel(X: T.Buffer((8, 16), "float32")):
+            for _ in tt.grid(1):
+                tt.Tile(T.sqrt(X[:, :]))
+
+
 @pytest.mark.parametrize(
     "line", ["s.load(not s)", "s.load(s and 1)", "s.load(x > 0 or s)", "if s: s *= 2", "while s > 0: s *= 2"]
 )

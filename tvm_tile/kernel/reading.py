@@ -12,6 +12,7 @@ from tvm_tile.tile.blocks import shape_of
 from tvm_tile.tile.effects import refuse_effects
 from tvm_tile.tile.keys import EXPAND
 from tvm_tile.tile.numbers import check_functions
+from tvm_tile.tile.reduce_range import REDUCE_RANGE
 from tvm_tile.tile.snapshots import drop_needless, written
 
 from .jumps import BREAK, ENDLESS, without_jumps
@@ -76,7 +77,7 @@ def read_body(kernel: Kernel, code: ir.Code) -> list[Node]:
             raise ValueError("tt.pipeline(...) must be used as the range of a for loop")
         if ir.is_call_of(stmt, primitives.PIPELINE):
             stages = arguments(stmt.value).stages
-        elif ir.is_call_of(stmt, primitives.REDUCE_RANGE):
+        elif ir.is_call_of(stmt, REDUCE_RANGE):
             if kernel.walk not in (None, arguments(stmt.value)):
                 raise ValueError(
                     "the ReduceRanges of one kernel must agree in outputs, threads, vector and cluster"

@@ -22,6 +22,8 @@ from .functions import (
 from .keys import DESCRIBE, EXPAND, STEP, TRUSTED
 from .loops import edge, grid, pipeline, scalar
 from .reduce_range import ReduceRange
+from .reductions import reduce_columns, reduce_rows
+from .scans import scan
 from .sources import Filled, Strided
 from .tiles import (
     BounceTile,
@@ -32,9 +34,6 @@ from .tiles import (
     Staged,
     Tile,
     Value,
-    reduce_columns,
-    reduce_rows,
-    scan,
 )
 
 __all__ = [

@@ -105,6 +105,13 @@ def _equality(kind: Operation, if_same: bool) -> Callable[..., Any]:
     return method
 
 
+def not_an_element(kind: str) -> TypeError:
+    return TypeError(
+        f"TVM's functions take one element, not a {kind}: write tt.exp(x), "
+        "tt.where(c, x, y), x.astype(dtype) and the like, or lambda i, j: T.exp(x[i, j])"
+    )
+
+
 class Elementwise(ScriptValue):
     """Whatever has a shape and elements: a tile, a view, a window or a formula."""
 
@@ -122,10 +129,7 @@ class Elementwise(ScriptValue):
 
     def __tvm_ffi_value__(self) -> NoReturn:
         """Called when one of TVM's functions is given this, as in `T.exp(tile)`."""
-        raise TypeError(
-            f"TVM's functions take one element, not a {type(self).__name__}: write tt.exp(x), "
-            "tt.where(c, x, y), x.astype(dtype) and the like, or lambda i, j: T.exp(x[i, j])"
-        )
+        raise not_an_element(type(self).__name__)
 
     def astype(self, dtype: str) -> "Formula":
         numbers.check_dtype("astype", dtype)

@@ -9,10 +9,9 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.ops import call
 
-from .primitives import EDGE, LAUNCH, PIPELINE, Precision
+from .primitives import EDGE, LAUNCH, PIPELINE, Precision, emit, require_builder
 from .sharing import compact
 from .snapshots import new_scalar
-from .tiles import emit, require_builder
 from .tracing import guard_python
 
 

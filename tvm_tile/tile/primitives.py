@@ -56,6 +56,17 @@ def primitive(name: str, doc: str, step: StepKind, expand: Expand) -> OpDef:
     return OpDef(name, doc).set_attr(STEP, step).set_attr(EXPAND, expand).set_attr(TRUSTED, True)
 
 
+def emit(op: Any, *args: Any, **options: Any) -> None:
+    """Add a call of `op` to the function being built."""
+    require_builder()
+    ir.builder.evaluate(call(op, *args, **options))
+
+
+def require_builder() -> None:
+    if not ir.IRBuilder.is_in_scope():
+        raise RuntimeError("tile primitives are used inside a @T.prim_func")
+
+
 ROW = pure("tt.row", "The row of the element that a value describes.").returns("int32").op()
 COLUMN = pure("tt.column", "The column of the element that a value describes.").returns("int32").op()
 
@@ -126,7 +137,7 @@ def require_role(name: str, buffer: Buffer, *roles: str) -> None:
         raise TypeError(f"{name} must be a {' or a '.join(roles)}, not {found}")
 
 
-def _check_value(tile: Buffer, value: Expr) -> None:
+def check_value(tile: Buffer, value: Expr) -> None:
     """A thread holds only its own elements, so a value reads tiles and views only where it is written."""
     check_functions(value)
     refuse_effects(value)
@@ -163,7 +174,7 @@ def _check_load(roles: tuple[str, ...], args: Arguments) -> None:
     if role_of(args.tile) in set(READ_ONLY) - set(roles):
         raise TypeError(f"a {role_of(args.tile)} is read-only; make a new one from another source")
     require_role("tile", args.tile, *roles)
-    _check_value(args.tile, args.value)
+    check_value(args.tile, args.value)
 
 
 def _loader(name: str, doc: str, *roles: str) -> Any:
@@ -204,7 +215,7 @@ def _check_store(args: Arguments) -> None:
             raise ValueError(
                 "a store's function reads other elements of the array that it writes; load a tile first"
             )
-    _check_value(args.tile, args.value)
+    check_value(args.tile, args.value)
 
 
 def _store_block(args: Arguments) -> Stmt:
@@ -269,58 +280,6 @@ PRODUCT = (
 )
 
 
-def _triples(args: Arguments) -> list[tuple[Buffer, Buffer, Expr]]:
-    return list(zip(args.parts[::3], args.parts[1::3], args.parts[2::3], strict=True))
-
-
-def _check_reduction(axis: int, args: Arguments) -> None:
-    if len({*args.parts[::3], *args.parts[1::3]}) != 2 * len(_triples(args)):
-        raise ValueError("each tile and each result can appear only once")
-    for result, tile, merged in _triples(args):
-        require_role("the result", result, VECTORS[1 - axis])
-        require_role("the tile of a reduction", tile, *MATRICES)
-        if ir.dtype_of(result) != ir.dtype_of(tile):
-            lines = "rows" if axis else "columns"
-            raise TypeError(
-                f"a {ir.dtype_of(tile)} tile cannot be reduced into {ir.dtype_of(result)} {lines}"
-            )
-        _check_value(tile, merged)
-
-
-def _reduction_block(name: str, axis: int, args: Arguments) -> Stmt:
-    shape = shape_of(args.parts[1])
-
-    def step(*position: Expr) -> ir.Code:
-        elements = {tile: ir.Var("element", ir.dtype_of(tile)) for _, tile, _ in _triples(args)}
-        # Every part is merged from the old values before any is written.
-        merges, stores = [], []
-        for result, _, merged in _triples(args):
-            value = ir.Var("merged", ir.dtype_of(result))
-            merged = ir.rewrite(at(merged, *position), ir.Load, lambda load: elements.get(load.source, load))
-            merges.append(tirx.Bind(value, ir.cast(ir.dtype_of(result), merged)))
-            stores.append(ir.assign(result[position[1 - axis]], value))
-        code = [tirx.Bind(var, tile[position]) for tile, var in elements.items()], merges, stores
-        return code if ir.proves(args.valid >= shape[axis]) else ir.when(position[axis] < args.valid, code)
-
-    return block(name, shape, step, kinds={axis: tirx.IterVar.CommReduce})
-
-
-def _reduction(name: str, axis: int, doc: str) -> Any:
-    doc += " Takes (result, tile, merged) triples."
-    return (
-        primitive(f"tt.{name}", doc, "reduction", partial(_reduction_block, name, axis))
-        .arg("valid", dtype="int32")
-        .variadic("parts", "any")
-        .returns("void")
-        .validate(partial(_check_reduction, axis))
-        .op()
-    )
-
-
-REDUCE_ROWS = _reduction("reduce_rows", 1, "Merge each row of tiles into RowWise values.")
-REDUCE_COLUMNS = _reduction("reduce_columns", 0, "Merge each column of tiles into ColumnWise values.")
-
-
 PRINT_ELEMENT = (
     OpDef("tt.print_element", "Print one element of a tile.")
     .arg("value")
@@ -343,12 +302,12 @@ PRINT = (
     .arg("tile", "buffer")
     .arg("where", dtype="bool")
     .option("label", str)
-    .validate(lambda args: _check_value(args.tile, args.where))
+    .validate(lambda args: check_value(args.tile, args.where))
     .op()
 )
 
 
-def _check_counts(args: Arguments) -> None:
+def check_counts(args: Arguments) -> None:
     for name, value in vars(args).items():
         counts = value if isinstance(value, tuple) else (value,)
         if any(type(count) is int and count < 1 for count in counts):
@@ -367,14 +326,14 @@ LAUNCH = (
     .option("precision", Precision)
     .option("trusted", bool)
     .option("pingpong", bool, default=False)
-    .validate(_check_counts)
+    .validate(check_counts)
     .op()
 )
 
 PIPELINE = (
     OpDef("tt.pipeline", "Load the operands of the loop that follows ahead of their use.")
     .option("stages", int)
-    .validate(_check_counts)
+    .validate(check_counts)
     .op()
 )
 
@@ -389,28 +348,5 @@ EDGE = (
         op_attr.FLowerIntrinsic("default"),
         lambda call: tirx.any(call.args[0] < call.args[1], call.args[0] >= call.args[2]),
     )
-    .op()
-)
-
-
-def _check_walk(args: Arguments) -> None:
-    _check_counts(args)
-    for name in ("threads", "vector", "outputs", "cluster"):
-        if args[name] & (args[name] - 1):
-            raise ValueError(f"{name} must be a power of two, not {args[name]}")
-    if args.perpendicular and args.outputs < args.vector:
-        raise ValueError(f"a vector spans {args.vector} outputs, but outputs is {args.outputs}")
-    if args.cluster > min(LARGEST_CLUSTER, args.threads):
-        raise ValueError(f"cluster must be at most threads and {LARGEST_CLUSTER}, not {args.cluster}")
-
-
-REDUCE_RANGE = (
-    OpDef("tt.reduce_range", "Spread a kernel's tiles over its threads for a walk along an axis.")
-    .option("outputs", int)
-    .option("threads", int)
-    .option("vector", int)
-    .option("perpendicular", bool)
-    .option("cluster", int, default=1)
-    .validate(_check_walk)
     .op()
 )

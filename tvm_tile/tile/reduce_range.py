@@ -7,12 +7,34 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.ops import call
+from tvm_tile.ops import Arguments, OpDef, call
 
-from .primitives import REDUCE_RANGE
+from .primitives import LARGEST_CLUSTER, check_counts, emit
 from .sources import Strided, coordinate
-from .tiles import emit
 from .values import ScriptValue, as_now
+
+
+def _check_walk(args: Arguments) -> None:
+    check_counts(args)
+    for name in ("threads", "vector", "outputs", "cluster"):
+        if args[name] & (args[name] - 1):
+            raise ValueError(f"{name} must be a power of two, not {args[name]}")
+    if args.perpendicular and args.outputs < args.vector:
+        raise ValueError(f"a vector spans {args.vector} outputs, but outputs is {args.outputs}")
+    if args.cluster > min(LARGEST_CLUSTER, args.threads):
+        raise ValueError(f"cluster must be at most threads and {LARGEST_CLUSTER}, not {args.cluster}")
+
+
+REDUCE_RANGE = (
+    OpDef("tt.reduce_range", "Spread a kernel's tiles over its threads for a walk along an axis.")
+    .option("outputs", int)
+    .option("threads", int)
+    .option("vector", int)
+    .option("perpendicular", bool)
+    .option("cluster", int, default=1)
+    .validate(_check_walk)
+    .op()
+)
 
 
 def strides_of(buffer: Buffer) -> list[Expr]:

@@ -8,14 +8,14 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.script.parser._core import dispatch, doc
+from tvm.script.parser._core import Parser, dispatch, doc
 from tvm.script.parser.core import evaluator
 from tvm.tirx.script.builder.frame import ForFrame
 from tvm.tirx.script.parser import parser as tirx_parser
 
 from tvm_tile import ir
 
-from .formulas import BINARY, Elementwise, Formula
+from .formulas import BINARY, Elementwise, Formula, not_an_element
 from .sources import as_window
 from .tiles import AnyTile
 from .tracing import in_kernel, is_tracing
@@ -41,6 +41,7 @@ def install() -> None:
     _leave_operators_to_tiles()
     _let_slices_have_names()
     _let_slices_be_windows()
+    _explain_slices_as_arguments()
     for name in (*_COMPARISONS, "and", "or", "xor"):
         _defer_to_tiles(f"__{name}__")
 
@@ -197,6 +198,18 @@ def _let_slices_be_windows() -> None:
         setattr(tvm.ir.TensorRegion, f"__{name}__", forward(f"__{name}__"))
     tvm.ir.TensorRegion.T = property(lambda region: as_window(region).T)
     tvm.ir.TensorRegion.astype = lambda region, dtype: as_window(region).astype(dtype)
+
+
+def _explain_slices_as_arguments() -> None:
+    """`T.sqrt(X[a:b])` gets the advice that a tile would. TVM only names the type that it did not expect."""
+    stock = Parser.report_error
+
+    def report(parser: Any, node: Any, error: Any) -> Any:
+        if isinstance(error, TypeError) and "got `ir.TensorRegion`" in str(error) and in_kernel():
+            error = not_an_element("slice")
+        return stock(parser, node, error)
+
+    Parser.report_error = report
 
 
 def _defer_to_tiles(method: str) -> None:

@@ -18,24 +18,13 @@ from .formulas import Elementwise, Formula, broadcast
 from .merging import Combine, merged
 from .numbers import check_dtype, number
 from .parts import Part
-from .scan_op import SCAN, earlier
+from .primitives import emit, require_builder
+from .reductions import emit_reduction
 from .sources import Filled, Strided, as_window, check_shape
-from .tracing import trace, trace_several
+from .tracing import trace
 
 Source: TypeAlias = "Filled | float | Elementwise | Callable[..., Expr]"
 Shape: TypeAlias = int | Sequence[int]
-Merge: TypeAlias = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
-
-
-def emit(op: Any, *args: Any, **options: Any) -> None:
-    """Add a call of `op` to the function being built."""
-    require_builder()
-    ir.builder.evaluate(call(op, *args, **options))
-
-
-def require_builder() -> None:
-    if not ir.IRBuilder.is_in_scope():
-        raise RuntimeError("tile primitives are used inside a @T.prim_func")
 
 
 def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -173,6 +162,8 @@ class AnyTile(Elementwise):
 
     def cumsum(self, axis: int, carry: "AnyTile | None" = None, reverse: bool = False) -> Any:
         """A new tile of the sums along `axis`, up to and with each element. `scan` explains the rest."""
+        from .scans import scan  # It makes tiles.
+
         self._refuse_bool("cumsum")
         return scan(self, lambda a, b: a + b, axis, carry, reverse)
 
@@ -321,7 +312,7 @@ class Tile(AnyTile):
     ) -> AnyTile | None:
         vector = RowWise if axis == 1 else ColumnWise
         result = vector(self.shape[1 - axis], Filled(identity), dtype=self.dtype) if into is None else into
-        _reduce(axis, [result], [self], lambda a, b: [merge(a[0], b[0])], valid)
+        emit_reduction(axis, [result], [self], lambda a, b: [merge(a[0], b[0])], valid)
         return result if into is None else None  # TVMScript takes no value from a statement.
 
 
@@ -329,87 +320,6 @@ class BounceTile(Tile):
     """A Tile whose rows are to be reduced, so that by default each stays within one warp."""
 
     role = "BounceTile"
-
-
-def reduce_rows(
-    into: Sequence[RowWise], tiles: Sequence[Tile], merge: Merge, valid: Expr | None = None
-) -> None:
-    """Merge each row of `tiles` into `into`. `merge` joins two states, and must not depend on their order.
-
-    `valid` promises that the columns from there on would change no result, so an engine may skip them.
-    """
-    _reduce(1, into, tiles, merge, valid)
-
-
-def reduce_columns(
-    into: Sequence[ColumnWise], tiles: Sequence[Tile], merge: Merge, valid: Expr | None = None
-) -> None:
-    """The twin of `reduce_rows`. `valid` counts rows."""
-    _reduce(0, into, tiles, merge, valid)
-
-
-def _reduce(
-    axis: int, into: Sequence[AnyTile], tiles: Sequence[Tile], merge: Merge, valid: Expr | None
-) -> None:
-    op = primitives.REDUCE_ROWS if axis == 1 else primitives.REDUCE_COLUMNS
-    name, position = op.name.removeprefix("tt."), primitives.coordinates(2)
-    if len(into) != len(tiles) or not all(isinstance(each, AnyTile) for each in (*into, *tiles)):
-        raise TypeError(f"{name}: into must hold one {primitives.VECTORS[1 - axis]} for each Tile of tiles")
-    states = [result[position[1 - axis]] for result in into], [tile[position] for tile in tiles]
-    values = _merged(name, merge, states, tiles)
-    triples = zip((result.tile for result in into), (tile.tile for tile in tiles), values, strict=True)
-    extent = ir.i32(tiles[0].shape[axis] if valid is None else valid)
-    emit(op, extent, *(part for triple in triples for part in triple))
-
-
-def _merged(
-    name: str, merge: Callable[..., Any], states: tuple[Any, Any], tiles: Sequence[AnyTile]
-) -> list[Expr]:
-    """What `merge` makes of two states: a value for each tile."""
-    values = trace_several("merge", merge, *states)
-    if len(values) != len(tiles):
-        raise TypeError(f"{name}: merge gives {len(values)} values for {len(tiles)} tiles")
-    return [number("merge", value, tile.dtype) for value, tile in zip(values, tiles, strict=True)]
-
-
-def scan(
-    tiles: Any,
-    merge: Callable[[Any, Any], Any],
-    axis: int,
-    carry: AnyTile | Sequence[AnyTile] | None = None,
-    reverse: bool = False,
-) -> Any:
-    """New tiles in which each element is merged with all those before it along `axis`.
-
-    `merge(earlier, later)` joins two neighbouring states. They may be grouped in any way, but keep their
-    order. With a list of tiles, each state, `carry` and the result are lists. With one tile, they are single.
-
-    `carry` is the state before the first element, and becomes that after the last: a RowWise along axis 1,
-    and a ColumnWise along axis 0. With `reverse`, the scan starts from the far end.
-    """
-    is_list = isinstance(tiles, list | tuple)
-    sources = [as_window(each) for each in (tiles if is_list else [tiles])]
-    if not sources or not all(isinstance(each, Elementwise) for each in sources):
-        raise TypeError("scan: tiles must be a tile, or a list of them")
-    carries = [carry] if isinstance(carry, AnyTile) else carry
-    if carries is not None and not (
-        isinstance(carries, list | tuple)
-        and len(carries) == len(sources)
-        and all(isinstance(each, AnyTile) for each in carries)
-    ):
-        raise TypeError("scan: carry must hold one RowWise or ColumnWise for each of tiles")
-    classes: dict[Any, type[AnyTile]] = {RowWise.spans: RowWise, ColumnWise.spans: ColumnWise}
-    results = [classes.get(each.spans, Tile)(each) for each in sources]
-    rank = results[0].rank
-    before = [earlier(n, each.dtype) for n, each in enumerate(results)]
-    own = [each[primitives.coordinates(each.rank)] for each in results]
-    states = (before, own) if is_list else (before[0], own[0])
-    columns = [[each.tile for each in results], _merged("scan", merge, states, results)]
-    if carries is not None:
-        columns.append([each.tile for each in carries])
-    parts = (part for group in zip(*columns, strict=True) for part in group)
-    emit(SCAN, axis + rank if axis in range(-rank, 0) else axis, reverse, carries is not None, *parts)
-    return tuple(results) if is_list else results[0]
 
 
 class _Operand(AnyTile):

@@ -8,7 +8,7 @@ import tvm_tile as tt
 from tests.references import normal
 from tests.tolerance import assert_close
 from tvm_tile.tile.blocks import load_block
-from tvm_tile.tile.tiles import emit
+from tvm_tile.tile.primitives import emit
 
 from .test_cpu import fenced
 from .test_cpu_numbers import HOST, apply, targets

@@ -20,6 +20,7 @@ from tvm_tile.kernel.tree import Kernel
 from tvm_tile.ops import Arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.reductions import REDUCE_ROWS
 
 from .host_pipeline import lower
 from .isa import isa_of
@@ -84,7 +85,7 @@ def _vector_axis(kernel: Kernel, lanes: int) -> int:
     if not products:
         return next((axis for axis in axes if axis is not None), 1)
     # Down the columns, a row reduction needs no shuffles, and a row-major Key no transposition.
-    return 0 if kernel.calls(primitives.REDUCE_ROWS) and 1 not in axes else 1
+    return 0 if kernel.calls(REDUCE_ROWS) and 1 not in axes else 1
 
 
 def _schedule_product(sch: Any, block: Any, args: Arguments, arrangement: Arrangement) -> bool:

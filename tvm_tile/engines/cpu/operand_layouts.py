@@ -12,6 +12,7 @@ from tvm_tile.kernel.tree import Assign, Branch, Kernel, Loop, Node, Primitive, 
 from tvm_tile.ops import Arguments, arguments
 from tvm_tile.tile import primitives
 from tvm_tile.tile.blocks import shape_of
+from tvm_tile.tile.reductions import REDUCE_ROWS
 
 from .microkernel import panel_vectors, strip_height
 from .quantized_operands import BLOCK
@@ -27,7 +28,7 @@ _DEEP, _LONG = 512, 256
 _MOST_SUMS = 2**14
 """Such a product keeps partial sums on the stack, which limits the size of its result."""
 
-_ON_TILES = (primitives.PRODUCT, primitives.LOAD, primitives.REDUCE_ROWS, *primitives.DECLARE.values())
+_ON_TILES = (primitives.PRODUCT, primitives.LOAD, REDUCE_ROWS, *primitives.DECLARE.values())
 _POSITION = (ir.Var("i", "int32"), ir.Var("j", "int32"))
 
 
