@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import may_be_aligned
-from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES, SOME_LINES
 from tvm_tile.ir import Expr
 from tvm_tile.schedules import tuned
 from tvm_tile.schedules.common import cpu_plans
@@ -29,8 +29,8 @@ from .factors import Factors
 from .formula import Axis, Extents, Formula, Precision
 from .indices import Access, Group, access_of, length, runs
 from .operands import InRuns, Panels, panel_access
-from .reduction import WINDOW
 from .space import Function, Space
+from .windows import WINDOW, is_sliding, stages_of
 
 _ENOUGH_LINES = 64
 """With so many rows or columns, further axes may as well be a batch, if that spares computing an operand."""
@@ -62,13 +62,15 @@ def _own_axes(formula: Formula, factor: Expr, other: Expr) -> list[Axis]:
     return [axis for axis in formula.spatial if ir.mentions(factor, axis) and not ir.mentions(other, axis)]
 
 
-def is_matmul(formula: Formula, factors: Factors) -> bool:
+def is_matmul(formula: Formula, factors: Factors, target: Any) -> bool:
     """False for dot products, which reuse no operand, and for few terms with one vector (depthwise)."""
     rows = _own_axes(formula, factors.left, factors.right)
     columns = _own_axes(formula, factors.right, factors.left)
     if rows and columns:
         return True
     is_batched = len(rows or columns) < len(formula.spatial)
+    if is_batched and target.kind.name == "llvm" and (is_sliding(formula) or stages_of(formula) is not None):
+        return False
     is_window = is_batched and size_or(length(formula.reduced, formula.extents), MANY) <= WINDOW
     return bool(rows or columns) and not is_window
 
@@ -179,6 +181,8 @@ def _plan_and_multiply(
             if isinstance(b, Panels):
                 height, depth, fill = cpu_plans.prepacked_tile(a.dtype, *sizes.values())
                 plan = MatmulPlan("cpu", _even(m, height, 1), b.width, depth, fill=fill)
+            elif _is_gathered_each_time(plan, a, b):
+                plan = MatmulPlan("cpu", 256, 64, 256) if plan.transposed else MatmulPlan("cpu", 64, 256, 256)
             plan = _fitted(plan, n, run, bool(passes))
         unaligned = _is_unaligned(a), _is_unaligned(b)
         return plan, choose_repack(plan, a.dtype, [*sizes.values()], unaligned, (a.transposed, b.transposed))
@@ -196,7 +200,16 @@ def _plan_and_multiply(
         left, right = (InRuns(each, [*map(int, passes[1:]), span]) for each in (a, b))
         multiply_matrices(left, right, c, prod(passes) * span, plan, repack, ending, target, precision)
 
-    by_rows(m, (n, k), () if given else few_rows(target), choose, describe)
+    # Rows that are the pixels of some images are never fewer than one image's.
+    fewest = size_or(
+        ir.substitute(m, {var: ir.cast(ir.dtype_of(var), 1) for var in ir.collect(m, ir.Var)}), 0
+    )
+    by_rows(m, (n, k), [] if given else [x for x in few_rows(target) if x >= fewest], choose, describe)
+
+
+def _is_gathered_each_time(plan: MatmulPlan, a: Matrices | Implicit, b: Matrices | Implicit) -> bool:
+    """Whether a CPU's plan streams an operand in several passes, each of which would compute it again."""
+    return isinstance(a if plan.transposed else b, Implicit) and FEW_LINES < plan.rows <= SOME_LINES
 
 
 def _even(length: Expr, most: int, unit: int) -> int:
@@ -211,10 +224,8 @@ def _fitted(plan: MatmulPlan, n: Expr, run: Expr, has_runs: bool) -> MatmulPlan:
         # A deep tile is meant to be streamed, which takes an operand that moves along K.
         return plan._replace(depth=16)
     if has_runs:
-        if plan.transposed:  # That would stream A, whose runs are too short.
-            plan = MatmulPlan("cpu", 256, 64, 256)
         plan = plan._replace(depth=max(_even(run, plan.depth, 16), min(plan.depth, 256)))
-    narrow = [width for width in (16, 32) if FEW_LINES < size_or(n, MANY) <= width < plan.columns]
+    narrow = [width for width in (16, 32, 48) if FEW_LINES < size_or(n, MANY) <= width < plan.columns]
     return plan._replace(columns=narrow[0]) if narrow and not plan.transposed else plan
 
 

@@ -63,7 +63,7 @@ def describe(
     factors = factors_of(formula, target, precision)
     if factors is not None and (split := with_groups_split(formula, factors.left, factors.right)):
         describe(split, target, engine, precision, plan)
-    elif factors is not None and is_matmul(formula, factors):
+    elif factors is not None and is_matmul(formula, factors, target):
         contract(formula, factors, target, engine, precision, plan)
     elif formula.term is not None:
         reduce_formula(formula, target)

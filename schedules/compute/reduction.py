@@ -20,18 +20,21 @@ from .elementwise import elementwise, result_groups
 from .formula import Formula
 from .indices import Access, Group, accesses_in, length, runs
 from .space import Space
-from .windows import slide, window_of
-
-WINDOW = 128
-"""Up to this many terms that lie in several runs are better merged by one thread."""
+from .windows import WINDOW, is_sliding, slide, stages_of, window_of
 
 
 def reduce_formula(formula: Formula, target: Any) -> None:
     extents = formula.extents
+    on_cpu = target.kind.name == "llvm"
+    if on_cpu and (stages := stages_of(formula)) is not None:
+        along_window, rest = _in_two(formula, *stages)
+        _in_each_thread(along_window, target)
+        reduce_formula(rest, target)
+        return
     reads = accesses_in(formula.term, extents)
     moving = {load: access for load, access in reads.items() if ir.mentions(load, *formula.reduced)}
     walked = {load: access for load, access in moving.items() if access is not None}
-    if not walked or len(walked) < len(moving):
+    if not walked or len(walked) < len(moving) or (on_cpu and is_sliding(formula)):
         _in_each_thread(formula, target)
         return
     largest = max(walked.values(), key=lambda access: sum(access.moves([axis]) for axis in extents))
@@ -54,10 +57,10 @@ def _in_each_thread(formula: Formula, target: Any) -> None:
         slide(formula, window, target)
 
 
-def _in_two(formula: Formula, first: Group) -> tuple[Formula, Formula]:
-    """A formula that merges the `first` axes into a workspace, and one that merges the rest."""
+def _in_two(formula: Formula, first: Group, order: Group = ()) -> tuple[Formula, Formula]:
+    """A formula that merges the `first` axes into a workspace of the axes `order`, and one for the rest."""
     rest = tuple(axis for axis in formula.reduced if axis not in set(first))
-    kept = (*rest, *formula.spatial)
+    kept = order or (*rest, *formula.spatial)
     dtype = named(formula.merge, ir.dtype_of(formula.term), "int32").widen(ir.dtype_of(formula.term))
     partial = op.workspace("partial", [formula.extents[axis] for axis in kept], dtype)
     total = ir.Var("total", dtype)

@@ -27,11 +27,15 @@ from tvm_tile.tile import graph
 
 from .elementwise import Source, elementwise
 from .formula import Axis, Formula
-from .indices import Access, Group, access_of, accesses_in, runs
+from .indices import Access, Group, access_of, accesses_in, length, runs
 from .space import Space
 
+WINDOW = 128
+"""Up to this many terms that lie in several runs are better merged by one thread."""
 _MOST_UNROLLED = 9
 _FEWEST_LANES = 3
+_MANY_PLACES = 4
+"""With more places than so many for each tap, vectors are better laid along the places."""
 _RESULTS, _WIDEST = 8192, 256
 """Of a block."""
 _ROW, _LANE = ir.Var("i", "int32"), ir.Var("j", "int32")
@@ -65,6 +69,39 @@ def window_of(formula: Formula) -> Window | None:
             if near and size(along := max(near, key=size)) >= _FEWEST_LANES:
                 return Window(load, access, along)
     return None
+
+
+def is_sliding(formula: Formula) -> bool:
+    """Whether neighbouring results share most of what they read."""
+    window = window_of(formula)
+    return window is not None and any(window.tap_of(x, formula.reduced) is not None for x in formula.spatial)
+
+
+def stages_of(formula: Formula) -> tuple[Group, Group] | None:
+    """For a long reduction whose results are a window's taps, as in the gradient of depthwise weights.
+
+    It gives the axis to merge first, as a window, and the others in the order of their partial results.
+    """
+    if size_or(length(formula.reduced, formula.extents), MANY) <= WINDOW or len(formula.reduced) < 2:
+        return None
+    window = window_of(replace(formula, position=tuple(formula.extents)))
+    if window is None:
+        return None
+
+    def length_of(axes: Sequence[Axis]) -> int:
+        return size_or(length(axes, formula.extents), MANY)
+
+    sliding = [axis for axis in formula.reduced if window.tap_of(axis, formula.spatial) is not None]
+    taps = [window.tap_of(axis, formula.spatial) for axis in sliding]
+    if not sliding or _MANY_PLACES * length_of(taps) >= length_of(sliding):
+        return None
+    *_, first = (axis for axis in window.access.in_memory_order(formula.reduced) if axis is not window.along)
+    others = [
+        axis
+        for axis in window.access.in_memory_order(list(formula.extents))
+        if axis not in {first, window.along}
+    ]
+    return (first,), (*others, window.along)
 
 
 def slide(formula: Formula, window: Window, target: Any) -> None:

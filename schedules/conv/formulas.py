@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -28,7 +27,7 @@ class Slide(NamedTuple):
 
     stride: int = 1
     before: int = 0
-    after: int = 0
+    after: Expr = 0
     """The padding at each end."""
     dilation: int = 1
 
@@ -54,7 +53,7 @@ class _Axes:
         self.extents[axis] = extent
         return axis
 
-    def spatial(self, name: str, extents: Sequence[Expr]) -> list[Expr]:
+    def each(self, name: str, extents: Sequence[Expr]) -> list[Expr]:
         return [self.new(name, extent) for extent in extents]
 
     def where(self, tests: Sequence[Expr], element: Expr) -> Expr:
@@ -74,22 +73,33 @@ class _Axes:
         return Formula(out.source, position, self.extents, value, total, term, "sum", reduced)
 
 
-def in_groups(images: View, groups: int) -> View:
-    """With the axes (image, group, channel in that group, row, column)."""
-    (count, channels, *pixels), (pitch, step, *steps) = images.shape, images.strides
-    members = simplified(channels // groups)
-    shape, strides = (count, groups, members, *pixels), (pitch, product([members, step]), step, *steps)
-    return images._replace(shape=shape, strides=strides)
+def in_groups(array: View, axis: int, groups: int) -> View:
+    """With two axes in the place of one: the group, and the place in that group."""
+    shape, strides = list(array.shape), list(array.strides)
+    members = simplified(shape[axis] // groups)
+    shape[axis : axis + 1] = groups, members
+    strides.insert(axis, product([members, strides[axis]]))
+    return array._replace(shape=tuple(shape), strides=tuple(strides))
 
 
-def _with_channels_last(array: View, target: Any) -> View:
-    """A copy of an array whose last axes are (channel, row, column), in which the channels are innermost."""
-    order = [*range(array.ndim - 3), array.ndim - 2, array.ndim - 1, array.ndim - 3]
-    source, axes = array.take(order), _Axes()
-    position = tuple(axes.new("axis", extent) for extent in source.shape)
-    copy = op.workspace("channels_last", source.shape, array.dtype)
-    elementwise(Formula(copy, position, axes.extents, source.buffer[position]), target)
-    return View.of(copy).take([order.index(axis) for axis in range(array.ndim)])
+def copy(source: View | None, destination: View, target: Any) -> None:
+    """A source of None is zeros."""
+    axes = _Axes()
+    position = tuple(axes.each("axis", destination.shape))
+    value = ir.cast(destination.dtype, 0) if source is None else source.buffer[position]
+    elementwise(Formula(destination.buffer, position, axes.extents, value), target)
+
+
+def workspace_like(array: View, order: Sequence[int]) -> View:
+    """Room for a copy whose axes lie in memory in this order."""
+    room = op.workspace("rearranged", array.take(order).shape, array.dtype)
+    return View.of(room).take([order.index(axis) for axis in range(array.ndim)])
+
+
+def rearranged(array: View, order: Sequence[int], target: Any) -> View:
+    room = workspace_like(array, order)
+    copy(array, room, target)
+    return room
 
 
 @dataclass(frozen=True)
@@ -97,35 +107,43 @@ class Convolution:
     """The input, the filters and the output. For a gradient, one of the first two is what is written."""
 
     x: View
-    """`in_groups`."""
+    """(image, group, channel, row, column)."""
     w: View
-    """With a fifth axis, it holds the filters in panels."""
+    """(group, filter, channel, row, column). In panels, the second is the panel, and a sixth its filter."""
     y: View
+    """(image, group, filter, row, column)."""
     slides: Sequence[Slide]
+
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether the result has, and there is more than one filter in a group."""
+        return equal(self.y.strides[2], 1) and not equal(self.y.shape[2], 1)
 
     def with_long_runs(self, target: Any) -> "Convolution":
         """The same after a copy of x or w, where that makes a row of a window one run of memory.
 
         It matters on the CPU if the result has its channels last, as a first layer's may when x has not.
         """
-        channels, *taps = self.w.shape[1:4]
-        is_product = size_or(self.y.shape[1] // self.x.shape[1], 0) > 1 and size_or(channels, 0) > 0
-        if target.kind.name != "llvm" or not equal(self.y.strides[1], 1) or not is_product or prod(taps) == 1:
+        channels, rows, columns = size_or(self.w.shape[2], 0), *self.w.shape[3:5]
+        if target.kind.name != "llvm" or not self.has_channels_last or not channels or rows * columns == 1:
             return self
+        # Then the channels of one tap are a run by themselves.
+        is_enough = channels >= _LONG_RUN or columns == 1 or self.slides[1].dilation > 1
 
-        def is_run(array: View, channel: int) -> bool:
-            step, _, pitch = array.strides[channel : channel + 3]
-            is_enough = channels >= _LONG_RUN or taps[1] == 1 or self.slides[1].dilation > 1
-            return (channels == 1 or equal(step, 1)) and (is_enough or equal(pitch, channels))
+        def in_runs(array: View) -> View:
+            step, _, pitch = array.strides[2:]
+            is_run = (channels == 1 or equal(step, 1)) and (is_enough or equal(pitch, channels))
+            return array if is_run else rearranged(array, (0, 1, 3, 4, 2), target)
 
-        x = self.x if is_run(self.x, 2) else _with_channels_last(self.x, target)
-        w = self.w if self.w.ndim == 5 or is_run(self.w, 1) else _with_channels_last(self.w, target)
-        return replace(self, x=x, w=w)
+        is_ready = self.w.ndim == 6 or (is_enough and equal(self.w.strides[1], 1))
+        return replace(self, x=in_runs(self.x), w=self.w if is_ready else in_runs(self.w))
 
-    def output(self, epilogue: Epilogue) -> Formula:
+    def output(self, epilogue: Epilogue = lambda total, _: total) -> Formula:
         axes = _Axes()
         x, w, y = self._term(axes)
-        return axes.formula(y, x, w, lambda total: epilogue(total, list(y.indices)))
+        image, group, filter_, *pixel = y.indices
+        position = image, group * self.y.shape[2] + filter_, *pixel
+        return axes.formula(y, x, w, lambda total: epilogue(total, position))
 
     def weight_gradient(self) -> Formula:
         axes = _Axes()
@@ -133,50 +151,41 @@ class Convolution:
         return axes.formula(w, x, y, lambda total: total)
 
     def input_gradient(self) -> Formula:
-        """Each input gathers from the outputs whose windows have a tap on it."""
+        """Each input gathers from the outputs whose windows have a tap on it, and a zero for the others."""
         axes = _Axes()
         image, group, filter_, channel = self._channels(axes)
-        pixel, taps = axes.spatial("pixel", self.x.shape[3:]), axes.spatial("tap", self.w.shape[2:4])
+        pixel, taps = axes.each("pixel", self.x.shape[3:]), axes.each("tap", self.w.shape[3:5])
         tests, places = [], []
-        for slide, at, tap, count in zip(self.slides, pixel, taps, self.y.shape[2:], strict=True):
+        for slide, at, tap, count in zip(self.slides, pixel, taps, self.y.shape[3:], strict=True):
             start = at + slide.before - tap * slide.dilation
             tests += [start >= 0, start < ir.i64(count) * slide.stride, start % slide.stride == 0]
             places.append(start // slide.stride)
-        y = axes.where(tests, self._output(image, group, filter_, places))
-        x = self.x.buffer[(image, group, channel, *pixel)]
-        return axes.formula(x, y, self._weight(group, filter_, channel, taps), lambda total: total)
-
-    @property
-    def _filters(self) -> Expr:
-        """In a group."""
-        return ir.simplify(ir.i64(self.y.shape[1]) // self.x.shape[1])
+        y = axes.where(tests, self.y.buffer[(image, group, filter_, *places)])
+        x, w = self.x.buffer[(image, group, channel, *pixel)], self.w.buffer[(group, filter_, channel, *taps)]
+        return axes.formula(x, y, w, lambda total: total)
 
     def _channels(self, axes: _Axes) -> list[Expr]:
         """An image, a group, and a filter and a channel of that group."""
         images, groups, channels = self.x.shape[:3]
-        extents = {"image": images, "group": groups, "filter": self._filters, "channel": channels}
+        extents = {"image": images, "group": groups, "filter": self.y.shape[2], "channel": channels}
         return [axes.new(name, extent) for name, extent in extents.items()]
-
-    def _output(self, image: Expr, group: Expr, filter_: Expr, pixel: Sequence[Expr]) -> Expr:
-        return self.y.buffer[(image, group * self._filters + filter_, *pixel)]
-
-    def _weight(self, group: Expr, filter_: Expr, channel: Expr, taps: Sequence[Expr]) -> Expr:
-        if self.w.ndim == 4:
-            return self.w.buffer[(group * self._filters + filter_, channel, *taps)]
-        panels, width = self.w.shape[0] // self.x.shape[1], self.w.shape[-1]
-        return self.w.buffer[(group * panels + filter_ // width, channel, *taps, filter_ % width)]
 
     def _term(self, axes: _Axes) -> tuple[Expr, Expr, Expr]:
         """An input or its padding, the weight that it meets, and the output that their product joins."""
         image, group, filter_, channel = self._channels(axes)
-        pixel, taps = axes.spatial("pixel", self.y.shape[2:]), axes.spatial("tap", self.w.shape[2:4])
+        pixel, taps = axes.each("pixel", self.y.shape[3:]), axes.each("tap", self.w.shape[3:5])
         tests, places = [], []
         for slide, at, tap, length in zip(self.slides, pixel, taps, self.x.shape[3:], strict=True):
             place = at * slide.stride + tap * slide.dilation - slide.before
-            if slide.before:
+            if slide.before > 0:
                 tests.append(place >= 0)
-            if slide.after:
+            if not ir.proves(ir.i64(slide.after) <= 0):
                 tests.append(place < ir.i64(length))
             places.append(place)
         x = axes.where(tests, self.x.buffer[(image, group, channel, *places)])
-        return x, self._weight(group, filter_, channel, taps), self._output(image, group, filter_, pixel)
+        if self.w.ndim == 6:
+            width = self.w.shape[5]
+            w = self.w.buffer[(group, filter_ // width, channel, *taps, filter_ % width)]
+        else:
+            w = self.w.buffer[(group, filter_, channel, *taps)]
+        return x, w, self.y.buffer[(image, group, filter_, *pixel)]

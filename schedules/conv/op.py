@@ -20,6 +20,7 @@ from tvm_tile.schedules.matmul_plan import MatmulPlan, plan_matmul
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .formulas import Convolution, Slide, in_groups
+from .input_gradient import describe_input_gradient
 
 Steps = int | tuple[int, ...]
 """One number for all the spatial axes, or one for each."""
@@ -138,7 +139,8 @@ class ConvOp(WholeOp):
     def convolution(self) -> Convolution:
         x, w, y = (self.as_images(self[name]) for name in "XWY")
         slides = [Slide(), *self.slides(self.weight_shape[2:])][-2:]
-        return Convolution(in_groups(x, self["groups"]), w, y, slides)
+        groups = self["groups"]
+        return Convolution(in_groups(x, 1, groups), in_groups(w, 0, groups), in_groups(y, 1, groups), slides)
 
 
 class Conv(ConvOp, name="tt.conv", trusted=True):
@@ -231,7 +233,7 @@ class ConvInputGradient(_Gradient, name="tt.conv_input_gradient", trusted=True):
     X: View = writes()
 
     def describe(self, plan: None, target: Any) -> None:
-        describe(self.convolution().input_gradient(), target, self.engine, self.precision)
+        describe_input_gradient(self.convolution(), target, self.engine, self.precision)
 
 
 class ConvWeightGradient(_Gradient, name="tt.conv_weight_gradient", trusted=True):

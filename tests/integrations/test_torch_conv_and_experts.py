@@ -1,8 +1,10 @@
 """The convolution and the grouped product in PyTorch, with their gradients."""
 
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import tvm_tile as tt
@@ -108,3 +110,30 @@ def test_gradients_in_16_bits_on_the_gpu_engines(engine):
             lambda x, w: functional.conv2d(x, w, stride=2, padding=1),
             leaves((2, 5, 9, 10), (7, 5, 3, 3), dtype=torch.half),
         )
+
+
+@long
+@pytest.mark.parametrize("seed", range(24))
+def test_the_gradients_of_drawn_convolutions(seed):
+    """Depthwise or not, with channels first or last, and with images large enough to be summed in stages."""
+    rng = np.random.default_rng(seed)
+    spatial, groups = rng.choice([1, 2, 2]), int(rng.choice([1, 2, 9]))
+    channels, filters = (1, 1) if groups == 9 or rng.random() < 0.2 else rng.choice([1, 3, 10, 33], 2)
+    taps, stride, dilation = (rng.integers(1, most, spatial) for most in (6, 4, 3))
+    size = np.maximum(rng.integers(1, 300 if spatial == 1 else 24, spatial), (taps - 1) * dilation + 1)
+    inputs = leaves((rng.integers(1, 4), groups * channels, *size), (groups * filters, channels, *taps))
+    if spatial == 2 and rng.random() < 0.5:
+        inputs = [each.to(memory_format=torch.channels_last) for each in inputs]
+    steps = {"stride": stride, "padding": rng.integers(0, 4, spatial), "dilation": dilation}
+    options = {name: each.tolist() for name, each in steps.items()} | {"groups": groups}
+    theirs = functional.conv2d if spatial == 2 else functional.conv1d
+    assert_follows(partial(ours.conv, **options), partial(theirs, **options), inputs)
+
+
+def test_a_strided_depthwise_convolution_keeps_its_channels_last():
+    inputs = [each.to(memory_format=torch.channels_last) for each in leaves((2, 5, 21, 18), (5, 1, 3, 3))]
+    options = {"stride": (2, 1), "padding": 1, "groups": 5}
+    assert_follows(partial(ours.conv, **options), partial(functional.conv2d, **options), inputs)
+    assert ours.conv(*inputs, **options).is_contiguous(memory_format=torch.channels_last)
+    meta = ours.conv(*(each.to("meta") for each in inputs), **options)
+    assert meta.is_contiguous(memory_format=torch.channels_last)

@@ -112,10 +112,31 @@ def is_one_run(lanes: "Vectorizer", element: Expr) -> bool:
     return distance is not None and 1 <= (ir.constant(distance) or 0) <= runs.WIDEST
 
 
-def load_run(lanes: "Vectorizer", element: Expr, mask: Expr) -> Expr:
-    """`load` for an element that `is_one_run`, under a mask that may be empty."""
-    flat, start = lanes.memory.array(element.source), lanes.let(offset(lanes, element))
+def load_run(lanes: "Vectorizer", element: Expr, mask: Expr, may_read: Expr | None = None) -> Expr:
+    """`load` for an element that `is_one_run`, under a mask that is empty unless `may_read` holds."""
+    flat, start = lanes.memory.array(element.source), offset(lanes, element)
+    # A load from a page that is not mapped takes hundreds of cycles, even with an empty mask.
+    start = lanes.let(start if may_read is None else tirx.Select(may_read, start, ir.i64(0)))
     return runs.spaced(flat, start, ir.constant(step(element, lanes.var)) or 0, mask, lanes.count)
+
+
+def _clamped_run(lanes: "Vectorizer", element: Expr) -> Expr | None:
+    """An element whose index has `min(j, last)`, as a bias's has: a masked run, and then the last element."""
+    clamps = [each for each in ir.collect(list(element.indices), tirx.Min) if lanes.varies(each)]
+    if len(clamps) != 1:
+        return None
+
+    def replaced(value: Expr) -> Expr:
+        return ir.rewrite(element, tirx.Min, lambda each: value if lanes.varies(each) else each)
+
+    run, last = replaced(clamps[0].a), replaced(clamps[0].b)
+    if not is_one_run(lanes, run) or lanes.varies(last) or slope(clamps[0].a, lanes.var) != 1:
+        return None
+    is_inside = lanes.vector(tirx.LE(clamps[0].a, clamps[0].b))
+    # The last lane's element is the array's last one if any lane needs that, and is always safe to read.
+    final = ir.substitute(element, {lanes.var: lanes.var + (lanes.count - 1)})
+    repeated = lanes.memory.array(element.source)[offset(lanes, final)]
+    return select(is_inside, load_run(lanes, run, is_inside), repeated)
 
 
 def load(lanes: "Vectorizer", element: Expr) -> Expr:
@@ -131,6 +152,8 @@ def load(lanes: "Vectorizer", element: Expr) -> Expr:
         active = broadcast(tirx.const(True), count) if mask is None else mask
         if is_one_run(lanes, element) and ir.constant(step(element, lanes.var)) != 1:
             return load_run(lanes, element, active)
+        if mask is None and (clamped := _clamped_run(lanes, element)) is not None:
+            return clamped
         if (pieced := runs.in_runs(lanes, element, active)) is not None:
             return pieced
     result = lanes.cell(ir.dtype_of(flat), count)
@@ -171,6 +194,10 @@ def store(lanes: "Vectorizer", element: Expr, stored: Expr) -> Code:
             return tirx.BufferStore(flat, stored, [offsets])
         return _lane_by_lane(lanes, offsets, stored, lambda at, value: ir.assign(flat[at], value))
 
+    distance = ir.constant(step(element, lanes.var)) if is_one_run(lanes, element) else None
+    if distance is not None and distance > 1:
+        active = broadcast(tirx.const(True), count) if mask is None else mask
+        return runs.store_spaced(flat, lanes.let(offset(lanes, element)), distance, active, stored)
     return _access(lanes, element, contiguous, scatter)
 
 

@@ -1,4 +1,4 @@
-"""Masked loads of lanes that lie evenly spaced in memory, in one run or in a few, as a convolution's do.
+"""Masked accesses of lanes that lie evenly spaced in memory, in one run or in a few, as a convolution's do.
 
 They touch no element outside the mask, which may be empty.
 """
@@ -13,7 +13,7 @@ from tvm_tile.ir import Buffer, Code, Expr
 from tvm_tile.tile.reduce_range import strides_of
 
 from .operators import constant_like, lane, reduce_lanes, select
-from .vectors import broadcast, ramp, vector_type
+from .vectors import broadcast, lanes_of, ramp, vector_type
 
 if TYPE_CHECKING:
     from .vectorizer import Vectorizer
@@ -22,12 +22,26 @@ WIDEST = 4
 """Lanes that lie further apart are better read one by one."""
 
 
+def _with_gaps(mask: Expr, distance: int) -> Expr:
+    """The mask of a run, of which every `distance`th element is a lane."""
+    if distance == 1:
+        return mask
+    count = lanes_of(mask)
+    gaps = [broadcast(tirx.const(False), count) for _ in range(1, distance)]
+    return tirx.Shuffle(
+        [mask, *gaps], [count if n % distance else n // distance for n in range(count * distance)]
+    )
+
+
+def store_spaced(flat: Buffer, start: Expr, distance: int, mask: Expr, values: Expr) -> Code:
+    span = lanes_of(values) * distance
+    spread = tirx.Shuffle([values for _ in range(distance)], [n // distance for n in range(span)])
+    return tirx.op.masked_store(flat, spread, ramp(start, span), _with_gaps(mask, distance))
+
+
 def spaced(flat: Buffer, start: Expr, distance: int, mask: Expr, count: int) -> Expr:
     """`count` elements, `distance` apart from `start` on."""
-    span = count * distance
-    if distance > 1:
-        gaps = [broadcast(tirx.const(False), count) for _ in range(1, distance)]
-        mask = tirx.Shuffle([mask, *gaps], [count if n % distance else n // distance for n in range(span)])
+    span, mask = count * distance, _with_gaps(mask, distance)
     whole = tirx.op.masked_load(vector_type(ir.dtype_of(flat), span), flat, ramp(start, span), mask)
     return whole if distance == 1 else tirx.Shuffle([whole], [*range(0, span, distance)])
 

@@ -50,6 +50,10 @@ def can_fault(node: Any) -> bool:
     return bool(ir.array_reads(node) or risky)
 
 
+def _conjuncts(test: Expr) -> list[Expr]:
+    return [*_conjuncts(test.a), *_conjuncts(test.b)] if isinstance(test, tirx.And) else [test]
+
+
 class Vectorizer(CodeWriter):
     """Code in which `var` stands for itself and the `count - 1` integers after it.
 
@@ -276,7 +280,8 @@ class Vectorizer(CodeWriter):
         """A masked load needs no branch, even if no lane reads."""
         holds = self.vector(condition)
         mask = holds if self.mask is None else tirx.And(self.mask, holds)
-        stored = self.let(accesses.load_run(self, element, mask))
+        same = [self.value(test) for test in _conjuncts(condition) if not self.varies(test)]
+        stored = self.let(accesses.load_run(self, element, mask, ir.all_of(same) if same else None))
         return select(mask, decode(self, ir.dtype_of(element), stored), self.value(otherwise))
 
     def where(self, condition: Expr, body: Callable[["Vectorizer"], Code], fast: bool = True) -> None:
