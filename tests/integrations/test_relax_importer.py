@@ -99,7 +99,7 @@ def test_a_call_keeps_its_meaning(case):
         ),
         (lambda x: x.mT.as_strided((70,), (1,)), "not contiguous"),
         (lambda x: x.flatten().index_add(0, INDEX + 1, x[0, 0, 0, :3]), "accumulate=True"),
-        (lambda x: x.add_(1), "writes to tensors_0 in place"),
+        (lambda x: (x.clone(), x.add_(1)), "writes to tensors_0, and also gives its old value"),
     ],
 )
 def test_what_tvm_would_drop_is_refused(function, message):
@@ -107,6 +107,6 @@ def test_what_tvm_would_drop_is_refused(function, message):
         imported(Sample(function, (IMAGE,), {}), [IMAGE.clone()])
 
 
-def test_a_module_that_keeps_state_is_refused():
-    with pytest.raises(NotImplementedError, match="writes to running_mean"):
+def test_batch_norm_in_training_mode_is_refused():
+    with pytest.raises(NotImplementedError, match="eval mode"):
         imported(torch.nn.BatchNorm2d(2), [IMAGE])

@@ -20,6 +20,7 @@ from .match_attention import attention_kernel
 from .match_conv import conv_kernel
 from .match_matmul import matmul_kernel
 from .match_rowwise import layer_norm_kernel, rms_norm_kernel, softmax_kernel
+from .match_scan import cumsum_kernel
 from .match_spelled_attention import spelled_attention_kernel
 from .match_spelled_norm import spelled_norm_kernel
 from .simplify import simplified
@@ -36,6 +37,7 @@ KERNELS: Finders = {
     "nn.softmax": softmax_kernel,
     "nn.rms_norm": rms_norm_kernel,
     "nn.layer_norm": layer_norm_kernel,
+    "cumsum": cumsum_kernel,
     "rsqrt": spelled_norm_kernel,
     "sqrt": spelled_norm_kernel,
 }

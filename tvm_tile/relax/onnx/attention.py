@@ -8,8 +8,9 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 from tvm_tile.schedules.attention.plan import USUAL_DIM
 
+from .. import sizes
 from ..tensors import dtype_of, shape_of
-from . import sizes
+from . import size_arrays
 from .math_ops import constant
 from .node import Converter, Node, dtype_name
 
@@ -98,12 +99,12 @@ def _bias(node: Node, shape: list[Expr], left: int, right: int) -> Expr:
 
     key = node.emit(op.arange(keys))
     offset = node.builder.tensor(
-        sizes.array([node.shape(_PAST_K)[2] if node.has(_PAST_K) else 0], (), "int64")
+        size_arrays.array([node.shape(_PAST_K)[2] if node.has(_PAST_K) else 0], (), "int64")
     )
     if node.has(_LENGTHS):
         lengths = node.emit(op.reshape(node.with_shape(node.tensor(_LENGTHS), [batch]), [batch, 1, 1, 1]))
         conditions.append(op.less(key, lengths))
-        offset = op.subtract(lengths, node.builder.tensor(sizes.array([queries], (), "int64")))
+        offset = op.subtract(lengths, node.builder.tensor(size_arrays.array([queries], (), "int64")))
     ahead = node.emit(op.subtract(key, op.add(op.expand_dims(op.arange(queries), 1), offset)))
     if left >= 0:
         conditions.append(op.greater_equal(ahead, constant(-left, "int64")))
@@ -142,7 +143,8 @@ def _spelled_out(node: Node, q: Expr, k: Expr, v: Expr, bias: Expr) -> tuple[Exp
     biased = capped if bias is None else node.emit(op.add(capped, node.cast(bias, dtype)))
     weights = node.emit(op.nn.softmax(biased))
     if bias is not None:  # A row that is wholly masked gives zeros.
-        is_masked = op.equal(op.max(bias, -1, keepdims=True), constant(-math.inf, dtype_of(bias)))
+        is_kept = op.astype(op.greater(bias, constant(-math.inf, dtype_of(bias))), "int32")
+        is_masked = op.equal(op.max(is_kept, -1, keepdims=True), constant(0, "int32"))
         weights = node.emit(op.where(is_masked, constant(0, dtype), weights))
     out = node.emit(op.matmul(node.cast(weights, dtype_of(v)), repeated(v), out_dtype=dtype))
     scores = (scaled, capped, biased, weights)[node.attributes.get("qk_matmul_output_mode", 0)]

@@ -11,9 +11,10 @@ from tvm import tirx
 
 from tvm_tile import ir
 
-from . import sizes
+from .. import sizes
+from . import size_arrays
 from .node import Node, dtype_name
-from .sizes import Sizes
+from .size_arrays import Sizes
 
 _MOVES = {
     "Concat",
@@ -28,7 +29,17 @@ _MOVES = {
     "Transpose",
 }
 _MOVES |= {"Unsqueeze"}
-_FOLDED = {*_MOVES, *sizes.ARITHMETIC, "Cast", "Constant", "ConstantOfShape", "Mod", "NonZero", "Pad", "Pow"}
+_FOLDED = {
+    *_MOVES,
+    *size_arrays.ARITHMETIC,
+    "Cast",
+    "Constant",
+    "ConstantOfShape",
+    "Mod",
+    "NonZero",
+    "Pad",
+    "Pow",
+}
 _FOLDED |= {"Range", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ScatterND", "Sqrt"}
 """The ops with which exporters compute shapes, axes and scales. The pass folds the others."""
 _MOST_SIZES = 64
@@ -72,16 +83,18 @@ def _fold_sizes(node: Node) -> Any:
         data, rest = node.inputs[:count], node.inputs[count:]
         if any(isinstance(each, Sizes) for each in rest):
             return NotImplemented
-        return sizes.moved(lambda places: _evaluate(node, [*places, *rest]), list(map(Sizes.of, data)))
+        return size_arrays.moved(lambda places: _evaluate(node, [*places, *rest]), list(map(Sizes.of, data)))
     if op == "ReduceProd" and len(node.shape(0)) == 1 and not node.attributes.get("noop_with_empty_axes"):
         shape = (1,) if node.attributes.get("keepdims", 1) else ()
-        return sizes.array([sizes.product(Sizes.of(node.inputs[0]).elements)], shape, node.dtype(0))
+        return size_arrays.array([sizes.product(Sizes.of(node.inputs[0]).elements)], shape, node.dtype(0))
 
-    function = sizes.ARITHMETIC.get(op)
+    function = size_arrays.ARITHMETIC.get(op)
     if op == "Cast":
         function = partial(ir.cast, dtype_name(node.attributes["to"]))
     elif op == "Mod" and "int" in node.dtype(0):
         function = tirx.truncmod if node.attributes.get("fmod") else tirx.floormod
     return (
-        NotImplemented if function is None else sizes.elementwise(function, list(map(Sizes.of, node.inputs)))
+        NotImplemented
+        if function is None
+        else size_arrays.elementwise(function, list(map(Sizes.of, node.inputs)))
     )

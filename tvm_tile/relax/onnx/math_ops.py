@@ -1,5 +1,6 @@
 """Arithmetic that TVM's converters get wrong, or spell in a way that the pass cannot read."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from tvm_tile import ir
 from tvm_tile.ir import Expr
 
+from .. import sizes
 from ..tensors import dtype_of, shape_of
-from . import sizes
-from .node import Converter, Node, Value, broadcast_shape, dtype_name
+from .node import SHORT_FLOATS, Converter, Node, Value, broadcast_shape, dtype_name
 
 op = relax.op
-_SHORT_FLOATS = ("float16", "bfloat16")
 
 
 def constant(value: float, dtype: str) -> Expr:
@@ -34,6 +35,8 @@ def _power(node: Node) -> Expr:
 
 
 def _mod(node: Node) -> Expr:
+    if "float" in node.dtype(0) and not node.attributes.get("fmod"):
+        raise NotImplementedError("floats need fmod=1")
     return _elementwise(op.mod if node.attributes.get("fmod") else op.floor_mod, node)
 
 
@@ -73,7 +76,7 @@ def product(node: Node, a: Expr, b: Expr) -> Expr:
     depth = right[-2] if len(right) > 1 else right[0]
     a = node.broadcastable(a, [*batch, *left[-2:-1], depth])
     b = node.broadcastable(b, [*batch, *right[-2:]])
-    sums = "float32" if dtype_of(a) in _SHORT_FLOATS else dtype_of(a)
+    sums = "float32" if dtype_of(a) in SHORT_FLOATS else dtype_of(a)
     return node.cast(node.emit(op.matmul(a, b, out_dtype=sums)), dtype_of(a))
 
 
@@ -109,10 +112,23 @@ def _reduce(function: Callable[..., Expr], node: Node) -> Expr:
     x, axes = node.tensor(0), node.integers(1, "axes")
     if not axes and node.attributes.get("noop_with_empty_axes"):
         return x
-    wide = node.cast(x, "float32") if dtype_of(x) in _SHORT_FLOATS else x
+    wide = node.cast(x, "float32") if dtype_of(x) in SHORT_FLOATS else x
     return node.cast(
         node.emit(function(wide, axes or None, bool(node.attributes.get("keepdims", 1)))), dtype_of(x)
     )
+
+
+def _extreme(function: Callable[..., Expr], start: float, x: Expr, axes: Any, keepdims: bool) -> Expr:
+    """A maximum or a minimum. TVM's starts from a finite number, and has none for bool."""
+    dtype = dtype_of(x)
+    if any(map(ir.is_zero, shape_of(x))):
+        raise NotImplementedError("its input is empty")
+    if dtype == "bool":
+        return function(op.astype(x, "int32"), axes, keepdims)
+    if "float" not in dtype:
+        return function(x, axes, keepdims)
+    is_start = op.min(op.astype(op.equal(x, constant(start, dtype)), "int32"), axes, keepdims)
+    return op.where(op.astype(is_start, "bool"), constant(start, dtype), function(x, axes, keepdims))
 
 
 def _norm_axes(node: Node) -> list[int] | None:
@@ -182,6 +198,8 @@ CONVERTERS: dict[str, Converter] = {
     "Mean": _mean,
     "Mod": _mod,
     "Pow": _power,
+    "ReduceMax": partial(_reduce, partial(_extreme, op.max, -math.inf)),
+    "ReduceMin": partial(_reduce, partial(_extreme, op.min, math.inf)),
     "ReduceMean": partial(_reduce, op.mean),
     "ReduceSum": partial(_reduce, op.sum),
     "RMSNormalization": _rms_norm,

@@ -27,18 +27,22 @@ def from_onnx(model: onnx.ModelProto | str | os.PathLike[str], shapes: Shapes | 
     if not isinstance(model, onnx.ModelProto):
         model = _load(os.fspath(model))
     opsets = {each.domain or "ai.onnx": each.version for each in model.opset_import}
-    if "ai.onnx" not in opsets or not model.graph.output:
+    if not opsets or not model.graph.output:
         raise ValueError("this is no ONNX model: it names no opset or has no outputs")
+    for each in (*model.graph.input, *model.graph.output):
+        if each.type.WhichOneof("value") not in ("tensor_type", None):
+            raise NotImplementedError(f"{each.name} is no tensor, as inputs and outputs must be")
+    opset = opsets.get("ai.onnx", 1)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    refuse_unknown_ops(model.graph, opsets["ai.onnx"])
+    refuse_unknown_ops(model.graph, opset)
 
     weights = {each.name for each in model.graph.initializer}
     inputs = [each for each in model.graph.input if each.name not in weights]
     sizes = _input_shapes(inputs, shapes or {})
     while True:
         try:
-            return _module(model.graph, opsets["ai.onnx"], inputs, sizes)
+            return _module(model.graph, opset, inputs, sizes)
         except SizeLearnt as learnt:
             sizes = {name: list(map(learnt.apply, shape)) for name, shape in sizes.items()}
 
@@ -62,13 +66,13 @@ def _module(graph: Any, opset: int, inputs: Sequence[Any], shapes: Mapping[str, 
     }
     builder = Builder(list(params.values()))
     with builder.function("main", list(params.values())):
-        with builder.dataflow():
-            try:
+        try:
+            with builder.dataflow():
                 results = list(map(builder.tensor, Scope(builder, opset, dict(params)).run_graph(graph)))
-            except Exception:
-                builder._end_block()  # Or TVM warns of an unfinished block.
-                raise
-            result = builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
+                result = builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
+        except Exception:
+            builder._end_block()  # Or TVM warns of an unfinished block.
+            raise
         builder.emit_func_output(result)
     return relax.transform.DeadCodeElimination()(builder.get())
 
@@ -96,8 +100,6 @@ def _input_shapes(inputs: Sequence[Any], given: Shapes) -> dict[str, list[Expr]]
 
 
 def _input_shape(info: Any, given: int | Sequence[int | str] | None) -> list[int | str]:
-    if not info.type.HasField("tensor_type"):
-        raise NotImplementedError(f"the input {info.name} is no tensor")
     tensor = info.type.tensor_type
     declared: list[int | str] = [
         size.dim_value

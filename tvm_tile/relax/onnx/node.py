@@ -5,15 +5,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 
+from .. import sizes
 from ..tensors import dtype_of, shape_of
-from . import sizes
-from .sizes import Sizes
+from .size_arrays import Sizes
 
+SHORT_FLOATS = ("float16", "bfloat16")
 Value: TypeAlias = Any
 """A NumPy array if it is known at import, `Sizes` if it follows from shapes, and else a Relax expression."""
 Converter: TypeAlias = Callable[["Node"], Value]
@@ -47,21 +48,12 @@ class Builder(relax.BlockBuilder):  # type: ignore[misc]
         if not isinstance(value, np.ndarray | Sizes):
             return value
         if id(value) not in self._tensors:
-            made = self._computed(value) if isinstance(value, Sizes) else relax.const(value, str(value.dtype))
+            if isinstance(value, Sizes):
+                made = sizes.as_tensor(self, value.elements, value.shape)
+            else:
+                made = relax.const(value, str(value.dtype))
             self._tensors[id(value)] = value, made
         return self._tensors[id(value)][1]
-
-    def _computed(self, value: Sizes) -> Expr:
-        def symbolic_sizes(elements: list[Expr]) -> Any:
-            def element(place: Expr) -> Expr:
-                result = elements[0]
-                for at, each in enumerate(elements[1:], 1):
-                    result = tirx.Select(place == at, each, result)
-                return result
-
-            return te.compute((ir.i64(len(elements)),), element)
-
-        return self.emit(relax.op.reshape(self.emit_te(symbolic_sizes, list(value.elements)), value.shape))
 
 
 class Node:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,19 +10,20 @@ from tvm import relax, tirx
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 
+from .. import sizes
 from ..tensors import shape_of
-from . import sizes
+from . import size_arrays
 from .node import Converter, Node, Value, broadcast_shape, is_one
-from .sizes import Sizes
+from .size_arrays import Sizes
 
 
 def _shape(node: Node) -> Value:
     shape = node.shape(0)[node.attributes.get("start") : node.attributes.get("end")]
-    return sizes.array(shape, (len(shape),), "int64")
+    return size_arrays.array(shape, (len(shape),), "int64")
 
 
 def _size(node: Node) -> Value:
-    return sizes.array([sizes.product(node.shape(0))], (), "int64")
+    return size_arrays.array([sizes.product(node.shape(0))], (), "int64")
 
 
 def reshaped(node: Node, x: Expr, shape: Sequence[Expr]) -> Expr:
@@ -112,23 +112,6 @@ def _concat(node: Node) -> Expr:
     return parts[0] if len(parts) == 1 else relax.op.concat(parts, axis)
 
 
-def part(node: Node, x: Expr, axis: int, start: Expr, end: Expr, step: int = 1) -> Expr:
-    """A slice whose bounds lie within the axis."""
-    if ir.is_zero(start) and step == 1 and sizes.equal(end, shape_of(x)[axis]):
-        return x
-    return node.emit(relax.op.strided_slice(x, [axis], [start], [end], [step], assume_inbound=True))
-
-
-def _bound(index: Expr, size: Expr, shift: int) -> Expr:
-    """A slice's start or end, counted from the front, moved by `shift` and kept within the axis."""
-    if sizes.proves(index >= sizes.LARGEST):
-        return size
-    if sizes.proves(index <= -sizes.LARGEST):
-        return ir.i64(0)
-    index = sizes.simplify(tirx.Select(index < 0, index + size, index))
-    return sizes.simplify(tirx.min(tirx.max(index + shift, 0), size))
-
-
 def _slice(node: Node) -> Expr:
     starts, ends = node.sizes(1, "starts") or [], node.sizes(2, "ends") or []
     axes = node.integers(3, "axes") or range(len(starts))
@@ -138,15 +121,15 @@ def _slice(node: Node) -> Expr:
         axis %= len(shape_of(x))
         size = shape_of(x)[axis]
         if step > 0:
-            start, end = _bound(start, size, 0), _bound(end, size, 0)
+            start, end = sizes.bound(start, size), sizes.bound(end, size)
         else:
             x = node.emit(relax.op.flip(x, axis))
             start, end = (
-                size - tirx.max(_bound(start, size, 1), tirx.min(size, 1)),
-                size - _bound(end, size, 1),
+                size - tirx.max(sizes.bound(start, size, 1), tirx.min(size, 1)),
+                size - sizes.bound(end, size, 1),
             )
         end = end if sizes.proves(start <= end) else tirx.max(start, end)
-        x = part(node, x, axis, sizes.simplify(start), sizes.simplify(end), abs(step))
+        x = sizes.part(node.builder, x, axis, sizes.simplify(start), sizes.simplify(end), abs(step))
     return x
 
 
@@ -160,21 +143,43 @@ def _split(node: Node) -> list[Expr]:
         ends = list(accumulate(lengths))
         x = node.with_shape(x, [*shape_of(x)[:axis], sizes.simplify(ends[-1]), *shape_of(x)[axis + 1 :]])
     ends = list(map(sizes.simplify, ends))
-    return [part(node, x, axis, start, end) for start, end in zip([ir.i64(0), *ends], ends, strict=False)]
+    return [
+        sizes.part(node.builder, x, axis, start, end)
+        for start, end in zip([ir.i64(0), *ends], ends, strict=False)
+    ]
 
 
-def _gather(node: Node) -> Any:
+def _gather(node: Node) -> Expr:
     x, index = node.tensor(0), node.inputs[1]
     axis = node.attributes.get("axis", 0) % len(shape_of(x))
     size = shape_of(x)[axis]
-    if (
-        isinstance(index, np.ndarray)
-        and isinstance(size, tirx.IntImm)
-        and np.any((index >= int(size)) | (index < -int(size)))
-    ):
-        raise ValueError(f"an index is outside an axis of {size}")
-    # Wrapping serves negative indices, and keeps a wrong one from reading outside the tensor.
-    return relax.op.take(x, node.cast(node.tensor(1), "int64"), axis, mode="wrap")
+    if isinstance(index, np.ndarray) and index.ndim == 0:  # A view, where `take` would copy.
+        start = sizes.simplify(size + int(index) if index < 0 else ir.i64(int(index)))
+        if sizes.proves(tirx.all(start >= 0, start < size)):
+            return relax.op.squeeze(sizes.part(node.builder, x, axis, start, start + 1), [axis])
+    return relax.op.take(x, _from_front(node, [size]), axis)
+
+
+def _gather_elements(node: Node) -> Expr:
+    axis = node.attributes.get("axis", 0) % len(node.shape(0))
+    return relax.op.gather_elements(node.tensor(0), _from_front(node, [node.shape(0)[axis]]), axis)
+
+
+def _gather_nd(node: Node) -> Expr:
+    batch, depth = node.attributes.get("batch_dims", 0), int(node.shape(1)[-1])
+    return relax.op.gather_nd(node.tensor(0), _from_front(node, node.shape(0)[batch : batch + depth]), batch)
+
+
+def _from_front(node: Node, extents: Sequence[Expr]) -> Expr:
+    """The indices of the second input, with none negative. `extents` has a size for each coordinate."""
+    index = node.cast(node.tensor(1), "int64")
+    if isinstance(node.inputs[1], np.ndarray) and np.all(node.inputs[1] >= 0):
+        return index
+    extent = node.builder.tensor(
+        size_arrays.array(extents, (len(extents),) if len(extents) > 1 else (), "int64")
+    )
+    is_negative = relax.op.less(index, relax.const(0, "int64"))
+    return node.emit(relax.op.where(is_negative, relax.op.add(index, extent), index))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -183,6 +188,8 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Identity": lambda node: node.inputs[0],
     "Range": _range,
     "Reshape": _reshape,

@@ -12,10 +12,16 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 
 from ..tensors import dtype_of, is_known, shape_of
-from .node import Converter, Node, dtype_name
+from .mends import MENDS
+from .node import SHORT_FLOATS, Converter, Node, dtype_name
 
 _HARMLESS = ("kernel_shape", "momentum", "stash_type", "saturate", "sorted")
 """Attributes that a converter may ignore."""
+_SUMMING = {"AveragePool", "CumSum", "Einsum", "GlobalAveragePool", "GlobalLpPool", "GroupNormalization"}
+_SUMMING |= {"InstanceNormalization", "LpPool", "LRN"}
+_WRONG = {"DynamicQuantizeLinear", "MeanVarianceNormalization", "NonMaxSuppression", "Unique"}
+_WRONG |= {"Optional", "OptionalGetElement", "OptionalHasElement"}
+"""TVM's converters for these fail ONNX's own tests. Those that ONNX defines by a function use that."""
 
 
 class _Attributes(dict[str, Any]):
@@ -41,8 +47,14 @@ class _Attributes(dict[str, Any]):
 
 
 def _convert(converter: Any, node: Node) -> list[Expr]:
-    attributes = _Attributes(node)
-    inputs = onnx_frontend.onnx_input(node.tensors())
+    name = node.proto.op_type
+    if name in MENDS:
+        MENDS[name](node)
+    attributes, inputs = _Attributes(node), onnx_frontend.onnx_input(node.tensors())
+    if name.startswith("Reduce") or name in _SUMMING:  # TVM would sum in the short type.
+        inputs[:] = [
+            x if x is None or dtype_of(x) not in SHORT_FLOATS else node.cast(x, "float32") for x in inputs
+        ]
     result = node.builder.normalize(
         converter.get_converter(node.opset)(node.builder, inputs, attributes, [{}, {}])
     )
@@ -50,10 +62,10 @@ def _convert(converter: Any, node: Node) -> list[Expr]:
         return [result]
 
     schema = onnx.defs.get_schema(node.proto.op_type, node.opset)
-    for name in attributes.unread:
-        default = schema.attributes[name].default_value
-        if not default.name or onnx.helper.get_attribute_value(default) != node.attributes[name]:
-            raise NotImplementedError(f"TVM would ignore its {name}={node.attributes[name]!r}")
+    for each in attributes.unread:
+        default = schema.attributes[each].default_value
+        if not default.name or onnx.helper.get_attribute_value(default) != node.attributes[each]:
+            raise NotImplementedError(f"TVM would ignore its {each}={node.attributes[each]!r}")
     if "Sequence" in node.proto.op_type:
         return [result]
     if isinstance(result.ty, relax.TupleType):
@@ -68,14 +80,17 @@ def _convert(converter: Any, node: Node) -> list[Expr]:
 
 
 def _inferred_types(node: Node, schema: Any) -> dict[str, Any]:
-    places = {name: place for place, name in enumerate(node.proto.input) if name}
+    proto = onnx.NodeProto()
+    proto.CopyFrom(node.proto)
+    proto.input[:] = [name if node.has(place) else "" for place, name in enumerate(proto.input)]
+    places = {name: place for place, name in enumerate(node.proto.input) if node.has(place)}
     small = {
         name: onnx.numpy_helper.from_array(node.inputs[place])
         for name, place in places.items()
         if isinstance(node.inputs[place], np.ndarray) and node.inputs[place].size <= 16
     }
     types = {name: node.type(place) for name, place in places.items()}
-    return dict(onnx.shape_inference.infer_node_outputs(schema, node.proto, types, small))
+    return dict(onnx.shape_inference.infer_node_outputs(schema, proto, types, small))
 
 
 def _checked(node: Node, result: Expr, inferred: Any) -> Expr:
@@ -98,7 +113,7 @@ CONVERTERS: dict[str, Converter] = {
     **{
         name: partial(_convert, each)
         for name, each in _STOCK.items()
-        if onnx.defs.has(name) and not name.startswith("Optional")
+        if onnx.defs.has(name) and name not in _WRONG
     },
     **{f"com.microsoft.{name}": partial(_convert, _STOCK[name]) for name in ("BiasGelu", "FastGelu", "Gelu")},
 }

@@ -4,7 +4,7 @@ Each function is a decomposition: it takes its op's arguments, and gives NotImpl
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NoReturn
 
 import torch
@@ -122,16 +122,36 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return taken.reshape((*flat.shape[:first], *position.shape, *flat.shape[first + 1 :]))
 
 
+def _index_copy(x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    shape = (*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :])
+    values = values.reshape(values.shape[max(0, values.ndim - x.ndim) :]).expand(shape)
+    return x.index_copy(axis, torch.where(index < 0, index.long() + x.shape[axis], index.long()), values)
+
+
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """An empty vector joins tensors of any shape. Transformers starts its caches as one."""
+    kept = [each for each in tensors if each.ndim != 1 or not statically_known_true(each.shape[0] == 0)]
+    dtype = reduce(torch.promote_types, (each.dtype for each in tensors))
+    if not kept or (len(kept) == len(tensors) and all(each.dtype == dtype for each in kept)):
+        return NotImplemented
+    return torch.cat([each.to(dtype) for each in kept], dim)
+
+
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """It does not read `x`, which may then be written over."""
+    return source.to(x.dtype).expand(x.shape).clone(memory_format=torch.contiguous_format)
+
+
 def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
     """TVM broadcasts no values and misplaces whole axes, so it is given positions in a flat tensor."""
     if accumulate:
         _refuse("index_put with accumulate=True, since its threads would race")
-    is_flat = x.ndim == values.ndim == 1 and indices[0].ndim == 1 and indices[0].dtype not in _MASKS
-    if is_flat and statically_known_true(values.shape[0] == indices[0].shape[0]):
-        return NotImplemented
+    *whole_axes, index = indices
+    if all(each is None for each in whole_axes) and index.ndim == 1 and index.dtype not in _MASKS:
+        return _index_copy(x, len(whole_axes), index, values)
     positions = _index(torch.arange(x.numel(), device=x.device).view(x.shape), indices)
     values = values.reshape(values.shape[max(0, values.ndim - positions.ndim) :]).expand(positions.shape)
-    return x.flatten().index_put([positions.flatten()], values.flatten()).view(x.shape)
+    return x.flatten().index_copy(0, positions.flatten(), values.flatten()).view(x.shape)
 
 
 def _attention(
@@ -163,6 +183,11 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **_each(_with_wide_scalar, aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar),
     **_each(_accumulated, aten.prod.default, aten.cumsum.default, aten.cumprod.default),
     **_each(_any, aten.any.dim, aten.any.dims),
+    aten._native_batch_norm_legit_functional.default: partial(
+        _refuse, "batch norm that updates its statistics. Export the model in eval mode"
+    ),
+    aten.cat.default: _cat,
+    aten.copy.default: _copy,
     aten.elu.default: _elu,
     aten.linalg_vector_norm.default: _vector_norm,
     aten.select.int: _select,

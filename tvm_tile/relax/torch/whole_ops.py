@@ -1,7 +1,7 @@
-"""Import a `torch.export` program with its attention and norms whole. This imports torch.
+"""Converters that keep whole what the pass looks for.
 
 TVM's importer first breaks these ops into pieces. Told not to, it ignores attention's `scale`, knows no
-`rms_norm`, and gives every product float32. Its other ops are mended by `decompositions` and `importer`.
+`rms_norm`, and gives every product float32.
 """
 
 import math
@@ -16,9 +16,7 @@ from tvm import relax
 
 from tvm_tile.ir import Expr
 
-from .decompositions import DECOMPOSITIONS
-from .importer import Importer
-from .tensors import dtype_of, shape_of
+from ..tensors import dtype_of, shape_of
 
 aten = torch.ops.aten
 Emit = Callable[[Expr], Expr]
@@ -97,7 +95,7 @@ def _attention(
     return emit(swap(emit(relax.op.nn.attention(q, k, v, bias, factor, "TopLeft" if is_causal else None))))
 
 
-_CONVERTERS: dict[Any, Callable[..., Expr]] = {
+CONVERTERS: dict[Any, Callable[..., Expr]] = {
     aten.matmul.default: _matmul,
     aten.mm.default: _matmul,
     aten.bmm.default: _matmul,
@@ -110,55 +108,8 @@ _CONVERTERS: dict[Any, Callable[..., Expr]] = {
 }
 
 
-def _convert(node: Any, importer: Any) -> Expr:
+def convert(node: Any, importer: Any) -> Expr:
     given = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
     assert given is not None
     arguments = torch.fx.map_arg(given.kwargs, importer.env.__getitem__)
-    return _CONVERTERS[node.target](importer.block_builder.emit, **arguments)
-
-
-def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    """TVM takes bfloat16 only if it is dense and aligned, which weights mapped from a file are not."""
-    return (
-        tensor.detach().clone(memory_format=torch.contiguous_format)
-        if tensor.dtype == torch.bfloat16
-        else tensor
-    )
-
-
-def _refuse_writes(signature: Any) -> None:
-    written = [spec.target for spec in signature.output_specs if spec.kind.name.endswith("MUTATION")]
-    if written:
-        raise NotImplementedError(
-            f"the program writes to {', '.join(written)} in place, and a Relax function would not. "
-            "Export it in eval mode, and have it return any state that it changes"
-        )
-
-
-def from_exported_program(
-    program: torch.export.ExportedProgram,
-    *,
-    keep_params_as_input: bool = False,
-    unwrap_unit_return_tuple: bool = False,
-    no_bind_return_tuple: bool = False,
-    custom_convert_map: dict[str, Any] | None = None,
-) -> Any:
-    """`tvm.relax.frontend.torch.from_exported_program`, keeping what `DispatchTileKernels` looks for."""
-    for node in program.graph.nodes:
-        # TVM goes by an op's last name, and would take ours for PyTorch's.
-        if getattr(node.target, "namespace", None) == "tvm_tile":
-            raise NotImplementedError(
-                f"the program calls {node.target}. Export it with PyTorch's own ops, which the pass finds"
-            )
-    table = torch.export.default_decompositions()
-    for each in (*_CONVERTERS, aten.silu.default):
-        if each in table:
-            table.pop(each)
-    table.update(DECOMPOSITIONS)
-    program = program.run_decompositions(table)
-    _refuse_writes(program.graph_signature)
-    program._state_dict = {name: _readable(tensor) for name, tensor in program.state_dict.items()}
-    converters = {each.__name__: _convert for each in _CONVERTERS} | (custom_convert_map or {})
-    return Importer().from_exported_program(
-        program, keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple, converters
-    )
+    return CONVERTERS[node.target](importer.block_builder.emit, **arguments)

@@ -1,6 +1,5 @@
 """Small arrays of symbolic sizes. Exporters compute shapes with tensor ops, and Relax needs expressions."""
 
-import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,14 +7,12 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 
-LARGEST = 2**31 - 1
-"""No symbolic size is larger, so a slice up to this end is whole."""
+from ..sizes import proves, quotient, simplify
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Sizes:
 
     def broadcast_to(self, shape: tuple[int, ...]) -> list[Expr]:
         places = np.arange(len(self.elements)).reshape(self.shape)
-        return [self.elements[place] for place in np.broadcast_to(places, shape).flat]
+        return [self.elements[place] for place in np.broadcast_to(places, shape).ravel().tolist()]
 
 
 def array(elements: Iterable[Expr], shape: tuple[int, ...], dtype: str) -> Sizes | np.ndarray:
@@ -44,58 +41,6 @@ def array(elements: Iterable[Expr], shape: tuple[int, ...], dtype: str) -> Sizes
     if all(isinstance(each, tirx.IntImm | tirx.FloatImm) for each in elements):
         return np.array([each.value for each in elements], dtype).reshape(shape)
     return Sizes(elements, shape, dtype)
-
-
-def simplify(value: Expr) -> Expr:
-    """`value`, given that its variables are sizes."""
-    if isinstance(value, tirx.IntImm | ir.Var):
-        return value
-    analyzer = ir.Analyzer()
-    for var in set(ir.collect(value, ir.Var)):
-        analyzer.bind(var, tvm.ir.Range(ir.i64(0), ir.i64(LARGEST + 1)))
-    return analyzer.simplify(value)
-
-
-def proves(condition: Expr) -> bool:
-    return ir.proves(simplify(ir.cast("bool", condition)))
-
-
-def equal(a: Expr, b: Expr) -> bool:
-    return ir.same(a, b) or proves(ir.i64(a) == ir.i64(b))
-
-
-def product(sizes: Iterable[Expr]) -> Expr:
-    return simplify(math.prod(sizes, start=ir.i64(1)))
-
-
-def quotient(sizes: Sequence[Expr], divisors: Sequence[Expr]) -> Expr:
-    """One product over another."""
-    left, right = _cancelled(sizes, divisors)
-    return simplify(left // right)
-
-
-def same_product(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
-    return equal(*_cancelled(a, b))
-
-
-def _cancelled(sizes: Sequence[Expr], divisors: Sequence[Expr]) -> tuple[Expr, Expr]:
-    """Two products without their common factors. TVM's simplifier cancels none that is symbolic."""
-    left, right = _factors(sizes), []
-    for divisor in _factors(divisors):
-        place = next((place for place, each in enumerate(left) if equal(each, divisor)), None)
-        if place is None:
-            right.append(divisor)
-        else:
-            del left[place]
-    return product(left), product(right)
-
-
-def _factors(sizes: Iterable[Expr]) -> list[Expr]:
-    return [
-        factor
-        for size in sizes
-        for factor in (_factors((size.a, size.b)) if isinstance(size, tirx.Mul) else [size])
-    ]
 
 
 def _divide(a: Expr, b: Expr) -> Expr:
