@@ -1,35 +1,28 @@
 """A contraction as the built-in matmul: its axes become a batch, rows, columns and a depth."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import dropwhile, takewhile
-from math import prod
 from typing import Any
 
 from tvm import tirx
 
 from tvm_tile import ir
-from tvm_tile.engines.addressing import may_be_aligned
-from tvm_tile.engines.cpu.operand_layouts import FEW_LINES, SOME_LINES
 from tvm_tile.ir import Expr
-from tvm_tile.schedules import tuned
-from tvm_tile.schedules.common import cpu_plans
-from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
-from tvm_tile.schedules.common.plans import MANY, by_rows
+from tvm_tile.schedules.common.plans import MANY
 from tvm_tile.schedules.matmul.epilogue import Epilogue
 from tvm_tile.schedules.matmul.kernel import Implicit, Matrices
-from tvm_tile.schedules.matmul.multiply import multiply_matrices
-from tvm_tile.schedules.matmul.repack import Pair, choose_repack
-from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
+from tvm_tile.schedules.matmul.prepacked_op import Panels
+from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.primitives import accumulator_dtype
 
 from .factors import Factors
 from .formula import Axis, Extents, Formula, Precision
 from .indices import Access, Group, access_of, length, runs
-from .operands import InRuns, Panels, panel_access
-from .space import Function, Space
+from .operands import panel_access
+from .product import Consumers, plan_and_multiply
+from .space import Space
 from .windows import WINDOW, is_sliding, stages_of
 
 _ENOUGH_LINES = 64
@@ -38,24 +31,6 @@ _SHORTEST_RUN = 8
 """Of the depth. Each run is added to the sums apart, which shorter ones do not repay."""
 _NEAR = 4
 """Elements this close are read about as fast as neighbours, which spares a transposition."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Consumers(Epilogue):
-    """The elementwise steps that follow a contraction."""
-
-    formula: Formula
-    space: Space
-    value: Function
-    tile: tuple[int, int] | None = None
-    """The rows and columns of the tiles that are stored, if they are known."""
-
-    @property
-    def is_affine(self) -> bool:
-        return True
-
-    def affine(self, total: Expr, index: Sequence[Expr], bias: Expr | None = None) -> Expr:
-        return self.formula.value_of(self.value(self.space.clamped(index, self.tile or ())), total)
 
 
 def _own_axes(formula: Formula, factor: Expr, other: Expr) -> list[Axis]:
@@ -128,10 +103,10 @@ def contract(
     if scale is not None:
         formula = replace(formula, value=ir.substitute(formula.value, {formula.total: formula.total * scale}))
     if not _is_stored_as_summed(formula, epilogue.dtype):
-        epilogue = _Consumers(
+        epilogue = Consumers(
             epilogue.dtype, formula=formula, space=results, value=results.function(formula.value)
         )
-    _plan_and_multiply(
+    plan_and_multiply(
         operand(left, a, rows, depth),
         operand(right, b, depth, columns),
         Matrices(out.view(results.groups), False, outer_shape[: len(batch)]),
@@ -155,82 +130,6 @@ def _depth(formula: Formula, left: Expr, strided: list[Access], in_runs: bool) -
             return passes, run
     orders = [*(each.in_memory_order(formula.reduced) for each in strided), formula.reduced]
     return [], max(orders, key=lambda group: sum(each.follows(group) for each in strided))
-
-
-def _plan_and_multiply(
-    a: Matrices | Implicit,
-    b: Matrices | Implicit,
-    c: Matrices,
-    passes: Sequence[Expr],
-    epilogue: Epilogue,
-    target: Any,
-    engine: str | None,
-    precision: Precision,
-    given: MatmulPlan | None,
-) -> None:
-    """`passes` are the lengths of the axes that pick a run of the depth."""
-    (m, n), run = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
-    k = ir.simplify(prod(passes, start=run))
-
-    def choose(rows: int) -> tuple[MatmulPlan, Pair]:
-        sizes = {"batch": size_or(prod(c.batch), 1), "m": rows, "n": size_or(n, MANY), "k": size_or(k, MANY)}
-        plan = given or tuned.choose(
-            plan_matmul, target, a.dtype, engine, **sizes, precision=precision, fused=epilogue.is_fused
-        )
-        if plan.engine == "cpu":
-            if isinstance(b, Panels):
-                height, depth, fill = cpu_plans.prepacked_tile(a.dtype, *sizes.values())
-                plan = MatmulPlan("cpu", _even(m, height, 1), b.width, depth, fill=fill)
-            elif _is_gathered_each_time(plan, a, b):
-                plan = MatmulPlan("cpu", 256, 64, 256) if plan.transposed else MatmulPlan("cpu", 64, 256, 256)
-            plan = _fitted(plan, n, run, bool(passes))
-        unaligned = _is_unaligned(a), _is_unaligned(b)
-        return plan, choose_repack(plan, a.dtype, [*sizes.values()], unaligned, (a.transposed, b.transposed))
-
-    def describe(choice: tuple[MatmulPlan, Pair]) -> None:
-        plan, repack = choice
-        ending = epilogue
-        if isinstance(epilogue, _Consumers):
-            tile = plan.cluster_shape[::-1] if plan.transposed else plan.cluster_shape
-            ending = replace(epilogue, tile=None if plan.fill else tile)
-        if not passes:
-            multiply_matrices(a, b, c, k, plan, repack, ending, target, precision)
-            return
-        span = op.ceildiv(int(run), plan.depth) * plan.depth
-        left, right = (InRuns(each, [*map(int, passes[1:]), span]) for each in (a, b))
-        multiply_matrices(left, right, c, prod(passes) * span, plan, repack, ending, target, precision)
-
-    # Rows that are the pixels of some images are never fewer than one image's.
-    fewest = size_or(
-        ir.substitute(m, {var: ir.cast(ir.dtype_of(var), 1) for var in ir.collect(m, ir.Var)}), 0
-    )
-    by_rows(m, (n, k), [] if given else [x for x in few_rows(target) if x >= fewest], choose, describe)
-
-
-def _is_gathered_each_time(plan: MatmulPlan, a: Matrices | Implicit, b: Matrices | Implicit) -> bool:
-    """Whether a CPU's plan streams an operand in several passes, each of which would compute it again."""
-    return isinstance(a if plan.transposed else b, Implicit) and FEW_LINES < plan.rows <= SOME_LINES
-
-
-def _even(length: Expr, most: int, unit: int) -> int:
-    """A multiple of `unit` that cuts a length into as few pieces as `most` does, but equal ones."""
-    known = size_or(length, 0)
-    return op.ceildiv(op.ceildiv(known, op.ceildiv(known, most)), unit) * unit if known else most
-
-
-def _fitted(plan: MatmulPlan, n: Expr, run: Expr, has_runs: bool) -> MatmulPlan:
-    """A CPU's plan, with a tile that suits the sizes that are compiled in."""
-    if size_or(run, MANY) <= 1:
-        # A deep tile is meant to be streamed, which takes an operand that moves along K.
-        return plan._replace(depth=16)
-    if has_runs:
-        plan = plan._replace(depth=max(_even(run, plan.depth, 16), min(plan.depth, 256)))
-    narrow = [width for width in (16, 32, 48) if FEW_LINES < size_or(n, MANY) <= width < plan.columns]
-    return plan._replace(columns=narrow[0]) if narrow and not plan.transposed else plan
-
-
-def _is_unaligned(operand: Matrices | Implicit) -> bool:
-    return isinstance(operand, Matrices) and not may_be_aligned(operand.buffer)
 
 
 def _lines(axes: Group, out: Access, operand: Access | None) -> Group:

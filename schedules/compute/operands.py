@@ -46,24 +46,11 @@ class InRuns:
         return self.operand.right_operand([*outer, *run], (start, corner[1]), shape)
 
     def _locate(self, depth: Expr) -> tuple[list[Expr], Expr]:
-        index = []
+        index = list[Expr]()
         for count in reversed(self.counts):
             index.insert(0, remainder(depth, count))
             depth = quotient(depth, count)
         return [depth, *index[:-1]], index[-1]
-
-
-@dataclass(frozen=True)
-class Panels(Matrices):
-    """A right operand that is stored as (..., panel, depth, column). A tile is one panel wide."""
-
-    @property
-    def width(self) -> int:
-        return int(self.buffer.shape[-1])
-
-    def window(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Strided:
-        leading = op.broadcast_index(list(self.buffer.shape)[:-3], outer, self.batch)
-        return tt.Strided(self.buffer, (*leading, corner[1] // self.width, corner[0], 0), shape)
 
 
 class PanelAccess(NamedTuple):

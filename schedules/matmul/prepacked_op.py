@@ -52,9 +52,15 @@ def plan_prepacked(
 
 @dataclass(frozen=True)
 class Panels(Matrices):
+    """A right operand that is stored as (..., panel, depth, column). A tile is one panel wide."""
+
+    @property
+    def width(self) -> int:
+        return int(self.buffer.shape[-1])
+
     def window(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Strided:
-        k, column = corner
-        return tt.Strided(self.buffer, (column // PANEL, k, 0), shape)
+        leading = op.broadcast_index(list(self.buffer.shape)[:-3], outer, self.batch)
+        return tt.Strided(self.buffer, (*leading, corner[1] // self.width, corner[0], 0), shape)
 
 
 class PrepackedMatmul(ProductOp, name="tt.prepacked_matmul", trusted=True):

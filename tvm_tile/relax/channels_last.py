@@ -1,10 +1,10 @@
 """Keep the channels last from one convolution to the next, since the kernels then read and write whole runs.
 
 Each op that moves is emitted again in the new layout, and its old result becomes a permutation of the new
-one. That is computed only if an op that did not move uses it.
+one. Once chains of permutations are shortened, that remains only where an op that did not move uses it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tvm import relax
@@ -12,9 +12,9 @@ from tvm import relax
 from tvm_tile import ir
 from tvm_tile.ir import Expr
 
-from .dataflow import op_name
+from .dataflow import op_name, writes_in_place
 from .match_conv import CONVOLUTIONS, ELEMENTWISE, is_supported
-from .tensors import dtype_of, is_known, shape_of
+from .tensors import axes_of, dtype_of, is_known, shape_of
 
 _POINTWISE = {*ELEMENTWISE, "where", "greater", "less", "power", "erf", "sqrt", "rsqrt", "nn.softplus"}
 _POOLING = "pool_size", "strides", "padding", "dilation", "ceil_mode", "count_include_pad"
@@ -30,12 +30,12 @@ def with_channels_last(builder: Any, function: Any) -> Any:
     """A function with the same results. Beside a convolution, a batch norm becomes three elementwise ops."""
 
     def rewritten(block: Any) -> Any:
-        names = [op_name(each.value) or "" for each in block.bindings]
+        values = [each.value for each in block.bindings]
         # An op that writes in place would change only one layout of its tensor.
-        is_suited = any(x in CONVOLUTIONS for x in names) and not any("inplace" in x for x in names)
+        is_suited = any(op_name(x) in CONVOLUTIONS for x in values) and not any(map(writes_in_place, values))
         return _Rewriter(builder, block).run() if is_suited else block
 
-    return relax.analysis.remove_all_unused(ir.rewrite(function, relax.DataflowBlock, rewritten))
+    return ir.rewrite(function, relax.DataflowBlock, rewritten)
 
 
 def _to_last(rank: int) -> list[int]:
@@ -44,11 +44,6 @@ def _to_last(rank: int) -> list[int]:
 
 def _to_first(rank: int) -> list[int]:
     return [0, rank - 1, *range(1, rank - 1)]
-
-
-def _axes_of(permutation: Expr) -> list[int]:
-    rank, axes = len(shape_of(permutation.args[0])), permutation.attrs.axes
-    return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
 
 
 class _Rewriter:
@@ -100,11 +95,7 @@ class _Rewriter:
         if isinstance(value, relax.TupleGetItem):
             value = self._item(value)
         name, rank = op_name(value), len(shape_of(var))
-        if isinstance(value, ir.Var) and value in self.moved:
-            self.moved[var] = self.moved[value]
-        elif name == "permute_dims" and value.args[0] in self.moved:
-            return self._permuted(value.args[0], _axes_of(value))
-        elif name == "permute_dims" and var in self.convolved and _axes_of(value) == _to_first(rank):
+        if name == "permute_dims" and var in self.convolved and axes_of(value) == _to_first(rank):
             self.moved[var] = value.args[0]
         elif name in ("mean", "sum") and value.args[0] in self.moved:
             return self._reduction(var, value)
@@ -112,21 +103,16 @@ class _Rewriter:
             self.moved[var] = self._emit(last)
         return relax.op.permute_dims(self.moved[var], _to_first(rank)) if var in self.moved else value
 
-    def _permuted(self, tensor: Expr, axes: Sequence[int]) -> Expr:
-        """One permutation at most, of the tensor that this one was permuted from."""
-        value = self.values.get(tensor)
-        if op_name(value) == "permute_dims" and is_known(value.args[0]):
-            return self._permuted(value.args[0], [_axes_of(value)[axis] for axis in axes])
-        return tensor if list(axes) == sorted(axes) else relax.op.permute_dims(tensor, list(axes))
-
     def _last(self, tensor: Expr, rank: int) -> Expr:
         """A tensor that broadcasts to this rank, with the channels last."""
         own = len(shape_of(tensor))
         if own == 0:
             return tensor
+        if own == rank and tensor in self.moved:
+            return self.moved[tensor]
         if own < rank:
             tensor = self._emit(relax.op.expand_dims(tensor, list(range(rank - own))))
-        return self._emit(self._permuted(tensor, _to_last(rank)))
+        return self._emit(relax.op.permute_dims(tensor, _to_last(rank)))
 
     def _convolution(self, call: Expr) -> Expr | None:
         if not is_supported(call):
@@ -135,7 +121,7 @@ class _Rewriter:
         layout = "NWC" if len(shape_of(x)) == 3 else "NHWC"
         if attrs.out_layout != layout[0] + "C" + layout[1:-1]:
             return None
-        x = self._emit(self._permuted(x, [attrs.data_layout.index(axis) for axis in layout]))
+        x = self._emit(relax.op.permute_dims(x, [attrs.data_layout.index(axis) for axis in layout]))
         options = attrs.strides, attrs.padding, attrs.dilation, attrs.groups
         convolve = relax.op.nn.conv1d if layout == "NWC" else relax.op.nn.conv2d
         return convolve(x, weight, *options, layout, attrs.kernel_layout, layout, attrs.out_dtype)
@@ -184,10 +170,8 @@ class _Rewriter:
         return relax.op.squeeze(self._emit(relax.op.permute_dims(last, _to_first(rank))), list(axes))
 
     def _item(self, item: Expr) -> Expr:
-        """The tensor itself, if it is one of a plain tuple's or is the result of a batch norm."""
-        whole = self.values.get(item.tuple_value)
-        if isinstance(whole, relax.Tuple):
-            return whole.fields[item.index]
+        """The last op of a batch norm, if this is its result."""
+        whole = self.values.get(item.tuple_value, item.tuple_value)
         is_norm = op_name(whole) == "nn.batch_norm" and item.index == 0 and all(map(is_known, whole.args))
         return self._batch_norm(whole) if is_norm and not whole.attrs.training else item
 

@@ -10,20 +10,18 @@ from tvm_tile.schedules.common.cpu_plans import PANEL
 from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.matmul.prepacked_op import DTYPES
 
-from .constant_weights import elements_of
-from .dataflow import Graph
-from .tensors import dense
+from .tensors import dense, elements_of
 
 _COSTS = {PANEL: 1.0, 32: 1.15, 16: 1.6}
 """Of a multiply-add, by a panel's width. The input is loaded again for each panel."""
 
 
-def laid_out(graph: Graph, weights: View, groups: int, is_for_cpu: bool) -> View:
+def laid_out(weights: View, groups: int, is_for_cpu: bool) -> View:
     """`weights`, which are (filters, channels, *taps), for an input whose channels are last.
 
     For the CPU they may come back in panels, as `FusedConv` takes them.
     """
-    array = elements_of(graph, weights)
+    array = elements_of(weights)
     if array is None or array.size == 0:
         return weights
     filters, taps = len(array) // groups, range(2, array.ndim)

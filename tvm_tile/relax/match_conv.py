@@ -5,12 +5,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
-from tvm import tirx
+from tvm import relax, tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Buffer, Expr
-from tvm_tile.schedules.common.views import View, equal
+from tvm_tile.schedules.common.views import View
 from tvm_tile.schedules.conv.fused_op import FusedConv
 from tvm_tile.schedules.matmul.epilogue import EPILOGUES
 from tvm_tile.schedules.rowwise.normalise import FLOATS
@@ -18,14 +17,14 @@ from tvm_tile.schedules.rowwise.normalise import FLOATS
 from .constant_filters import laid_out
 from .dataflow import Graph, op_name
 from .kernel_call import Kernel
-from .tensors import dense, dtype_of, is_known, shape_of
+from .tensors import dense, dtype_of, is_known, number_of, shape_of
 
 CONVOLUTIONS = ("nn.conv1d", "nn.conv2d")
 _MOST_FUSED = 24
 """Ops in one epilogue."""
 
 
-def _like(x: Expr, number: float) -> Expr:
+def _like(x: Expr, number: Any) -> Expr:
     return tirx.const(float(number), ir.dtype_of(x))
 
 
@@ -92,7 +91,8 @@ def conv_kernel(
     chain = _chain(graph, var, dtype_of(x))
     graph.fused.update(chain)
     inputs = (each for link in chain[1:] for each in _tensors(graph.values[link]))
-    others = [each for each in dict.fromkeys(inputs) if each not in set(chain) and _number(each) is None]
+    # Numbers are compiled in, but not 0: TVM would reduce `x * 0` to 0 even where x is NaN.
+    others = [each for each in dict.fromkeys(inputs) if each not in set(chain) and not number_of(each)]
 
     def ordered(view: View, layout: str, channels: str) -> View:
         return view.take([layout.index(axis) for axis in channels + spatial])
@@ -103,7 +103,7 @@ def conv_kernel(
         "Y": ordered(dense(chain[-1]), attrs.out_layout, "NC"),
     }
     if attrs.out_layout[-1] == "C":
-        views["W"] = laid_out(graph, views["W"], int(attrs.groups), is_for_cpu=constants is not None)
+        views["W"] = laid_out(views["W"], int(attrs.groups), is_for_cpu=constants is not None)
     for n, each in enumerate(others):
         view = graph.view(each).broadcast_to(shape_of(var)).without_repeats()
         views[f"other{n}"] = ordered(view, attrs.out_layout, "NC")
@@ -112,7 +112,7 @@ def conv_kernel(
         values = {var: total, **dict(zip(others, elements, strict=True))}
         for link in chain[1:]:
             step = graph.values[link]
-            args = [values[x] if x in values else _like(total, _number(x)) for x in _tensors(step)]
+            args = [values[x] if x in values else _like(total, number_of(x)) for x in _tensors(step)]
             values[link] = ELEMENTWISE[op_name(step)](step, *args)
         return values[chain[-1]]
 
@@ -141,14 +141,7 @@ def _unpadded(graph: Graph, x: Expr, layout: str, spatial: str, padding: list[in
 
 
 def _tensors(call: Expr) -> Sequence[Expr]:
-    return call.args[:1] if op_name(call) == "clip" else call.args
-
-
-def _number(tensor: Expr) -> Any:
-    """The value of a constant with one element, unless TVM would fold the arithmetic on it wrongly."""
-    if not isinstance(tensor, tvm.ir.Constant) or not all(equal(size, 1) for size in shape_of(tensor)):
-        return None
-    return float(tensor.value.numpy().item()) or None
+    return [arg for arg in call.args if isinstance(arg.ty, relax.TensorType)]
 
 
 def _can_fuse(graph: Graph, link: Expr, var: Expr, operand: str) -> bool:

@@ -134,7 +134,7 @@ def _clamped_run(lanes: "Vectorizer", element: Expr) -> Expr | None:
         return None
     is_inside = lanes.vector(tirx.LE(clamps[0].a, clamps[0].b))
     # The last lane's element is the array's last one if any lane needs that, and is always safe to read.
-    final = ir.substitute(element, {lanes.var: lanes.var + (lanes.count - 1)})
+    final = replaced(tirx.min(clamps[0].a + (lanes.count - 1), clamps[0].b))
     repeated = lanes.memory.array(element.source)[offset(lanes, final)]
     return select(is_inside, load_run(lanes, run, is_inside), repeated)
 
