@@ -7,8 +7,11 @@ import sys
 import numpy as np
 import pytest
 
+import tvm_tile
+import tvm_tile_command
 from tests.runtime.processes import python
 from tvm_tile.cli import main
+from tvm_tile.engines import ENGINES
 from tvm_tile.runtime import Runner
 from tvm_tile.runtime.cache.kernels import STORE
 
@@ -39,6 +42,15 @@ def users_file(tmp_path):
     path = tmp_path / "kernels.py"
     path.write_text(USERS_FILE)
     return path
+
+
+def test_help_lists_every_op_without_loading_tvm():
+    code = "import tvm_tile_command as c, sys; sys.modules['tvm'] = None; c.main(['export', '--help'])"
+    words = python(code).replace("(", " ").replace(")", " ").replace(",", " ").split()
+    ops = [name for name in tvm_tile.__all__ if hasattr(getattr(tvm_tile, name), "array_call")]
+    ops = [name for name in ops if callable(getattr(tvm_tile, name))]
+    assert list(tvm_tile_command.OPS) == ops and set(ops) <= set(words)
+    assert list(tvm_tile_command.ENGINES) == list(ENGINES)
 
 
 def test_a_script_that_misuses_an_op_ends_with_the_cause(tmp_path):

@@ -35,7 +35,7 @@ def source(tmp_path_factory):
         shutil.copytree(
             ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
         )
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("tvm_tile_command.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     identity = "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
     for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
@@ -51,7 +51,11 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path, route):
         pip("wheel", source, "--wheel-dir", tmp_path)
         (requirement,) = tmp_path.glob("*.whl")
     pip("install", requirement, "--target", site, "--no-compile")
-    assert {each.name.partition("-")[0] for each in site.iterdir()} == {"bin", "tvm_tile"}
+    assert {each.name.partition("-")[0] for each in site.iterdir()} == {
+        "bin",
+        "tvm_tile",
+        "tvm_tile_command.py",
+    }
     assert (site / "tvm_tile" / "py.typed").exists() and (site / "bin" / "tvm-tile").exists()
 
     nowhere = {"PATH": "", "CUDA_PATH": tmp_path / "none", "CUDA_HOME": tmp_path / "none"}

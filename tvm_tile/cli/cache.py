@@ -1,12 +1,8 @@
 """Show the kernel cache, or empty it."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from tvm_tile.runtime import cache
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--clear", action="store_true", help="remove every compiled kernel")
 
 
 def main(args: Namespace) -> int:

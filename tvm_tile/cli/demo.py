@@ -6,7 +6,7 @@
 import inspect
 import re
 import warnings
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +20,6 @@ from tvm_tile.lowering import schedule
 from tvm_tile.runtime import Runner
 
 Array = NDArray[Any]
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--simulate", action="store_true", help="use the simulator even if there is a GPU")
 
 
 def main(args: Namespace) -> int:

@@ -1,21 +1,11 @@
 """Show the registers, memory and main loop of an op's CUDA kernels. It needs no GPU."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from tvm_tile.toolchain import compile_cuda, cuda_arch, cuda_source
 from tvm_tile.toolchain.report import report
 
 from . import workload
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    workload.add_arguments(parser)
-    parser.add_argument(
-        "--show",
-        choices=["table", "markdown", "cuda", "ptx", "sass"],
-        default="table",
-        help="the report, or the kernels' code (default: %(default)s)",
-    )
 
 
 def main(args: Namespace) -> int:

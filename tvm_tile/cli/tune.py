@@ -1,6 +1,6 @@
 """Find an op's fastest plan at given shapes, and store it for later calls."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from functools import partial
 from typing import Any
 
@@ -9,14 +9,6 @@ import numpy as np
 from tvm_tile.tuning import Tuner
 
 from . import workload
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    workload.add_arguments(parser)
-    parser.add_argument("--remote", metavar="HOST:PORT[/KEY]", help="time through this TVM RPC server")
-    parser.add_argument("--trials", type=int, default=48, help="the most plans to try (default: %(default)s)")
-    parser.add_argument("--workers", type=int, help="processes that compile (default: one for each core)")
-    parser.add_argument("--folder", help="where the table goes (default: where array calls look for it)")
 
 
 def main(args: Namespace) -> int:

@@ -3,14 +3,13 @@
 import ast
 import inspect
 import runpy
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
 import tvm
 
 import tvm_tile
-from tvm_tile.engines import ENGINES
 from tvm_tile.runtime import Runner, trace
 from tvm_tile.runtime.arrays.dtypes import dtype_name
 from tvm_tile.runtime.arrays.pointers import alias
@@ -18,27 +17,6 @@ from tvm_tile.schedules.common.views import View
 
 _NOWHERE = 4096
 """An aligned address for arrays that are never read."""
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "what",
-        metavar="OP|FILE",
-        help="an array op such as matmul, FILE.py:NAME for one of your own, or FILE.py[:NAME] for PrimFuncs",
-    )
-    parser.add_argument(
-        "arguments",
-        nargs="*",
-        metavar="ARGUMENT",
-        help="an array, as 8x128, 8x128:int8 or [0,5,8], or an option, as causal=True or mask=8x8:bool",
-    )
-    parser.add_argument("--dtype", help="of arrays that name none (default: float16, if the op takes it)")
-    parser.add_argument("--engine", choices=list(ENGINES))
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--arch", help="such as sm_90a (default: this machine's GPU, else one that suits the engine)"
-    )
-    where.add_argument("--target", help="any TVM target, such as llvm")
 
 
 def target_of(args: Namespace) -> Any:

@@ -23,11 +23,14 @@ def export_library(module: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _pack_machine_code(module: Any, is_system_lib: bool, prefix: str, folder: str) -> str:
-    """Write the C file that holds the module's imports."""
+    """Write the file that links in the module's imports. With a model's weights, C source is too slow."""
     arch = cuda_arch(module)
     image = fatbin(compile_cuda(cuda_source(module), arch), arch)
-    values = ",".join(map(str, bytes(PackedImports.of(module).with_machine_code(image))))
-    linkage = '#ifdef __cplusplus\nextern "C"\n#endif\n'
-    file = Path(folder, "imports.c")
-    file.write_text(f"{linkage}const unsigned char {prefix}__tvm_ffi__library_bin[] = {{{values}}};\n")
+    data, file = Path(folder, "imports.bin"), Path(folder, "imports.s")
+    data.write_bytes(bytes(PackedImports.of(module).with_machine_code(image)))
+    symbol, quoted = f"{prefix}__tvm_ffi__library_bin", "".join(f"\\{byte:03o}" for byte in bytes(data))
+    file.write_text(
+        f'.section .rodata\n.globl {symbol}\n.balign 8\n{symbol}:\n.incbin "{quoted}"\n'
+        '.section .note.GNU-stack, "", %progbits\n'
+    )
     return str(file)

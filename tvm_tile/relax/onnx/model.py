@@ -111,7 +111,8 @@ def _input_shape(info: Any, given: int | Sequence[int | str] | None) -> list[int
         if not tensor.HasField("shape"):
             raise ValueError(f"the model does not say how many axes {info.name} has. Give its shape")
         return declared
-    if isinstance(given, int | str) or not all(isinstance(size, str) or size >= 0 for size in given):
+    given = [given] if isinstance(given, int) else given
+    if isinstance(given, str) or not all(isinstance(size, str) or size >= 0 for size in given):
         raise ValueError(f"the shape of {info.name} must be a list of sizes and names, not {given!r}")
     fits = len(given) == len(declared) and all(
         isinstance(old, str) or old == new for old, new in zip(declared, given, strict=True)

@@ -34,13 +34,18 @@ class Target:
 def host() -> Target:
     """This machine's CPU, with the features that it has. A virtual one may lack some of its model's."""
     if older := os.environ.get("TVM_TILE_MCPU"):
-        if older not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm")):
-            raise ValueError(f"TVM_TILE_MCPU must be LLVM's name for a CPU, such as 'haswell', not {older!r}")
-        return Target(json.dumps({"kind": "llvm", "mcpu": older}))
+        return cpu("TVM_TILE_MCPU", older)
     name = tvm.get_global_func("target.llvm_get_system_cpu")()
     features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     flags = sorted(("+" if has.value else "-") + str(feature) for feature, has in features.items())
     return Target(json.dumps({"kind": "llvm", "mcpu": str(name), "mattr": flags}))
+
+
+def cpu(setting: str, name: str) -> Target:
+    """The CPU that a user has named in `setting`."""
+    if name not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm")):
+        raise ValueError(f"{setting} must be LLVM's name for a CPU, such as 'haswell', not {name!r}")
+    return Target(json.dumps({"kind": "llvm", "mcpu": name}))
 
 
 @cache
