@@ -124,7 +124,8 @@ def prepacked_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int,
 
 def attention_tiles(rows: int) -> list[tuple[tuple[int, int], bool]]:
     """Rows and keys, and whether grouped heads share the rows. The best comes first."""
-    short = [((most, 64), True) for most in (1, FEW_LINES, 16, 32) if rows <= most]
+    # The last block ends with the keys, so a long one wastes nothing, and a few rows take fewer steps.
+    short = [(tile, True) for tile in ((1, 256), (FEW_LINES, 256), (16, 64), (32, 64)) if rows <= tile[0]]
     return [*short, ((64, 64), False), ((64, 128), False)]
 
 

@@ -193,3 +193,24 @@ def test_a_merge_may_branch_and_divide():
     x, y = np.random.default_rng(0).integers(0, 999, (21, 60), "int32"), np.zeros(21, "int32")
     tvm.build(kernel, target=HOST)(x, y)
     np.testing.assert_array_equal(y, x.max(1))
+
+
+def test_each_turn_of_a_loop_has_its_own_length():
+    """A tile that lives for one turn may end with it. One that the next turn reads may not."""
+
+    @T.prim_func(s_tir=True)
+    def kernel(X: T.Buffer((2, 256), "float32"), Y: T.Buffer((2, 3, 2), "float32")):
+        for _ in tt.grid(1):
+            carried = tt.BounceTile((2, 256))
+            for turn in range(3):
+                count = 20 + 100 * turn
+                carried += 1
+                own = tt.BounceTile(tt.Strided(X, (0, 0), (2, 256), valid=(None, count)))
+                own.row_sum(valid=count).store(Y[0, turn, :])
+                kept = tt.BounceTile((2, 256), lambda i, j: tt.where(j < count, carried[i, j], 0))
+                kept.row_sum(valid=count).store(Y[1, turn, :])
+
+    x, y, counts = integers(0, 2, 256), np.zeros((2, 3, 2), "float32"), [20, 120, 220]
+    tvm.build(kernel, target=HOST)(x, y)
+    np.testing.assert_array_equal(y[0], [x[:, :count].sum(1) for count in counts])
+    np.testing.assert_array_equal(y[1, :, 0], [20, 240, 660])

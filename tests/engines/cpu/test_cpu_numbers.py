@@ -63,6 +63,15 @@ REFERENCES = {
 
 
 @targets
+def test_fast_exp2_over_its_whole_range(target):
+    edges = [math.inf, -math.inf, math.nan, 3e38, -3e38, 128, -200]
+    x = np.concatenate([np.linspace(-126, 129, 50001), [-1e-9, 127.99999], edges], dtype="float32")
+    with np.errstate(all="ignore"):
+        exact = np.exp2(x.astype(np.float64))
+    assert_within_ulps(apply(T.tt.fast_exp2, x, "float32", target), exact, 2)
+
+
+@targets
 @pytest.mark.parametrize("name", REFERENCES)
 def test_float32_functions(target, name):
     every_size = np.arange(0, 2**32, 40009).astype(np.uint32).view(np.float32)
