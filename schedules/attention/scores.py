@@ -63,6 +63,10 @@ class Scores:
                 self.folded = 1.0
             elif problem.call.softcap is None and can_fold(problem.scale):
                 self.folded = problem.scale
+        only_the_end = problem.sizes.reach == (None, None) and problem.mask_mod is None and not is_mapped
+        is_changed = self.folded is None or problem.mask is not None
+        self._drops_without_branch = plan.trims and only_the_end and is_changed
+        """Whether one pass can change the scores, drop those past the last key and find their maximum."""
 
     def _number(self, value: Expr) -> Expr:
         return ir.cast(self.dtype, value)
@@ -92,7 +96,11 @@ class Scores:
         """Turn the products for the keys from `first` on into scores, with -inf for a dropped key."""
         self.scale(scores)
         self.modify(scores, keys, first, mask)
-        self.drop(scores, is_edge, lambda i, j: keys.keeps(i, first, j, self.masks_edges))
+        if self._drops_without_branch:
+            dropped = self._number(-math.inf)
+            scores.load(lambda i, j: tirx.Select(j < keys.end - first, scores[i, j], dropped))
+        else:
+            self.drop(scores, is_edge, lambda i, j: keys.keeps(i, first, j, self.masks_edges))
 
     def scale(self, scores: Matrix) -> None:
         """Apply the scale, unless it is folded, and the cap."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil, prod
 from typing import Any
 
@@ -117,6 +118,14 @@ def fused_loop(memory: Memory, steps: Sequence[Step], counts: Sequence[Expr], ar
     return interior.code, fused.code(counts, _Wide(interior.steps, lanes, turns))
 
 
+_InLines = Callable[[Expr, int, Callable[[Expr], Code]], Code]
+"""From a vector's start, its lanes and its code in any line, the code for one line or for several."""
+
+
+def _only_in(line: Expr) -> _InLines:
+    return lambda start, lanes, body: body(line)
+
+
 class _FusedLoop:
     def __init__(self, memory: Memory, steps: Sequence[Step], around: Surroundings) -> None:
         self.memory, self.steps, self.around = memory, steps, around
@@ -138,15 +147,15 @@ class _FusedLoop:
             )
         length, lines = counts[self.axis], counts[1 - self.axis]
         if self._goes_across():
-            return self._line(lambda vector: rolled(lines, vector, "line"), length, wide)
+            return self._line(partial(self._in_every_line, lines), length, wide)
         if not self.along:
-            return rolled(lines, lambda line: self._line(lambda vector: vector(line), length, wide), "line")
+            return rolled(lines, lambda line: self._line(_only_in(line), length, wide), "line")
 
         def band(first: Expr) -> Code:
             def one(n: Expr) -> Code:
                 line = ir.Var("line", "int32")
                 ends = [each.end_line(n) for each in self.along]
-                return tirx.Bind(line, first + n), self._line(lambda vector: vector(line), length, wide), ends
+                return tirx.Bind(line, first + n), self._line(_only_in(line), length, wide), ends
 
             count = tirx.min(lines - first, self.height)
             start = [each.start_band(first) for each in self.along]
@@ -159,19 +168,21 @@ class _FusedLoop:
         """Whether each vector should meet every line in turn, so that the results stay in registers."""
         if self.along or not self.reductions or any(isinstance(step, StoreStep) for step in self.steps):
             return False
-        is_on_tiles = not any(ir.array_reads(step.stmt) for step in self.steps)
-        return is_on_tiles or self.shape[1 - self.axis] <= _STREAMS
+        walks_an_array = any(ir.mentions(ir.array_reads(x.stmt), x.position[self.axis]) for x in self.steps)
+        return not walks_an_array or self.shape[1 - self.axis] <= _STREAMS
 
-    def _line(
-        self, in_lines: Callable[[Callable[[Expr], Code]], Code], count: Expr, wide: _Wide | None
-    ) -> Code:
-        """The vectors along a line. `in_lines` runs the code for one of them in that line, or in several."""
+    def _in_every_line(self, lines: Expr, start: Expr, lanes: int, body: Callable[[Expr], Code]) -> Code:
+        code: list[Code] = []
+        results = [each.hold(code, start, lanes) for each in self.reductions.values()]
+        return code, rolled(lines, body, "line"), results
 
+    def _line(self, in_lines: _InLines, count: Expr, wide: _Wide | None) -> Code:
         def vector(steps: Sequence[Step], first: Expr, lanes: int, is_first: Expr = None) -> Code:
+            def body(line: Expr) -> Code:
+                return self._vector(steps, start, ordered(self.axis, start, line), lanes, is_first)
+
             start = ir.Var("start", "int32")
-            return tirx.Bind(start, ir.i32(first)), in_lines(
-                lambda line: self._vector(steps, start, ordered(self.axis, start, line), lanes, is_first)
-            )
+            return tirx.Bind(start, ir.i32(first)), in_lines(start, lanes, body)
 
         if wide is None:
             return each_vector(count, self.lanes, lambda start: vector(self.steps, start, self.lanes))

@@ -39,6 +39,8 @@ class Reduction:
         cell_types = [memory.arrangement.tiles[name].dtype for name in self.names]
         self.line = [ir.buffer("line", (width,), dtype)[ramp(0, width)] for dtype in cell_types]
         self.wide: list[Expr] = []
+        self.held: list[Expr] = []
+        """The results of one vector, if they are kept in registers while it meets every line."""
         self.band = [ir.buffer("band", (2 * height * width,), dtype) for dtype in cell_types]
 
     def _merge(self, out: Vectorizer, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
@@ -56,7 +58,7 @@ class Reduction:
         """Merge one vector of elements. A wide one must say whether it `is_first` in its line."""
         elements = [out.let(out.vector(part.tile[tuple(position)])) for part in self.step.parts]
         if not self.is_along:
-            results = self._cells(position[1 - self.step.axis], out.count)
+            results = self.held or self._cells(position[1 - self.step.axis], out.count)
             out.code.append(_assign(results, [whole(each) for each in self._merge(out, results, elements)]))
         elif is_first is not None:
             # A reduction names no identity, so a line's first vector is its first state.
@@ -67,6 +69,13 @@ class Reduction:
             pairs = zip(elements, self._merge(out, self.line, elements), strict=True)
             at_start = tirx.EQ(position[self.step.axis], ir.i32(0))
             out.code.append(_assign(self.line, [select(at_start, *pair) for pair in pairs]))
+
+    def hold(self, code: list[Code], start: Expr, lanes: int) -> Code:
+        """Add the code that loads a vector's results into registers, and return that which stores them."""
+        cells = self._cells(start, lanes)
+        self.held = [variable(code, element_type(each), lanes) for each in cells]
+        code.append(_assign(self.held, cells))
+        return _assign(cells, [whole(each) for each in self.held])
 
     def start_wide(self, lanes: int) -> Code:
         """Declare the states of a loop that takes several vectors at a time."""

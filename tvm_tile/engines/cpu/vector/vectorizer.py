@@ -122,7 +122,7 @@ class Vectorizer(CodeWriter):
         if isinstance(node, tirx.Let):
             return self.value(ir.substitute(node.body, {node.var: node.value}))
         if isinstance(node, tirx.Select):
-            return select(*map(self.value, (node.condition, node.true_value, node.false_value)))
+            return self._select(*map(self.value, (node.condition, node.true_value, node.false_value)))
         if isinstance(node, tirx.Not | tirx.BitwiseNot):
             return type(node)(self.value(node.a))
         if isinstance(node, tirx.FloatImm):
@@ -138,6 +138,12 @@ class Vectorizer(CodeWriter):
         if "float" in dtype and isinstance(node, tirx.Min | tirx.Max):  # TVM's give b if either is NaN.
             return select(is_nan(a), a, whole(type(node)(a, b)))
         return rounded(self, dtype, type(node)(a, b))
+
+    def _select(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+        """Between several of the machine's vectors, one branch costs less than a mask for each."""
+        if lanes_of(condition) == 1 and self.count > self.memory.arrangement.lanes:
+            return tirx.Select(condition, *matched(then, otherwise))
+        return select(condition, then, otherwise)
 
     def _cast(self, dtype: str, node: Expr) -> Expr:
         if ir.dtype_of(node) == dtype:
