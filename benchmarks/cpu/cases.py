@@ -182,6 +182,24 @@ def attention(kind: str, name: str) -> Case:
     return Case(partial(tt.attention, q, k, v, **ours), peers, flops, 2 * q.nbytes + k.nbytes + v.nbytes)
 
 
+def packed_attention(name: str) -> Case:
+    """`name` is "sequences x heads x longest x dim". The lengths are random, and PyTorch gets them padded."""
+    (batch, heads, longest, dim), _ = _parse(name)
+    lengths = np.random.default_rng(1).integers(1, longest + 1, batch)
+    offsets, is_token = np.cumsum([0, *lengths]), np.arange(longest) < lengths[:, None]
+    padded = _random("float32", *[(batch, longest, heads, dim)] * 3)
+    q, k, v = (each[is_token][None].swapaxes(1, 2) for each in padded)
+    tensors = [_tensor(each).transpose(1, 2) for each in padded]
+    mask, tokens = _tensor(is_token)[:, None, None], _tensor(np.flatnonzero(is_token))
+
+    def in_torch() -> Any:
+        out = functional.scaled_dot_product_attention(*tensors, mask)
+        return out.transpose(1, 2).flatten(0, 1)[tokens][None].transpose(1, 2)
+
+    ours = partial(tt.attention, q, k, v, q_offsets=offsets, kv_offsets=offsets)
+    return Case(ours, {PYTORCH: in_torch}, 4 * heads * dim * int((lengths**2).sum()), 4 * q.nbytes)
+
+
 def attention_training(name: str) -> Case:
     """Both passes, under autograd. `name` is "batch x heads x length x dim", and "causal" or "window="."""
     shape, options = _parse(name)
@@ -238,3 +256,22 @@ def rows(name: str) -> Case:
         in_torch = partial(functional.layer_norm, _tensor(x), [length], _tensor(weight), _tensor(bias))
         in_onnx = onnx_peer.one_node("LayerNormalization", {"x": x}, {"weight": weight, "bias": bias})
     return Case(ours, {PYTORCH: in_torch, ONNX: in_onnx}, 0, 2 * x.nbytes)
+
+
+def rows_backward(name: str) -> Case:
+    """The backward pass alone, under autograd. `name` is "op shape"."""
+    op, _, rest = name.partition(" ")
+    (count, length), _ = _parse(rest)
+    x, dy, weight, bias = map(_tensor, _random("float32", *[(count, length)] * 2, *[(length,)] * 2))
+    vectors = {"softmax": [], "rms_norm": [weight], "layer_norm": [weight, bias]}[op]
+    leaves = [each.requires_grad_() for each in (x, *vectors)]
+    if op == "softmax":
+        outputs = ttt.softmax(x), x.softmax(-1)
+    else:
+        outputs = getattr(ttt, op)(*leaves, eps=1e-5), getattr(functional, op)(x, [length], *vectors, 1e-5)
+
+    def gradient(output: torch.Tensor) -> Any:
+        return torch.autograd.grad(output, leaves, dy, retain_graph=True)[0]
+
+    ours, theirs = (partial(gradient, each) for each in outputs)
+    return Case(ours, {PYTORCH: theirs}, 0, 3 * x.nbytes)

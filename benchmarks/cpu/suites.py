@@ -33,15 +33,8 @@ LAYERS = {
 """N and K."""
 IN_THE_MANUAL = (
     *("sweep", "sweep-packed", "sweep-quantized", "sweep-quantized-int8", "sweep-attention", "sweep-rows"),
-    *(
-        "layers",
-        "layers-packed",
-        "matmul-bf16",
-        "matmul-f16",
-        "attention-causal",
-        "attention-window",
-        "reduce",
-    ),
+    *("sweep-rows-backward", "sweep-reduce"),
+    *("layers", "layers-packed", "matmul-bf16", "matmul-f16", "attention-causal", "attention-window"),
 )
 ROWS = (1, 8, 128, 1024)
 RESNET_50 = (
@@ -196,6 +189,7 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         ),
         "attention-window": fixed(partial(cases.attention, "window"), 6.0, "1x6x1800x1800x96 window=200"),
         "attention-mask": fixed(partial(cases.attention, "mask"), None, "1x8x1024x1024x64"),
+        "attention-packed": fixed(cases.packed_attention, None, "256x12x8x32, 128x12x32x32, 32x12x128x64"),
         "attention-training-window": fixed(
             cases.attention_training, 5.0, "1x8x2048x96 window=256, 2x4x2048x32 window=256"
         ),
@@ -220,4 +214,5 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         "sweep-attention-training": sweep(cases.attention_training, _random_training, 1.2),
         "sweep-reduce": sweep(cases.reduce, _random_reduction, 1.0),
         "sweep-rows": sweep(cases.rows, _random_rows, 1.0),
+        "sweep-rows-backward": sweep(cases.rows_backward, _random_rows, 1.0),
     }
