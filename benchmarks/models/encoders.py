@@ -49,6 +49,8 @@ def _first_output(model: torch.nn.Module, x: torch.Tensor) -> Any:
 
 _image = partial(torch.randn, 1, 3, 224, 224)
 _spectrogram = partial(torch.randn, 1, 80, 3000)
+_waveform = partial(torch.randn, 1, 64000)
+_tokens = partial(torch.randint, 30000, (1, 200))
 
 MODELS: dict[str, Callable[[], Iterator[Case]]] = {
     "minilm": minilm,
@@ -57,4 +59,10 @@ MODELS: dict[str, Callable[[], Iterator[Case]]] = {
         _exported, "Whisper-tiny's encoder", "openai/whisper-tiny", _spectrogram, "1.15x", "encoder"
     ),
     "resnet": partial(_exported, "ResNet-50", "microsoft/resnet-50", _image, "0.9x"),
+    # No kernel, plan or pattern was tuned on these.
+    "vit": partial(_exported, "ViT-base", "google/vit-base-patch16-224", _image),
+    "wav2vec2": partial(_exported, "wav2vec2-base, 4 s", "facebook/wav2vec2-base-960h", _waveform),
+    "t5": partial(
+        _exported, "FLAN-T5-small's encoder, 200 tokens", "google/flan-t5-small", _tokens, part="encoder"
+    ),
 }
