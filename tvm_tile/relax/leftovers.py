@@ -20,14 +20,14 @@ from tvm_tile.tensorizer.fusion import fuse
 
 from .dataflow import RESHAPES, Graph, op_name
 from .kernel_call import Kernel
-from .legalised import Legalised, legalise, operands_of, placeholder, signature_of
+from .legalised import GATHERS, Legalised, legalise, operands_of, placeholder, signature_of
 from .tensors import count_of, dense, is_known
 
 FEW = 64
 """An op whose tensors have at most this many elements gains nothing from a kernel of ours."""
 _LIBRARY_OPS = ("cumsum", "cumprod", "sort", "argsort", "topk", "multinomial_from_uniform")
 """TVM's pipelines have better code for these than its legaliser."""
-_AT_ANY_SIZE = ("take", "gather_elements", "gather_nd", "index_tensor", "full")
+_AT_ANY_SIZE = (*GATHERS, "full")
 """TVM's would not check their indices, or may not build."""
 
 

@@ -19,6 +19,8 @@ from .dataflow import op_name
 from .legalisers import legalize_ops
 from .tensors import dtype_of, is_known, shape_of
 
+GATHERS = ("take", "gather_elements", "gather_nd", "index_tensor")
+
 
 def operands_of(call: Expr) -> list[Expr]:
     """The tensors that an op reads. A constant with no axes is compiled in, and is not among them."""
@@ -91,6 +93,8 @@ class Legalised:
             return index
         index, extent = ir.i64(index), ir.i64(extent)
         nearest = tirx.max(tirx.min(index, extent - 1), ir.i64(0))
+        if self.name not in GATHERS:  # Others may read where they then use nothing.
+            return nearest
         return checked(
             nearest, tirx.all(index >= 0, index < extent), f"{self.name}: an index is out of range"
         )
