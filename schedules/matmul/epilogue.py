@@ -25,8 +25,13 @@ ELEMENTWISE = ("bias", "gate", "residual")
 Reader = Callable[[Buffer], Expr]
 """Gives an array's element for one position of the result."""
 
-# log2 of the normal distribution's tail beyond t, as a polynomial that falls for all t >= 0.
+# log2 of the normal distribution's tail beyond t, as polynomials that fall for all t >= 0. The longer one
+# gives the tail to within 3e-8, as erf would in float32.
 _LOG2_TAIL = (
+    *(-1, -1.1511052, -0.4592082, -0.052496195, 0.0070634442),
+    *(-0.00013695688, -0.00018617099, 3.9375594e-05, -2.8347256e-06),
+)
+_SHORT_LOG2_TAIL = (
     *(-0.99999684, -1.1512122, -0.45861417, -0.053754565),
     *(0.0083797142, -0.00089108771, 5.5781194e-05, -1.5071235e-06),
 )
@@ -39,14 +44,20 @@ def _relu(x: Expr) -> Expr:
 
 def _gelu(x: Expr) -> Expr:
     number = partial(ir.cast, ir.dtype_of(x))
+    if ir.dtype_of(x) == "float32":
+        return _gelu_by_tail(_LOG2_TAIL, tirx.exp2, x)
     return x * number(0.5) * (number(1) + tirx.erf(x * number(math.sqrt(0.5))))
 
 
-def _short_gelu(x: Expr) -> Expr:
-    """GELU in half the instructions of erf, to a small part of the last place of a 16-bit float."""
-    number = partial(ir.cast, ir.dtype_of(x))
-    tail = fast.exp2(reduce(lambda total, term: total * tirx.abs(x) + term, map(number, _LOG2_TAIL[::-1])))
+def _gelu_by_tail(terms: Sequence[float], exp2: Callable[[Expr], Expr], x: Expr) -> Expr:
+    """GELU in half the instructions of erf."""
+    number, size = partial(ir.cast, ir.dtype_of(x)), tirx.abs(x)
+    tail = exp2(reduce(lambda total, term: total * size + term, map(number, terms[::-1])))
     return x * tirx.Select(x < number(0), tail, number(1) - tail)
+
+
+_short_gelu = partial(_gelu_by_tail, _SHORT_LOG2_TAIL, fast.exp2)
+"""To a small part of the last place of a 16-bit float."""
 
 
 def _gated(x: Expr, gate: Expr) -> Expr:
