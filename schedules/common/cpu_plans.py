@@ -162,7 +162,8 @@ def row_tiles(perpendicular: bool) -> list[tuple[int, int, int, int]]:
     if perpendicular:
         return [(64, 16, 16, steps) for steps in (4, 64)]
     # A row is computed only to its own end. Short ones share a block, and the shortest are unrolled.
-    return [*((16, 1, 16, steps) for steps in (1, 2, 4, 16)), (1, 1, 16, 8192)]
+    # A block's tiles should stay in L1 from one pass to the next.
+    return [*((16, 1, 16, steps) for steps in (1, 2, 4, 8)), (4, 1, 16, 32), (1, 1, 16, 8192)]
 
 
 def topk_tile(length: int, perpendicular: bool) -> tuple[int, int, int, int] | None:
