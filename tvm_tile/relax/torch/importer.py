@@ -143,6 +143,8 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
 
     def _promoted(self, node: Any) -> dict[Any, Expr]:
         """An elementwise op's operands, in the dtype that it works in. TVM reads `i * 0.5` as `i * 0`."""
+        if node.target is aten.convolution.default and node.args[2] is not None:  # It sums in float32.
+            return {node.args[2]: self._operand(node.args[2], "float32")}
         if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
             return {}
         operands = node.args[1:] if node.target is aten.where.self else node.args
