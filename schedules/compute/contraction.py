@@ -27,6 +27,8 @@ from .windows import WINDOW, is_sliding, stages_of
 
 _ENOUGH_LINES = 64
 """With so many rows or columns, further axes may as well be a batch, if that spares computing an operand."""
+FEW_COLUMNS = 7
+"""So few fill less than half of the CPU's vectors."""
 _SHORTEST_RUN = 8
 """Of the depth. Each run is added to the sums apart, which shorter ones do not repay."""
 _NEAR = 4
@@ -62,12 +64,14 @@ def contract(
     extents, out = formula.extents, access_of(formula.element, formula.extents)
     assert out is not None
     order = out.in_memory_order(formula.spatial)
+    on_cpu = target.kind.name == "llvm"
     if order[-1] in set(_own_axes(formula, left, right)):
         left, right = right, left  # The result's rows are then contiguous.
+    if on_cpu and _has_better_columns(formula, left, right):
+        left, right, plan = right, left, None  # A given plan was for the transpose.
     a, b = access_of(left, extents), access_of(right, extents)
     rows = _lines(out.in_memory_order(_own_axes(formula, left, right)), out, a)
     columns = _lines(out.in_memory_order(_own_axes(formula, right, left)), out, b)
-    on_cpu = target.kind.name == "llvm"
     if on_cpu and b is None:
         columns = _whole_vectors(columns, formula)
     panels = panel_access(right, columns, extents) if on_cpu else None
@@ -117,6 +121,16 @@ def contract(
         precision if dtype == "float32" else "full",
         plan,
     )
+
+
+def _has_better_columns(formula: Formula, left: Expr, right: Expr) -> bool:
+    """Whether the columns are few, and the left operand is gathered from runs that lie along its rows."""
+    rows, columns = _own_axes(formula, left, right), _own_axes(formula, right, left)
+    read = _first_read(left, formula.extents)
+    if read is None or not columns or size_or(length(columns, formula.extents), MANY) > FEW_COLUMNS:
+        return False
+    is_gathered = access_of(left, formula.extents) is None or not read.follows(formula.reduced)
+    return is_gathered and any(read.moves([axis]) and _is_near(read, (axis,)) for axis in rows)
 
 
 def _depth(formula: Formula, left: Expr, strided: list[Access], in_runs: bool) -> tuple[list[Group], Group]:

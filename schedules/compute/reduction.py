@@ -1,9 +1,13 @@
 """A formula whose term reads its arrays by fixed strides, as a walk of `ReduceRange`s."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
+
+from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import may_be_aligned
@@ -15,15 +19,17 @@ from tvm_tile.schedules.common.plans import MANY
 from tvm_tile.schedules.reduce.kernel import Fold, Index, count_parts
 from tvm_tile.schedules.reduce.plan import plan_reduce
 from tvm_tile.schedules.reduce.reductions import State, named
+from tvm_tile.tile import graph
 
 from .elementwise import elementwise, result_groups
-from .formula import Formula
-from .indices import Access, Group, accesses_in, length, runs
+from .formula import Axis, Formula
+from .indices import Access, Group, accesses_in, analyzer_for, length, runs
 from .space import Space
 from .windows import WINDOW, is_sliding, slide, stages_of, window_of
 
 
 def reduce_formula(formula: Formula, target: Any) -> None:
+    formula = _trimmed(formula)
     extents = formula.extents
     on_cpu = target.kind.name == "llvm"
     if on_cpu and (stages := stages_of(formula)) is not None:
@@ -49,6 +55,28 @@ def reduce_formula(formula: Formula, target: Any) -> None:
             reduce_formula(each, target)
 
 
+def _trimmed(formula: Formula) -> Formula:
+    """Without the far ends of a large window that see only padding, but for one place along each axis."""
+    extents = dict(formula.extents)
+    is_large = size_or(length(formula.reduced, extents), 0) > WINDOW
+    if not is_large or graph.op_name(formula.term) != "prim.if_then_else":
+        return formula
+    test, _, fill = formula.term.args
+    is_extreme = formula.merge in ("max", "min") and isinstance(fill, tirx.IntImm | tirx.FloatImm)
+    if not (is_extreme or (formula.merge == "sum" and ir.is_zero(fill))):
+        return formula
+
+    def is_padding_from(axis: Axis, start: int) -> bool:
+        later = ir.substitute(test, {axis: axis + start})
+        return bool(analyzer_for(extents).can_prove(tirx.Not(later)))
+
+    for axis in formula.reduced:
+        size = size_or(extents[axis], 0)
+        first = bisect_left(range(size), True, key=partial(is_padding_from, axis))
+        extents[axis] = ir.i64(min(size, max(first, 1) + 1))
+    return replace(formula, extents=extents)
+
+
 def _in_each_thread(formula: Formula, target: Any) -> None:
     window = window_of(formula) if target.kind.name == "llvm" else None
     if window is None:
@@ -62,12 +90,12 @@ def _in_two(formula: Formula, first: Group, order: Group = ()) -> tuple[Formula,
     rest = tuple(axis for axis in formula.reduced if axis not in set(first))
     kept = order or (*rest, *formula.spatial)
     dtype = named(formula.merge, ir.dtype_of(formula.term), "int32").widen(ir.dtype_of(formula.term))
-    partial = op.workspace("partial", [formula.extents[axis] for axis in kept], dtype)
+    parts = op.workspace("partial", [formula.extents[axis] for axis in kept], dtype)
     total = ir.Var("total", dtype)
     return (
-        replace(formula, out=partial, position=kept, value=total, total=total, reduced=first),
+        replace(formula, out=parts, position=kept, value=total, total=total, reduced=first),
         replace(
-            formula, extents={axis: formula.extents[axis] for axis in kept}, term=partial[kept], reduced=rest
+            formula, extents={axis: formula.extents[axis] for axis in kept}, term=parts[kept], reduced=rest
         ),
     )
 

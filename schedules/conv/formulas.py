@@ -11,6 +11,7 @@ from tvm_tile.ir import Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.views import View, equal, product, simplified
+from tvm_tile.schedules.compute.contraction import FEW_COLUMNS
 from tvm_tile.schedules.compute.elementwise import elementwise
 from tvm_tile.schedules.compute.formula import Axis, Formula
 from tvm_tile.schedules.compute.indices import analyzer_for
@@ -120,12 +121,18 @@ class Convolution:
         return equal(self.y.strides[2], 1) and not equal(self.y.shape[2], 1)
 
     def with_long_runs(self, target: Any) -> "Convolution":
-        """The same after a copy of x or w, where that makes a row of a window one run of memory.
+        """The same after a copy of x or w, where that gives the CPU longer runs of memory to read.
 
-        It matters on the CPU if the result has its channels last, as a first layer's may when x has not.
+        It matters if the result has its channels last, as a first layer's may when x has not.
         """
         channels, rows, columns = size_or(self.w.shape[2], 0), *self.w.shape[3:5]
-        if target.kind.name != "llvm" or not self.has_channels_last or not channels or rows * columns == 1:
+        if target.kind.name != "llvm" or not self.has_channels_last or not channels:
+            return self
+        if max(channels, size_or(self.y.shape[2], FEW_COLUMNS + 1)) <= FEW_COLUMNS:
+            # Such groups would fill few lanes, so the vectors run along the pixels.
+            is_first = equal(self.x.strides[4], 1)
+            return self if is_first else replace(self, x=rearranged(self.x, range(5), target))
+        if rows * columns == 1:
             return self
         # Then the channels of one tap are a run by themselves.
         is_enough = channels >= _LONG_RUN or columns == 1 or self.slides[1].dilation > 1
@@ -180,7 +187,7 @@ class Convolution:
             if slide.before > 0:
                 tests.append(place >= 0)
             if not ir.proves(ir.i64(slide.after) <= 0):
-                tests.append(place < ir.i64(length))
+                tests.append(place < ir.i64(ir.i32(length)))  # It may then be made in 32 bits.
             places.append(place)
         x = axes.where(tests, self.x.buffer[(image, group, channel, *places)])
         if self.w.ndim == 6:

@@ -186,7 +186,7 @@ class Conv(ConvOp, name="tt.conv", trusted=True):
         y = self.Y.with_rank(self.W.ndim)
         images, pixels = size_or(y.shape[0], 1), product(y.shape[2:])
         filters, depth = y.shape[1] // max(self.groups, 1), product(self.W.shape[1:])
-        if equal(y.strides[1], 1):
+        if equal(y.strides[1], 1) and not equal(filters, 1):
             sizes = {"batch": self.groups, "m": product([images, pixels]), "n": filters}
         else:
             sizes = {"batch": images * self.groups, "m": filters, "n": pixels}

@@ -8,6 +8,7 @@ from tvm import relax
 
 from tvm_tile.schedules.common.cpu_plans import PANEL
 from tvm_tile.schedules.common.views import View
+from tvm_tile.schedules.compute.contraction import FEW_COLUMNS
 from tvm_tile.schedules.matmul.prepacked_op import DTYPES
 
 from .tensors import dense, elements_of
@@ -27,7 +28,9 @@ def laid_out(weights: View, groups: int, is_for_cpu: bool) -> View:
     filters, taps = len(array) // groups, range(2, array.ndim)
     if array.shape[1] == filters == 1:
         return _stored(array, [1, *taps, 0])
-    if not is_for_cpu or weights.dtype not in DTYPES or filters < 8:
+    if is_for_cpu and max(array.shape[1], filters) <= FEW_COLUMNS:
+        return weights
+    if not is_for_cpu or weights.dtype not in DTYPES or filters <= FEW_COLUMNS:
         return _stored(array, [0, *taps, 1])
     width = min(_COSTS, key=lambda each: (filters + -filters % each) * _COSTS[each])
     padded = np.zeros((groups, filters + -filters % width, *array.shape[1:]), array.dtype)
