@@ -89,6 +89,15 @@ def test_ops_between_convolutions_follow_their_layout():
     assert_same(on_cpu(mod)(x.numpy()), model, x)
 
 
+def test_half_weights_with_a_bias_and_a_pooling_far_larger_than_its_image():
+    class Pooled(nn.Conv2d):
+        def forward(self, x):
+            return nn.functional.avg_pool2d(super().forward(x), 1280, ceil_mode=True)
+
+    model, x = Pooled(4, 8, 1, groups=2, dtype=torch.float16), torch.randn(1, 4, 5, 3).half()
+    assert_same(on_cpu(DispatchTileKernels("cpu")(imported(model, x)))(x.numpy()), model, x)
+
+
 def test_other_layouts_with_symbolic_sizes_and_a_wider_result():
     def function(x, w, scale):
         y = op.nn.conv1d(

@@ -77,10 +77,18 @@ def _select(x: Tensor, dim: int, index: Any) -> Any:
     return _index(x, [*whole_axes, torch.full((), index, device=x.device)])
 
 
-def _average_pool(*args: Any) -> Any:
-    if len(args) > 6 and args[6] is not None:
+def _pool(op: Any, x: Tensor, window: Sequence[int], stride: Sequence[int] = (), *rest: Any) -> Any:
+    """TVM does not read an empty stride as the window. Only an average has a fourth option, its divisor."""
+    if len(rest) > 3 and rest[3] is not None:
         _refuse("average pooling with a divisor_override")
-    return NotImplemented
+    return NotImplemented if stride else op(x, window, window, *rest)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """TVM sums in float32, and cannot add a bias of another dtype to that."""
+    if bias is None or x.dtype == torch.float32:
+        return NotImplemented
+    return aten.convolution(x, weight, None, *options) + bias.view(-1, *(1 for _ in weight.shape[2:]))
 
 
 def _nearest(x: Tensor, size: Sequence[int] | None, factors: Sequence[float] | None) -> Any:
@@ -191,8 +199,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.elu.default: _elu,
     aten.linalg_vector_norm.default: _vector_norm,
     aten.select.int: _select,
-    aten.avg_pool2d.default: _average_pool,
-    aten.avg_pool3d.default: _average_pool,
+    **_each(_pool, aten.avg_pool2d.default, aten.avg_pool3d.default),
+    **_each(_pool, aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default),
+    aten.convolution.default: _convolution,
     aten.as_strided.default: _as_strided,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
