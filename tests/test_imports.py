@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "tvm_tile"
 
 # A part imports from the rows above its own. The parts in one row know nothing of each other.
 ORDER = [
-    ["_versions", "display", "dlpack", "ir", "process"],
+    ["_versions", "activations", "display", "dlpack", "ir", "process"],
     ["thread_pool", "toolchain"],
     ["ops", "sim"],
     ["tile"],

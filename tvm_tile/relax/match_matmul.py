@@ -55,7 +55,7 @@ def matmul_kernel(
         chain = chain if op_name(graph.values[last.result]) in RESHAPES else last
 
     is_one_matrix = equal(product(b.shape[:-2]), 1)
-    panels = constants.panels(graph, b.take([-2, -1])) if constants and is_one_matrix else None
+    panels = constants.panels(b.take([-2, -1])) if constants and is_one_matrix else None
     views = {"A": a, "B": b} if panels is None else {"A": a, "W": panels}
     views |= {name: view.without_repeats() for name, view in chain.operands.items()}
     views["C"] = dense(chain.result, shape)

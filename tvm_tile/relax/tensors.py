@@ -54,9 +54,13 @@ def axes_of(permutation: Expr) -> list[int]:
     return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
 
 
+def is_constant(view: View) -> bool:
+    """Whether it is a view of a constant, in a layout that is not symbolic."""
+    return isinstance(view.source, tvm.ir.Constant) and view.is_known and not is_symbolic(view.offset)
+
+
 def elements_of(view: View) -> NDArray[Any] | None:
-    """Those of a view of a constant, unless its layout is symbolic."""
-    if not isinstance(view.source, tvm.ir.Constant) or not view.is_known or is_symbolic(view.offset):
+    if not is_constant(view):
         return None
     elements = view.source.value.numpy().reshape(-1)[view.offset :]
     strides = [stride * view.itemsize for stride in view.strides]
