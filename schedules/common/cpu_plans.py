@@ -78,11 +78,10 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
 
     def time(tile: Tile) -> float:
         rows, columns = min(m, tile[0]), min(n, tile[1])
-        # In multiply-adds, for one element: packing B, whose short runs are slower; reading A; adding to
-        # the sums; and writing the result, which is slower from beyond L2.
+        # In multiply-adds, for one element: packing B, whose short runs are slower; reading A; and adding
+        # to the sums.
         of_b, of_a, of_sums = 12 + 384 / tile[1], 3, 4
-        of_result = 8 if rows * columns * 4 <= _l2_bytes() // 4 else 24
-        rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / tile[2] + of_result / max(k, 1)
+        rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / tile[2]
         if n <= tile[1] // 2:  # Each panel prefetches its share of A, and here some would be missing.
             rate *= 1.2
         return rate * _span(batch, m, n, tile[0], tile[1])
@@ -117,7 +116,9 @@ PANEL = 64
 
 def prepacked_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, int, int]:
     """Rows, depth and fill."""
-    rows = SOME_LINES if m <= SOME_LINES else 256
+    # Each block reads its panel again, so lower ones are only for sharing few panels among the threads.
+    tall = min((256, 64), key=lambda rows: _span(batch, m, n, rows, PANEL) * (1 + 4 / rows))
+    rows = SOME_LINES if m <= SOME_LINES else tall
     depth = _depth(dtype, PANEL, 1 / 8, 256, 512)  # The next step's weights arrive beside this one's.
     return rows, depth, _split(batch, m, n, k, (rows, PANEL, depth))
 

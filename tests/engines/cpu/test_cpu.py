@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from tvm.script import tirx as T
 from tvm.target import codegen
 
@@ -205,3 +206,36 @@ def test_array_calls_can_be_built_for_an_older_cpu(monkeypatch):
     name = "haswell" if "x86" in codegen.llvm_get_system_triple() else "generic"
     monkeypatch.setenv("TVM_TILE_MCPU", name)
     assert host.__wrapped__().tvm.attrs["mcpu"] == name
+
+
+def test_a_product_stores_its_own_results_after_any_count_of_steps():
+    """With none it never runs, and a scalar that the loop sets must not be read ahead of it."""
+
+    def build(counts_steps):
+        @T.prim_func(s_tir=True)
+        def kernel(
+            A: T.Buffer((14, 32), "float32"),
+            B: T.Buffer((32, 70), "float32"),
+            C: T.Buffer((14, 70), "float32"),
+            steps: T.int32,
+        ):
+            for _ in tt.grid(1, engine="cpu"):
+                total = tt.Tile((16, 128))
+                done = T.alloc_buffer((1,), "int32", scope="local")
+                done[0] = 0
+                for k in range(steps):
+                    done[0] = done[0] + 1
+                    a, b = tt.Strided(A, (0, 16 * k), (16, 16)), tt.Strided(B, (16 * k, 0), (16, 128))
+                    total.add_product(tt.Query(a), tt.Value(b))
+                extra = tt.scalar(done[0] if counts_steps else steps)
+                total.store(tt.Strided(C, (0, 0), (16, 128)), lambda i, j: total[i, j] + T.float32(extra))
+
+        return tvm.build(kernel, target=HOST)
+
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, shape).astype("float32") for shape in ((14, 32), (32, 70)))
+    for module in map(build, (False, True)):
+        for steps in range(3):
+            c = fenced(np.full((14, 70), np.nan, "float32"))
+            module(*map(tvm_ffi.from_dlpack, (a, b, c)), steps)
+            np.testing.assert_array_equal(c, a[:, : 16 * steps] @ b[: 16 * steps] + steps)

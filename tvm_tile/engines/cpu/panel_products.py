@@ -79,19 +79,14 @@ class _Panels:
         # Two strips of 4 keep the multipliers busier than one of 6 and one of 2.
         left = bind(strip, product.live_lines - line)
         to_come = bind(strip, tirx.truncdiv(left + (self.heights[0] - 1), self.heights[0]))
-        declare_height, height = ir.variable(
-            "height", _largest(self.heights, tirx.truncdiv(left - 1, to_come) + 1)
-        )
+        even = tirx.truncdiv(left - 1, to_come) + 1
+        declare_height, height = ir.variable("height", _largest(self.heights, even))
         strip.append(declare_height)
         if self.narrow.layout.strip:
             strip.append(packing.pack_strip(product.memory, product.live, self.narrow.load, line, height))
         strip += [self._strip(line, height), ir.assign(line, line + height)]
-        return (
-            before,
-            self.declare_reciprocal,
-            declare_line,
-            tirx.While(line < product.live_lines, ir.seq(strip)),
-        )
+        each_strip = tirx.While(line < product.live_lines, ir.seq(strip))
+        return before, self.declare_reciprocal, declare_line, each_strip
 
     def _strip(self, line: Expr, height: Expr) -> Code:
         """A strip's register tiles. Those of all sizes share the code that comes before and after them."""

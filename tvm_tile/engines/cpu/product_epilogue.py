@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
-from tvm_tile.kernel.steps import MapStep, ProductStep, StoreStep, steps_in
+from tvm_tile.kernel.steps import MapStep, ProductStep, StoreStep, steps_in, touched
 from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, Step, scalar_code, walk
 from tvm_tile.tile.primitives import STRIDED
 
@@ -81,7 +81,12 @@ def _can_come_first(assigns: Sequence[Assign], nodes: Sequence[Node]) -> bool:
         code = [*scalar_code(passed), *(step.stmt for step in steps_in(passed))]
         written = [store.buffer for store in ir.collect(code, tirx.BufferStore)]
         written += [node.stmt.buffer for node in walk(passed) if isinstance(node, Assign)]
-        if ir.mentions(code, assign.stmt.buffer) or ir.mentions(assign.stmt, *written):
+        read = {load.source.name for load in ir.collect(assign.stmt, ir.Load)}
+        if (
+            ir.mentions(code, assign.stmt.buffer)
+            or ir.mentions(assign.stmt, *written)
+            or read & touched(*passed)
+        ):
             return False
     return True
 
