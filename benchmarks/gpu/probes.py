@@ -72,6 +72,8 @@ def _planned(plan: MatmulPlan, m: int, n: int, k: int) -> Probe:
 
 _PERSISTENT = MatmulPlan("wgmma", 64, 64, 64, (4, 1), 3, blocks=4)
 _PACKED = AttentionPlan("wgmma", 192, 64, (12, 1), 2, packed=True, blocks=2, cluster=2)
+_WIDE_KEYS = AttentionPlan("wgmma", 128, 160, (8, 1), 2, blocks=2)
+_LONG_HEADS = (1, 2, 330, 32), (1, 1, 330, 32), (1, 1, 330, 32)
 _STAGED = AttentionPlan("wgmma", 64, 64, (4, 1), 2, blocks=2, staged=True)
 _MASKED = (1, 2, 70, 32), (1, 1, 144, 32), (1, 1, 144, 32), (70, 144)
 _PROBES = {
@@ -85,6 +87,9 @@ _PROBES = {
     "tf32 matmul": Probe("matmul", "float32", _PRODUCT, {"precision": "tf32"}),
     "int8 matmul": Probe("matmul", "int8", _PRODUCT, {"out_dtype": "int32"}, _ALL),
     "experts": Probe("grouped matmul", "float16", ((150, 72), (4, 72, 40)), {"offsets": [0, 3, 3, 140, 150]}),
+    "many experts": Probe(
+        "grouped matmul", "float16", ((80, 32), (40, 32, 16)), {"offsets": [*[0] * 37, 9, 9, 70, 80]}
+    ),
     "convolution": Probe("conv", "float16", ((2, 8, 13, 11), (24, 8, 3, 3)), {"stride": 2, "padding": 1}),
     "paged attention": Probe("paged attention", "float16", _CACHE, {"causal": True, "kv_lengths": [200, 93]}),
     "decode": Probe(
@@ -96,6 +101,9 @@ _PROBES = {
         ((1, 8, 150, 32), (1, 2, 200, 32), (1, 2, 200, 32)),
         {"window": (70, 0), "plan": _PACKED},
         ("wgmma",),
+    ),
+    "wide keys in persistent blocks": Probe(
+        "attention", "float16", _LONG_HEADS, {"causal": True, "plan": _WIDE_KEYS}, ("wgmma",)
     ),
     "mask loaded ahead": Probe("masked attention", "float16", _MASKED, {"plan": _STAGED}, ("wgmma",)),
     "wide heads": Probe("attention", "float16", ((1, 1, 70, 512),) * 3, {"causal": True}),
@@ -115,6 +123,7 @@ _PROBES = {
     ),
     "split matmul": Probe("matmul", "float16", ((8, 4096), (4096, 32)), {}, ("mma",)),
     "stream-K": _planned(_PERSISTENT._replace(fill=4, stream=True), 136, 136, 648),
+    "split and dependent merge": _planned(_PERSISTENT._replace(fill=4), 40, 72, 648),
     "ping-pong": _planned(_PERSISTENT._replace(cluster=2, pingpong=True), 200, 264, 200),
     "pairs side by side": _planned(_PERSISTENT._replace(cluster=2, across=True), 72, 264, 200),
     "transposed plan": _planned(_PERSISTENT._replace(columns=48, transposed=True), 100, 136, 200),

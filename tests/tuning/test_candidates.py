@@ -31,10 +31,11 @@ def search_of(call, target=HOPPER, sms=132):
         (partial(tt.matmul, X, X, engine="mma"), {"rows", "columns", "depth", "warps", "stages", "fill"}),
         (partial(tt.matmul, X, X, engine="wgmma"), {"cluster", "across", "stream", "pingpong", "transposed"}),
         (partial(tt.attention, HEADS, HEADS, HEADS), {"rows", "keys", "warps", "stages", "fill", "blocks"}),
+        (partial(tt.attention, HEADS, HEADS, HEADS, engine="wgmma"), {"cluster"}),
         (partial(tt.reduce, X, "sum", 1), {"outputs", "threads", "vector", "fill", "steps", "cluster"}),
         (partial(tt.softmax, X), {"outputs", "threads", "steps", "cluster"}),
     ],
-    ids=["matmul", "wgmma matmul", "attention", "reduce", "softmax"],
+    ids=["matmul", "wgmma matmul", "attention", "wgmma attention", "reduce", "softmax"],
 )
 def test_neighbours_vary_every_size(call, fields):
     search, default = search_of(call)
@@ -45,6 +46,13 @@ def test_neighbours_vary_every_size(call, fields):
         if getattr(plan, f) != getattr(default, f)
     }
     assert changed >= fields and "engine" not in changed
+
+
+def test_wider_keys_and_three_consumers_are_tried():
+    heads = normal(0, 1, 32, 2048, 64)
+    search, default = search_of(partial(tt.attention, heads, heads, heads))
+    tried = [each for plan in first_plans(default, search) for each in (plan, *neighbours(plan, search))]
+    assert {(128, 160), (128, 176), (192, 128)} <= {(plan.rows, plan.keys) for plan in tried}
 
 
 def test_no_neighbour_is_beyond_shared_memory():
