@@ -82,7 +82,7 @@ class Dense(Shared):
 
     @staticmethod
     def suits(shape: tuple[int, ...], itemsize: int) -> bool:
-        return shape[0] < 8 and shape[1] <= 256 and shape[1] * itemsize in (32, 64, 128, 256, 512)
+        return shape[0] < 8 and shape[1] <= 256 and shape[1] * itemsize in (32, 64, 128, 256, 512, 1024)
 
     @property
     def panel(self) -> int:

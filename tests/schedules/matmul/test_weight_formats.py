@@ -142,3 +142,19 @@ BYTES, ZEROS = VALUES.astype("float8_e4m3fn"), VALUES[:1]
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "rows, columns, ways",
+    [
+        (256, 16, {}),  # Its float32 scales are a row of 1 KiB.
+        (128, 48, {"fill": 4, "stream": True}),
+        *(pytest.param(128, columns, {}, marks=long) for columns in (176, 112, 80)),
+        pytest.param(128, 32, {"fill": 4}, marks=long),
+    ],
+)
+@pytest.mark.parametrize("engine", ["wgmma"])
+def test_float8_blocks_in_the_tiles_of_larger_products(run, rows, columns, ways):
+    (packed, exact), a = in_float8(), normal(0, 20, K)
+    plan = tt.schedules.MatmulPlan("wgmma", rows, columns, 128, (8, 1), 3, blocks=4, **ways)
+    check(run(tt.matmul, a, packed, plan=plan), a, exact)
