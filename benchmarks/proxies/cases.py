@@ -55,7 +55,7 @@ CASES = [
     Case("matmul", "wmma", (128, 128, 32), 4, "bfloat16", limit=160),
     Case("matmul", "mma", (128, 128, 32), 4, limit=133),
     Case("matmul", "wgmma", (128, 256, 64), 8, limit=86),
-    Case("attention", "wmma", (128, 32, 128), 4),
+    Case("attention", "wmma", (64, 32, 128), 4),
     Case("attention", "mma", (128, 64, 128), 8, limit=508),
     Case("attention", "wgmma", (128, 64, 128), 8, limit=336, plan=AttentionPlan("wgmma", 128, 64, (8, 1), 2)),
     Case("attention", "wgmma", (128, 128, 128), 8),

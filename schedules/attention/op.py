@@ -189,7 +189,7 @@ class Attention(AttentionOptions, name="tt.attention", trusted=True):
         mask_dtype = None if self.mask is None else self.mask.dtype
         problem = self.sizes.problem(self.score_mod, self.mask_mod, mask_dtype)
         if self.dropout:  # Its hashes take registers, as lookups do.
-            problem |= {"indexed": True, "plain": False}
+            problem |= {"indexed": True, "looks_up": True, "plain": False}
         cache = {"shared": self.v_start is not None, "float8": self.K.dtype in FLOAT8}
         return {"dtype": self.Q.dtype, **problem, "capped": self.softcap is not None, **cache}
 

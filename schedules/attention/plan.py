@@ -184,16 +184,20 @@ _REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 176, "simt": 160}
 """How many a thread's scores and output may take before the compiler spills."""
 
 
-def attention_fits(
-    target: Any,
+def _loaded_widths(dims: tuple[int, int], plan: AttentionPlan, cache: CacheForm) -> list[int]:
+    depth, width = padded(dims[0]), padded(dims[1], plan.warps[1])
+    return [max(depth, width)] if cache.shared else [depth, width]
+
+
+def attention_shared_bytes(
     dtype: str,
     dims: tuple[int, int],
     plan: AttentionPlan,
     mask_bytes: int = 0,
     cache: CacheForm = PLAIN_CACHE,
-) -> bool:
+) -> int:
     depth, width = padded(dims[0]), padded(dims[1], plan.warps[1])
-    loaded = [max(depth, width)] if cache.shared else [depth, width]
+    loaded = _loaded_widths(dims, plan, cache)
     operands = [(plan.rows, depth)]
     if cache.float8:  # Its stages hold bytes, and one step at a time is widened.
         operands += [(plan.keys, padded(each, 2) // ir.itemsize(dtype)) for each in loaded] * plan.stages
@@ -202,13 +206,25 @@ def attention_fits(
         operands += [(plan.keys, each) for each in loaded] * plan.stages
     if plan.engine in ("wmma", "simt") or plan.warps[1] > 1:
         operands.append((plan.rows, plan.keys))
-    words = plan.rows * (width + 1.5 * plan.keys) * max(4, ir.itemsize(dtype)) / 4
-    if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
-        words += plan.keys * sum(loaded) * (1 if cache.float8 else ir.itemsize(dtype)) / 4
     staging = (0, 0) if plan.engine == "wgmma" else plan.warps  # Its stores make do with what is left.
     masks = plan.stages * plan.rows * plan.keys * mask_bytes if plan.staged and not plan.packed else 0
+    return shared_bytes(plan.engine, dtype, staging, operands) + masks
+
+
+def attention_fits(
+    target: Any,
+    dtype: str,
+    dims: tuple[int, int],
+    plan: AttentionPlan,
+    mask_bytes: int = 0,
+    cache: CacheForm = PLAIN_CACHE,
+) -> bool:
+    words = plan.rows * (padded(dims[1], plan.warps[1]) + 1.5 * plan.keys) * max(4, ir.itemsize(dtype)) / 4
+    if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
+        itemsize = 1 if cache.float8 else ir.itemsize(dtype)
+        words += plan.keys * sum(_loaded_widths(dims, plan, cache)) * itemsize / 4
     return (
-        shared_bytes(plan.engine, dtype, staging, operands) + masks <= shared_room(target)
+        attention_shared_bytes(dtype, dims, plan, mask_bytes, cache) <= shared_room(target)
         and words / (32 * plan.warps[0] * plan.warps[1]) <= _REGISTERS[plan.engine]
     )
 

@@ -9,13 +9,13 @@ from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.schedules.common.search import Added
-from tvm_tile.toolchain.archs import capability
+from tvm_tile.toolchain.archs import capability, limits
 
 from .cost import Workload
-from .plan import USUAL_DIM, AttentionPlan, CacheForm, attention_fits, attention_plans
+from .plan import USUAL_DIM, AttentionPlan, CacheForm, attention_fits, attention_plans, attention_shared_bytes
 
 NARROW = 384
-"""Under a window of up to this many keys, a large tile's corners outside it cost more than the tile saves."""
+"""If a row keeps up to this many keys, a large tile's corners beyond them can cost more than it saves."""
 WORTH_SPLITTING = 384
 """Fewer keys take less time than a merge."""
 
@@ -25,10 +25,27 @@ def _smaller(plans: list[AttentionPlan], rows: int, keys: int) -> AttentionPlan:
     return next((plan for plan in plans if plan.rows <= rows and plan.keys <= keys), plans[0])
 
 
+def _for_warps(
+    plans: list[AttentionPlan], target: Any, dtype: str, dims: tuple[int, int], is_crowded: bool
+) -> list[AttentionPlan]:
+    """The plans of mma or wmma, the best first. If `is_crowded`, options leave a warp room for 16 rows."""
+    if is_crowded:
+        plans = [plan for plan in plans if plan.rows <= 16 * plan.warps[0]] or plans
+    half = limits(str(target.arch)).shared_per_sm // 2 - 1024
+
+    def runs_beside_another(plan: AttentionPlan) -> bool:
+        """Another block's products then fill the waits of wmma's bounces."""
+        is_large = plan.rows >= 64 and plan.keys >= 32
+        return plan.engine == "wmma" and is_large and attention_shared_bytes(dtype, dims, plan) <= half
+
+    return sorted(plans, key=runs_beside_another, reverse=True)
+
+
 def _wgmma_plans(
     work: Workload,
     fits: Callable[[AttentionPlan], bool],
     indexed: bool,
+    looks_up: bool,
     page: int,
     plain: bool,
     staged: bool,
@@ -39,7 +56,7 @@ def _wgmma_plans(
     is_fitted = work.span is not None and not (page or indexed)
     if work.dims[1] > 192 and not plain and (work.ragged or not is_fitted):
         most_keys = 32  # With 64 keys, the tiles leave registers for no more than a window.
-    elif (indexed and not (staged or work.ragged)) or page % 128 == 64:
+    elif looks_up or (indexed and not (staged or work.ragged)) or page % 128 == 64:
         most_keys = 64  # Only a block that lies within one page can be loaded by TMA.
 
     def tiles(rows: int, widths: tuple[int, ...]) -> list[AttentionPlan]:
@@ -57,7 +74,8 @@ def _wgmma_plans(
     is_light = plain and not capped and all(dim <= 64 and dim % 8 == 0 for dim in work.dims)
     plans = tiles(128, widths) + (tiles(192, widths) if is_light else [])
     if not is_fitted:
-        plans = [plan for plan in plans if plan.keys == plans[0].keys]
+        is_short = work.causal and work.keys <= NARROW
+        plans = [plan for plan in plans if plan.keys == plans[0].keys or (is_short and plan.keys == 64)]
     is_by_tma = work.group in INTERLEAVED
     for plan in plans + tiles(64, (128, 64, 32))[:2]:
         # Packing by TMA costs nothing, and a window's tiles then need fewer keys.
@@ -91,6 +109,7 @@ def plan_attention(
     capped: Added[bool] = False,
     shared: Added[bool] = False,
     float8: Added[bool] = False,
+    looks_up: Added[bool] = False,
 ) -> AttentionPlan:
     """The plan for these sizes. `kv_heads` counts those of the whole batch.
 
@@ -98,7 +117,8 @@ def plan_attention(
     that each score reads an array, which takes registers. `page` is the page size of a paged cache.
     `plain` says that only `causal` drops keys, and that no function changes the scores. `mask_bytes` is the
     size of a mask's entries, if its rows are whole vectors. `capped` says that there is a softcap.
-    `shared` says that V is some of K's columns, and `float8` that both are of such a dtype.
+    `shared` says that V is some of K's columns, and `float8` that both are of such a dtype. `looks_up` says
+    that score_mod or dropout makes a call `indexed`, and so in every block.
     """
     cache = CacheForm(shared, float8)
     plans = attention_plans(target, dtype, engine, dims, group * queries, cache)
@@ -118,11 +138,16 @@ def plan_attention(
     if first.engine == "wgmma" and max(dims) > USUAL_DIM:
         options, fill = [first._replace(packed=first.packed or work.gains_by_packing(first))], sms
     elif first.engine == "wgmma":
-        options = list(_wgmma_plans(work, fits, indexed, page, plain, mask_bytes > 0, capped)) or [first]
+        options = list(_wgmma_plans(work, fits, indexed, looks_up, page, plain, mask_bytes > 0, capped)) or [
+            first
+        ]
         if dims[1] <= 192:  # Wider results leave no registers for the next tile.
             options = [plan._replace(blocks=sms) for plan in options]
         fill = sms
     else:
+        if not first.packed:
+            plans = _for_warps(plans, target, dtype, dims, indexed or (ragged and first.engine == "wmma"))
+            first = plans[0]
         if span is not None and span <= NARROW:
             first = _smaller(plans, 64, 64)
         options = [first._replace(packed=first.packed or work.gains_by_packing(first))]

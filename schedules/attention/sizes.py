@@ -126,8 +126,8 @@ class Sizes:
         """The arguments of `plan_attention` that follow from the sizes and these traced functions."""
         has_lengths = any(name in self for name in ("kv_lengths", "q_offsets", "kv_offsets"))
         ragged = has_lengths or mask_mod is not None
-        looks_up = user_functions.looks_up(score_mod, 4) or user_functions.looks_up(mask_mod, 3)
-        indexed = looks_up or "mask" in self
+        looks_up = user_functions.looks_up(score_mod, 4)
+        indexed = looks_up or user_functions.looks_up(mask_mod, 3) or "mask" in self
         page = size_or(self.shapes["K"][2], 1) if "page_table" in self else 0
         mask_bytes = 0 if mask_dtype is None else ir.itemsize(mask_dtype)
         if mask_bytes and size_or([1, *self.shapes["mask"]][-1], 1) * mask_bytes % 16:
@@ -142,6 +142,7 @@ class Sizes:
             "span": self.span,
             "ragged": ragged,
             "indexed": indexed,
+            "looks_up": looks_up,
             "page": page,
             "plain": not (ragged or indexed or page) and score_mod is None and self.reach[0] is None,
             "mask_bytes": mask_bytes,

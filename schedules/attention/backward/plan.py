@@ -57,6 +57,8 @@ _TILES = {
     "simt": [(32, 32, (4, 2), 2), (32, 16, (4, 1), 1), (16, 16, (2, 1), 1)],
 }
 _TILES["wmma"] = _TILES["mma"]
+_NARROW = 129
+"""Under a window of up to this many keys, tiles of 64 keys save a quarter or more of the tensor work."""
 _CPU_TILES = [(128, 64), (64, 32)]
 _REGISTERS = {"wgmma": 200, "mma": 148, "wmma": 136, "simt": 128}
 """How many a thread's tiles may take before the compiler spills."""
@@ -118,10 +120,12 @@ def plan_attention_backward(
         return _cpu_plan(kv_heads, queries, keys, span)
     fill = multiprocessors(target) if deterministic else 0
     engines = [chosen, "mma"] if engine is None and chosen == "wgmma" else [chosen]
+    most_keys = 64 if span is not None and span <= _NARROW else 128
     plans = [
         AttentionBackwardPlan(name, *tile, fill=fill, slices=slices)
         for name in engines
         for tile in _TILES[name]
         for slices in (1, 2, 4)
+        if tile[0] <= most_keys
     ]
     return next((plan for plan in plans if _fits(target, dtype, dims, plan, plain)), plans[-1])
