@@ -12,7 +12,7 @@ from tvm_tile.toolchain.archs import capability, limits
 
 from .common import cpu_plans
 from .common.devices import multiprocessors, shared_bytes, shared_room
-from .common.search import Search, changed, has_usable_warps
+from .common.search import Added, Search, changed, has_usable_warps
 from .matmul.cost import Card, Problem, ranking_time
 from .matmul.neighbours import changes
 from .matmul.tile_shapes import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
@@ -124,6 +124,8 @@ def _plans_of(
     sums = rows * columns * (2 if "pingpong" in ways else 1)
     if sums > MOST_SUMS.get(dtype, inf):
         return []
+    if weight_bits == 8 and (rows, columns) == (256, 128):  # So many words would spill.
+        return []
     # Two blocks on an SM hide each other's barriers. On wgmma, the producer does that.
     is_alone = engine == "wgmma" and not (weight_bits and rows * columns <= 64 * 32)
     if "float8" in dtype and engine == "mma" and rows * columns == 128 * 128:
@@ -189,14 +191,16 @@ def plan_matmul(
     precision: str = "full",
     fused: bool = False,
     weight_bits: int = 0,
+    crowded: Added[bool] = False,
 ) -> MatmulPlan:
     """The plan with the least estimated time for these sizes.
 
     `fused` says that there is a scale, a bias or an epilogue. With `weight_bits`, B is quantised, and the
     kernel computes the transpose of the result: the plan's rows run along N, and its columns along M.
+    `crowded` says that the epilogue, or the weights' scales, need more registers than large tiles leave.
     """
     if engine_for(engine, target, dtype, precision) != "cpu":
-        return ranked_plans(target, dtype, engine, batch, m, n, k, precision, fused, weight_bits)[0]
+        return ranked_plans(target, dtype, engine, batch, m, n, k, precision, fused, weight_bits, crowded)[0]
     if weight_bits:
         rows, columns, fill = cpu_plans.quantized_tile(batch, m, n, k, precision)
         return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH, fill=fill)
@@ -218,6 +222,7 @@ def ranked_plans(
     precision: str = "full",
     fused: bool = False,
     weight_bits: int = 0,
+    crowded: Added[bool] = False,
 ) -> list[MatmulPlan]:
     """A GPU's plans for `plan_matmul`'s arguments, the fastest first by the cost model."""
     problem = Problem(batch, m, n, k, ir.itemsize(dtype), weight_bits, fused)
@@ -227,7 +232,15 @@ def ranked_plans(
         return ranking_time(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
 
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
+    if crowded:
+        plans = [plan for plan in plans if _leaves_registers(plan, weight_bits)]
     return sorted(_suited_to_m(plans, problem), key=time)
+
+
+def _leaves_registers(plan: MatmulPlan, weight_bits: int) -> bool:
+    if plan.warps[0] * plan.warps[1] > 8:  # Each thread then has fewer.
+        return plan.sums_per_thread <= 64
+    return plan.sums_per_thread <= (96 if weight_bits == 8 else 128)
 
 
 def _suited_to_m(plans: list[MatmulPlan], problem: Problem) -> list[MatmulPlan]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from heapq import heapreplace
 from itertools import product
 from math import ceil
+from typing import NamedTuple
 
 from tvm_tile.schedules.attention import AttentionPlan, plan_attention
 from tvm_tile.schedules.attention.cost import Workload
@@ -14,15 +15,6 @@ from .usage import H100, SMS, Usage, is_worth_sharing
 CACHES = (512, 2000, 8192)
 _SMALLEST_TILE = {"wgmma": (64, 64), "mma": (16, 64)}
 """Rows and keys."""
-
-
-def usages() -> Iterator[Usage]:
-    prompts = [(batch, length, length) for batch, length in product((1, 4), TOKENS)]
-    chunks = [(1, length, CACHES[-1]) for length in TOKENS[:-1]]
-    steps = list(product(SEQUENCES, (1, 4), CACHES))
-    for name, model in MODELS.items():
-        for batch, queries, keys in dict.fromkeys(prompts + chunks + steps):
-            yield usage(f"{name} b{batch} {queries}x{keys}", model, batch, queries, keys)
 
 
 def _steps(rows: int, size: int, pack: int, queries: int, keys: int) -> list[int]:
@@ -39,24 +31,57 @@ def _longest(lengths: list[int]) -> int:
     return max(loads)
 
 
-def usage(name: str, model: Model, batch: int, queries: int, keys: int) -> Usage:
-    group, kv_heads, dims = model.heads // model.kv_heads, batch * model.kv_heads, (model.dim, model.dim)
-    plan: AttentionPlan = plan_attention(H100, "bfloat16", None, dims, kv_heads, group, queries, keys, True)
-    parts = Workload(2, dims, kv_heads, group, queries, keys, True, None).parts(plan)
-    pack = group if plan.packed else 1
-    tiles = _steps(plan.tile_rows, plan.keys, pack, queries, keys) * (group // pack * plan.cluster)
-    shares = [
-        min(ceil(steps / parts), steps - first)
-        for steps in tiles
-        for first in range(0, steps, ceil(steps / parts))
-    ]
+class Call(NamedTuple):
+    name: str
+    work: Workload
 
-    least_rows, least_keys = _SMALLEST_TILE[plan.engine]
-    forced = sum(_steps(least_rows, least_keys, group, queries, keys)) * least_rows * least_keys
-    outputs = kv_heads * group * queries * model.dim
-    moved = 4 * (outputs + kv_heads * keys * model.dim)
-    flops = 4 * outputs * (keys - queries / 2)
-    is_shared = is_worth_sharing(flops, moved)
-    busy = kv_heads * sum(shares) / (SMS * _longest(shares * kv_heads)) if is_shared else None
-    workspace = 8 * parts * outputs if plan.fill else 0
-    return Usage(name, plan, busy, sum(tiles) * plan.rows * plan.keys / forced, 1 + workspace / moved)
+    def default(self) -> AttentionPlan:
+        work = self.work
+        sizes = work.dims, work.kv_heads, work.group, work.queries, work.keys
+        return plan_attention(H100, "bfloat16", None, *sizes, causal=True, span=work.span)
+
+    def alternatives(self) -> Iterator[AttentionPlan]:
+        """The default's tile and, on wgmma, the smaller ones: whole, and split more or less finely."""
+        default = self.default()
+        tiles = [default]
+        if default.engine == "wgmma":
+            sizes = product(range(64, default.rows + 1, 64), {64, default.keys})
+            tiles = [default._replace(rows=rows, keys=keys, warps=(rows // 16, 1)) for rows, keys in sizes]
+        return (tile._replace(fill=waves * SMS, cluster=1) for tile in tiles for waves in range(4))
+
+    def microseconds(self, plan: AttentionPlan) -> float:
+        return self.work.time(SMS, plan)
+
+    def usage(self, plan: AttentionPlan) -> Usage:
+        work, parts = self.work, self.work.parts(plan)
+        group, kv_heads, queries, keys, dim = work.group, work.kv_heads, work.queries, work.keys, work.dims[0]
+        pack = group if plan.packed else 1
+        tiles = _steps(plan.tile_rows, plan.keys, pack, queries, keys) * (group // pack * plan.cluster)
+        shares = [
+            min(ceil(steps / parts), steps - first)
+            for steps in tiles
+            for first in range(0, steps, ceil(steps / parts))
+        ]
+
+        least_rows, least_keys = _SMALLEST_TILE[plan.engine]
+        forced = sum(_steps(least_rows, least_keys, group, queries, keys)) * least_rows * least_keys
+        outputs = kv_heads * group * queries * dim
+        moved = 4 * (outputs + kv_heads * keys * dim)
+        is_shared = is_worth_sharing(4 * outputs * (keys - queries / 2), moved)
+        busy = kv_heads * sum(shares) / (SMS * _longest(shares * kv_heads)) if is_shared else None
+        workspace = 8 * parts * outputs if plan.fill else 0
+        return Usage(busy, sum(tiles) * plan.rows * plan.keys / forced, 1 + workspace / moved)
+
+
+def workload(model: Model, batch: int, queries: int, keys: int, span: int | None = None) -> Workload:
+    heads = batch * model.kv_heads, model.heads // model.kv_heads
+    return Workload(2, (model.dim, model.dim), *heads, queries, keys, True, span)
+
+
+def shapes() -> Iterator[Call]:
+    prompts = [(batch, length, length) for batch, length in product((1, 4), TOKENS)]
+    chunks = [(1, length, CACHES[-1]) for length in TOKENS[:-1]]
+    steps = list(product(SEQUENCES, (1, 4), CACHES))
+    for name, model in MODELS.items():
+        for batch, queries, keys in dict.fromkeys(prompts + chunks + steps):
+            yield Call(f"{name} b{batch} {queries}x{keys}", workload(model, batch, queries, keys))

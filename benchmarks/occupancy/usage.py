@@ -1,6 +1,7 @@
 """What a plan makes of the card, and the goals for that."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 import tvm
 
@@ -17,8 +18,6 @@ _WORTH_SHARING = 5e-6
 
 
 class Usage(NamedTuple):
-    name: str
-    plan: Any
     busy: float | None
     """The share of the multiprocessors' time that is work, over whole waves. None if there is too little."""
     work: float
@@ -32,6 +31,26 @@ class Usage(NamedTuple):
         is_idle = self.busy is not None and self.busy < LEAST_BUSY
         missed = {"busy": is_idle, "work": self.work > MOST_EXCESS, "traffic": self.traffic > MOST_EXCESS}
         return [name for name, is_missed in missed.items() if is_missed]
+
+
+class Shape(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def default(self) -> Any: ...
+
+    def alternatives(self) -> Iterator[Any]: ...
+
+    def microseconds(self, plan: Any) -> float:
+        """By the planner's cost model."""
+
+    def usage(self, plan: Any) -> Usage: ...
+
+
+def price_of_the_goals(shape: Shape) -> float | None:
+    """The estimated time of the best plan that meets them all, over the default's. None if no plan does."""
+    times = [shape.microseconds(plan) for plan in shape.alternatives() if not shape.usage(plan).misses]
+    return min(times) / shape.microseconds(shape.default()) if times else None
 
 
 def is_worth_sharing(flops: float, moved: float) -> bool:

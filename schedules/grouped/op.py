@@ -41,7 +41,7 @@ def plan_grouped(
     problem |= {"precision": precision, "fused": False, "weight_bits": weight_bits}
     if engine_for(engine, target, dtype, precision) == "cpu":
         return plan_matmul(target, dtype, engine, **problem)._replace(fill=0)
-    plans = ranked_plans(target, dtype, engine, **problem)
+    plans = ranked_plans(target, dtype, engine, **problem, crowded=weight_bits == 8)
     alone = (plan for plan in plans if not plan.fill)
     return next(alone, plans[0])._replace(fill=0, stream=False, cluster=1, across=False)
 

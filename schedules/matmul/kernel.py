@@ -127,7 +127,7 @@ class Product:
     def is_roomy(self) -> bool:
         """Whether a thread's sums leave it half as many registers again."""
         plan, warps = self.plan, prod(self.plan.warps)
-        most = 80 if warps > 8 or plan.pingpong or self.c.transposed else 128
+        most = 80 if warps > 8 or plan.pingpong or self.c.transposed else 112
         return plan.sums_per_thread <= most
 
     @property
@@ -215,12 +215,14 @@ def store(
         result = tt.Tile(total.shape, affine, name="result") if epilogue.is_affine else total
         result.store(destination, lambda i, j: epilogue.activate(result[i, j]))
         return
+    # In a step of its own, the bias is done with before the other arrays take registers.
+    activated = tt.Tile(total.shape, lambda i, j: epilogue.activate(affine(i, j)), name="activated")
     matrices = list(filter(is_matrix, epilogue.joins))
     readers = {
         each: reader(each, is_roomy and bias is None and len(matrices) == 1) for each in epilogue.joins
     }
 
     def joined(i: Expr, j: Expr) -> Expr:
-        return epilogue.join(epilogue.activate(affine(i, j)), lambda array: readers[array](i, j))
+        return epilogue.join(activated[i, j], lambda array: readers[array](i, j))
 
     tt.Tile(total.shape, joined, name="result").store(destination)

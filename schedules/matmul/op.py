@@ -19,6 +19,8 @@ from .kernel import Matrices
 from .multiply import multiply_matrices
 from .repack import Pair, choose_repack
 
+_SHORT_ACTIVATIONS = "relu", "gelu", "silu"
+
 
 class ProductOp(WholeOp):
     """What products share, whatever form their weights have: A, C, the epilogue and the planner."""
@@ -32,6 +34,16 @@ class ProductOp(WholeOp):
     def addends(self) -> dict[str, View]:
         """The arrays that the epilogue reads."""
         return self.arrays(*ELEMENTWISE, *SCALES)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the epilogue is more than a vector of bias and a short activation, into 16 bits."""
+        arrays, activation = self.addends, self["epilogue"]
+        if not arrays and activation is None:
+            return False
+        has_more_arrays = any(name != "bias" or view.ndim > 1 for name, view in arrays.items())
+        is_short = activation is None or (isinstance(activation, str) and activation in _SHORT_ACTIVATIONS)
+        return has_more_arrays or not is_short or self["C"].itemsize > 2
 
     def problem_of(self, a: View) -> dict[str, Any]:
         *batch, m, n = self["C"].shape
@@ -116,7 +128,7 @@ class Matmul(ProductOp, name="tt.matmul", trusted=True):
         return self.replace(A=a, B=b, transpose_a=transpose_a, transpose_b=transpose_b, **outputs)
 
     def problem(self) -> dict[str, Any]:
-        return self.problem_of(self.operands[0]) | {"precision": self.precision}
+        return self.problem_of(self.operands[0]) | {"precision": self.precision, "crowded": self.is_crowded}
 
     def specialised(self, plan: MatmulPlan) -> Self:
         return super().specialised(plan).replace(repack=self._repack(plan, self.C.shape[-2]))

@@ -106,9 +106,12 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
         return self.replace(A=a, **outputs)
 
     def problem(self) -> dict[str, Any]:
+        bits = bits_of(self.W.shape[-1])
+        crowded = self.is_crowded or (bits == 8 and self.group in (16, 32))
         return self.problem_of(self.A) | {
             "precision": self.precision,
-            "weight_bits": bits_of(self.W.shape[-1]),
+            "weight_bits": bits,
+            "crowded": crowded,
         }
 
     def specialised(self, plan: MatmulPlan) -> Self:

@@ -23,13 +23,15 @@ def _wgmma(rows: int, columns: int, ways: str, depth_bytes: int = 128) -> Tile:
 _WGMMA_TILES = [
     _wgmma(128, 256, "pairs whole split pairs+stream"),
     _wgmma(192, 192, "whole"),
-    *(_wgmma(128, columns, "pairs") for columns in (224, 160, 96)),
+    _wgmma(128, 224, "pairs whole split"),
+    _wgmma(128, 160, "pairs whole"),
+    _wgmma(128, 96, "pairs"),
     _wgmma(128, 192, "whole"),
     _wgmma(128, 192, "pingpong"),
     _wgmma(128, 128, "whole split"),
     _wgmma(128, 128, "pingpong"),
     _wgmma(128, 64, "whole"),
-    *(_wgmma(64, columns, "whole") for columns in (192, 96)),
+    *(_wgmma(64, columns, "whole") for columns in (224, 192, 96)),
     _wgmma(64, 128, "whole split"),
     _wgmma(64, 64, "whole split", 256),
     _wgmma(64, 32, "whole split", 256),
@@ -59,10 +61,16 @@ TILES = {
 MOST_SUMS = {"float64": 64 * 64, "float8_e4m3fn": 128 * 192, "float8_e5m2": 128 * 192}
 # Rows of weights by columns of activations. The depth is that of a packed block.
 WEIGHT_TILES = {
-    "wgmma": [Tile(128, columns, 0, (8, 1), 6, "whole") for columns in (256, 192)]
-    + [Tile(128, columns, 0, (8, 1), 6) for columns in (128, 96, 64)]
-    + [Tile(256, columns, 0, (8, 1), 5, "whole") for columns in (128, 64, 32, 16)]
-    + [Tile(64, 64, 0, (4, 1), 5), Tile(64, 32, 0, (4, 1), 4), Tile(64, 16, 0, (4, 1), 6)],
+    "wgmma": [
+        *(Tile(128, columns, 0, (8, 1), 6, "whole") for columns in (256, 192, 176, 160, 112, 80)),
+        *(Tile(128, columns, 0, (8, 1), 6) for columns in (128, 96)),
+        *(Tile(128, columns, 0, (8, 1), 6, "whole split stream") for columns in (64, 48)),
+        Tile(128, 32, 0, (8, 1), 6, "split"),
+        *(Tile(256, columns, 0, (8, 1), 5, "whole") for columns in (128, 64, 32, 16)),
+        Tile(64, 64, 0, (4, 1), 5),
+        Tile(64, 32, 0, (4, 1), 4),
+        Tile(64, 16, 0, (4, 1), 6),
+    ],
     "mma": [Tile(128, columns, 0, (4, 1), 4) for columns in (64, 32, 16)]
     + [Tile(64, columns, 0, (4, 1), 6) for columns in (32, 16)],
     "wmma": [Tile(64, columns, 0, (4, 1), 4) for columns in (64, 32, 16)],

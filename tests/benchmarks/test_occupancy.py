@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 
 import tvm_tile as tt
-from benchmarks.occupancy import attention, matmul
+from benchmarks.occupancy import attention, backward, matmul
 from tests.references import normal
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import MatmulPlan
+from tvm_tile.schedules.attention.cost import Workload
 from tvm_tile.schedules.matmul.cost import Problem, divide
 
 
@@ -16,17 +17,34 @@ from tvm_tile.schedules.matmul.cost import Problem, divide
 @pytest.mark.parametrize(
     "sweep, shapes, most_missed, least_busy",
     [
-        (matmul, 2725, Counter(busy=667, work=44, traffic=35), 0.36),
-        (attention, 998, Counter(busy=146, work=5, traffic=81), 0.48),
+        (matmul, 2725, Counter(busy=551, traffic=36), 0.36),
+        (attention, 998, Counter(busy=146, work=1, traffic=81), 0.48),
     ],
     ids=["matmul", "attention"],
 )
 def test_on_the_shapes_of_open_models(sweep, shapes, most_missed, least_busy):
     """A plan misses a goal where the cost model finds the remedy slower, such as a split of a short cache."""
-    usages = [each for each in sweep.usages() if each.busy is not None]
+    usages = [shape.usage(shape.default()) for shape in sweep.shapes()]
+    usages = [each for each in usages if each.busy is not None]
     assert len(usages) == shapes
     assert Counter(name for each in usages for name in each.misses) <= most_missed
     assert min(each.busy for each in usages) > least_busy and max(each.work for each in usages) < 1.5
+
+
+@pytest.mark.parametrize("span, most", [(None, 2.5), (4096, 2.6), (1024, 2.75), (512, 2.9), (128, 3)])
+def test_the_backward_pass_does_little_more_than_its_share_of_work(span, most):
+    """Short windows miss the goal: the forward's tiles of packed heads span fewer queries."""
+    assert max(backward.ratios(span)) <= most
+
+
+@pytest.mark.slow
+def test_the_backward_counts_are_those_of_the_kernels():
+    run, work = Runner("wgmma", simulate=True), Workload(2, (32, 32), 1, 1, 200, 200, True, 65)
+    q, options = normal(0, 1, 1, 200, 32), {"window": (64, 0), "engine": "wgmma"}
+    out, lse = run(tt.attention, q, q, q, return_lse=True, **options)
+    assert sum(each.tensor_core_flops for each in run.launches) == backward.forward_flops(work)
+    run(tt.attention_backward, q, q, q, q, out, lse, **options)
+    assert sum(each.tensor_core_flops for each in run.launches) == backward.backward_flops(work)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -10,7 +10,7 @@ import tvm_tile as tt
 from benchmarks.proxies.cases import CASES, TENSOR_CORE, kernels
 from tests.references import normal, on_a_sector
 from tvm_tile.runtime import Runner, trace
-from tvm_tile.schedules.attention import attention_plans
+from tvm_tile.schedules.attention import AttentionPlan, attention_plans
 from tvm_tile.schedules.matmul_plan import MatmulPlan, matmul_plans
 
 ENGINES = ["wmma", "mma", "wgmma"]
@@ -25,6 +25,7 @@ def assert_clean(kernel):
 def test_main_loops(case):
     kernel = case.kernel()
     assert_clean(kernel)
+    assert case.engine != "wmma" or kernel.blocks_per_sm >= 2
     if case.engine == "wgmma":
         assert "HGMMA" in kernel.loop
         assert any("UTMALDG" in loop and "HGMMA" not in loop for loop in kernel.code.loops), "a producer loop"
@@ -83,6 +84,35 @@ def test_no_plan_of_matmul_spills(arch, bits):
         (function,) = trace(target, tt.matmul, a, weights, a[0], "gelu", plan=plan)
         for kernel in tt.report(tvm.tirx.build(function, target)).kernels:
             assert_clean(kernel)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "sizes", [(16384, 4096, 512), (4096, 4096, 4096), (1500, 4608, 3584), (300, 28672, 4096)]
+)
+@pytest.mark.parametrize("kind", ["residual", "float32", "gelu_tanh", "small groups"])
+def test_no_default_plan_spills_in_a_crowded_epilogue(sizes, kind):
+    target, (m, n, k) = Runner("wgmma", simulate=True).target, sizes
+    a, b, bias = (np.empty(shape, "bfloat16") for shape in ((m, k), (k, n), (n,)))
+    options = {
+        "residual": {"residual": np.empty((m, n), "bfloat16")},
+        "float32": {"out_dtype": "float32"},
+        "gelu_tanh": {"epilogue": "gelu_tanh"},
+    }
+    if kind == "small groups":
+        words, scales = np.empty((k // 128, n, 32), "int32"), np.empty((2, k // 16, n), "bfloat16")
+        b = tt.QuantizedWeights(words, scales, k, 16)
+    (function,) = trace(target, tt.matmul, a, b, bias, **options.get(kind, {}))
+    for kernel in tt.report(tvm.tirx.build(function, target)).kernels:
+        assert_clean(kernel)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("keys", [160, 176])
+def test_wider_keys_do_not_spill(keys):
+    plan = AttentionPlan("wgmma", 128, keys, (8, 1), 2, blocks=132)
+    (kernel,) = kernels("sm_90a", tt.attention, *[(4, 16, 4096, 128)] * 3, causal=True, plan=plan)
+    assert_clean(kernel)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
