@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, logging, masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from .schedules.attention.plan import MAX_DIMS, USUAL_DIM
 from .torch import attention
@@ -111,6 +112,8 @@ def _lazy_mask(
 ) -> LazyMask | None:
     """None where Transformers' own mask is needed, which may be none at all."""
     can_read = not torch.compiler.is_compiling()
+    if can_read and any(isinstance(x, Tensor) and is_tracing(x) for x in (attention_mask, q_offset)):
+        return None  # Another tracer, or a CUDA graph, would keep what is read now.
     is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if is_token is not None:
         if is_token.ndim != 2 or is_token.shape[0] != batch_size:

@@ -188,6 +188,7 @@ class Block(nn.Module):
         return x + checkpoint(self.second, out.transpose(1, 2).flatten(2), use_reentrant=False)
 
 
+@pytest.mark.slow
 def test_training_steps_and_every_way_to_change_a_weight():
     eager, model = Block(), Block()
     compiled, start = Compiled(model), copy.deepcopy(eager.state_dict())
@@ -209,6 +210,7 @@ def test_training_steps_and_every_way_to_change_a_weight():
     assert {"RMS_NORM", "MATMUL", "ATTENTION"} <= set(compiled.calls.split())
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     def penalty_gradients(wrap):
         model, x = Block(), X.clone().requires_grad_()
@@ -219,6 +221,7 @@ def test_second_derivatives():
     torch.testing.assert_close(penalty_gradients(Compiled), penalty_gradients(lambda forward: forward))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_new_length_compiles_nothing():
     model = Block()

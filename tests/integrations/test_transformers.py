@@ -169,6 +169,25 @@ def test_a_lazy_mask_is_transformers_own_when_read(kind, offsets):
     assert torch.equal(make_mask(**arguments), masking_utils.eager_mask(**arguments))
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_long_padding_in_two_layers(side):
+    """On the left it goes by a block map, which the second layer reuses. Gradients go by lengths."""
+    q, k = (random(2, heads, 200, 16, seed=heads).requires_grad_() for heads in (4, 2))
+    is_token = torch.arange(200) < torch.tensor([[70], [200]])
+    arguments = {"batch_size": 2, "q_length": 200, "kv_length": 200}
+    arguments["attention_mask"] = is_token.flip(1) if side == "left" else is_token
+    mask, attend = make_mask(**arguments), torch.nn.functional.scaled_dot_product_attention
+    with torch.set_grad_enabled(side == "right"):
+        expected = attend(q, k, k, masking_utils.eager_mask(**arguments), enable_gqa=True)
+        for _ in range(2):
+            out = attention_forward(None, q, k, k, mask)[0].transpose(1, 2)
+            torch.testing.assert_close(out, expected)
+    if side == "right":
+        ours, eager = (torch.autograd.grad(each, (q, k), random(*q.shape)) for each in (out, expected))
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+    assert mask.dense is None
+
+
 @pytest.mark.parametrize("kind", ["left padding", "window"])
 def test_dead_blocks_cost_no_products(kind):
     q, sizes = random(1, 1, 512, 16).half(), {"batch_size": 1, "q_length": 512, "kv_length": 512}

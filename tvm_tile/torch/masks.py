@@ -4,13 +4,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import pad
 
+from tvm_tile.runtime.arrays.torch_modes import tracer_finder
 from tvm_tile.runtime.attention import attention as array_attention
 
 from .custom_ops import autocast
 from .lazy import LazyTensor
 from .ops import attention
+
+_FEW_KEYS = 128
+"""Among these, there are too few tiles to repay the kernels that find the dead ones."""
+_find_tracer = tracer_finder(torch)
 
 
 class Pattern(NamedTuple):
@@ -85,16 +91,21 @@ class LazyMask(LazyTensor):
         if self.is_token is None:
             return attention(q, k, v, mask=bias, **options)
         keeps = self.is_token[:, None, None]
-        is_plain_call = not (torch.compiler.is_compiling() or _need_gradients(q, k, v, options["sinks"]))
-        if is_plain_call and bias is None and not options["dropout"]:
-            return self._attend_by_blocks(*autocast(q, k, v), mask=keeps, **options)
-        # A custom op takes no block map. Lengths skip the padding at the end, if they move no diagonal.
-        is_square = self.count is None and q.shape[2] == k.shape[2]
-        if self.pattern == Pattern(causal=False) or (self.pattern.causal and is_square):
-            ends = torch.arange(1, k.shape[2] + 1, device=self.device) * self.is_token
-            options |= {"kv_lengths": ends.amax(1), "causal": "top_left" if self.pattern.causal else False}
+        if not statically_known_true(k.shape[2] <= _FEW_KEYS):
+            if bias is None and not options["dropout"] and _suit_array_calls(q, k, v, options["sinks"]):
+                return self._attend_by_blocks(*autocast(q, k, v), mask=keeps, **options)
+            options |= self._without_trailing_padding(self.is_token)
         mask = keeps if bias is None else torch.where(keeps, bias, -torch.inf)
         return attention(q, k, v, mask=mask, **options)
+
+    def _without_trailing_padding(self, is_token: Tensor) -> dict[str, Any]:
+        """Options for a custom op, which takes no block map. None where lengths would move the diagonal."""
+        (queries, keys), is_causal = self.shape[2:], self.pattern.causal
+        starts_together = is_causal and self.count is None and queries == keys
+        if not (starts_together or self.pattern == Pattern(causal=False)):
+            return {}
+        ends = torch.arange(1, keys + 1, device=self.device) * is_token
+        return {"kv_lengths": ends.amax(1), "causal": "top_left" if is_causal else False}
 
     def _attend_by_blocks(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         kind = q.shape, k.shape, v.shape, q.dtype, options["engine"], options["softcap"]
@@ -111,6 +122,12 @@ class LazyMask(LazyTensor):
             return out
         means = v.mean(2, keepdim=True).to(out.dtype).repeat_interleave(out.shape[1] // v.shape[1], 1)
         return torch.addcmul(out, self.is_dead, means)
+
+
+def _suit_array_calls(q: Tensor, *others: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or type(q) is not Tensor or q.is_meta:
+        return False
+    return not (_need_gradients(q, *others) or _find_tracer(q))
 
 
 def _need_gradients(*tensors: Tensor | None) -> bool:
