@@ -112,7 +112,7 @@ def _lazy_mask(
 ) -> LazyMask | None:
     """None where Transformers' own mask is needed, which may be none at all."""
     can_read = not torch.compiler.is_compiling()
-    if can_read and any(isinstance(x, Tensor) and is_tracing(x) for x in (attention_mask, q_offset)):
+    if can_read and any(is_tracing(x) for x in (attention_mask, q_offset) if isinstance(x, Tensor)):
         return None  # Another tracer, or a CUDA graph, would keep what is read now.
     is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if is_token is not None:
@@ -133,8 +133,8 @@ def _lazy_mask(
     is_windowed = pattern.window is not None and kv_length >= pattern.window[0]
     if allow_is_bidirectional_skip and is_token is None and not is_windowed:
         return None
-    if not isinstance(count, Tensor):
-        count = None if count == kv_length else torch.full((), count, device=device)
+    if not isinstance(count, Tensor) and count == kv_length:
+        count = None
     return LazyMask.make((batch_size, 1, q_length, kv_length), dtype, device, pattern, count, is_token)
 
 

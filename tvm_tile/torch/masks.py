@@ -32,6 +32,8 @@ class LazyMask(LazyTensor):
     pattern: Pattern
     count: Tensor | None
     """How many keys there are up to the last query's own, if not all. A static cache has unused ones."""
+    known_count: int | None
+    """The same, for eager code only. Compiled code that read it would compile again at each step."""
     is_token: Tensor | None
     """[batch, keys], and false for padding. None if there is none."""
     is_dead: Tensor | None
@@ -45,12 +47,15 @@ class LazyMask(LazyTensor):
         dtype: torch.dtype,
         device: Any,
         pattern: Pattern,
-        count: Tensor | None = None,
+        count: Tensor | int | None = None,
         is_token: Tensor | None = None,
     ) -> "LazyMask":
         mask: LazyMask = LazyTensor.placeholder(shape, dtype, device).as_subclass(LazyMask)
-        mask.dense, mask.pattern, mask.count, mask.is_token = None, pattern, count, is_token
-        mask.is_dead, mask.block_maps = None, {}
+        mask.pattern, mask.is_token, mask.block_maps = pattern, is_token, {}
+        mask.dense = mask.count = mask.known_count = mask.is_dead = None
+        if count is not None:
+            mask.count = count if isinstance(count, Tensor) else torch.full((), count, device=device)
+            mask.known_count = None if torch.compiler.is_compiling() else int(count)
         if is_token is not None:
             (starts, stops), before = mask.key_ranges(), pad(is_token.cumsum(1), (1, 0))
             is_dead = before[:, starts] == before[:, stops]
@@ -85,16 +90,25 @@ class LazyMask(LazyTensor):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Any:
         """Attention under this mask. A dead row gives zeros: see `with_dead_rows`."""
-        options |= {"causal": self.pattern.causal, "window": self.pattern.window}
-        if self.count is not None:
+        is_token = self.is_token
+        if self.count is not None and (torch.compiler.is_compiling() or self.known_count is None):
             options["kv_lengths"] = self.count.expand(q.shape[0])
-        if self.is_token is None:
+        elif self.count is not None:  # Views need no kernel of their own.
+            used = slice(self.known_count)
+            k, v = k[:, :, used], v[:, :, used]
+            bias, is_token = (None if each is None else each[..., used] for each in (bias, is_token))
+        causal, window = self.pattern
+        is_within_window = (
+            causal and window is not None and statically_known_true(k.shape[2] <= window[0] + 1)
+        )
+        options |= {"causal": causal, "window": None if is_within_window else window}
+        if is_token is None:
             return attention(q, k, v, mask=bias, **options)
-        keeps = self.is_token[:, None, None]
+        keeps = is_token[:, None, None]
         if not statically_known_true(k.shape[2] <= _FEW_KEYS):
             if bias is None and not options["dropout"] and _suit_array_calls(q, k, v, options["sinks"]):
                 return self._attend_by_blocks(*autocast(q, k, v), mask=keeps, **options)
-            options |= self._without_trailing_padding(self.is_token)
+            options |= self._without_trailing_padding(is_token)
         mask = keeps if bias is None else torch.where(keeps, bias, -torch.inf)
         return attention(q, k, v, mask=mask, **options)
 
