@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import gcd
 from typing import Any
 
 from tvm_tile import ir
@@ -126,7 +127,11 @@ def plan_attention(
     if first.engine == "cpu":
         if not (causal or span or ragged) and cpu_plans.suits_large_tiles(kv_heads * group, queries):
             first = first._replace(rows=2 * first.rows, keys=2 * first.keys)
-        return first._replace(fill=cpu_plans.attention_fill(kv_heads, group * queries, span or keys))
+        if page and page % 64 == 0:  # A block within one page is found once, and not for each key.
+            first = first._replace(keys=gcd(first.keys, page))
+        # Packed rows are gathered, which slows short sequences for nothing if no heads share keys.
+        fill = cpu_plans.attention_fill(kv_heads, group * queries, span or keys)
+        return first._replace(packed=first.packed and group > 1, fill=fill)
     sms, is_decoding = multiprocessors(target), first.packed and first.engine != "wgmma"
     is_uneven = ragged or (is_decoding and page > 0)
     itemsize = 1 if float8 else ir.itemsize(dtype)
