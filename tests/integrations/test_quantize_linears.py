@@ -68,6 +68,8 @@ def test_what_is_shared_and_what_is_left():
     assert [name for name, x in model.named_modules() if type(x) is QuantizedLinear] == ["head", "tied"]
     assert model.again is model.head and model.tied.packed is model.head.packed
     assert torch.equal(model.table.weight, before)
+    with pytest.raises(AttributeError, match="tie it before"):
+        model.head.weight = model.table.weight
 
 
 def test_an_error_names_the_layer_and_changes_nothing():

@@ -56,6 +56,11 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc]
         weight.dense, weight.weights = None, self.weights
         return weight
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError("a quantised layer's weight cannot be set: load or tie it before quantising")
+        super().__setattr__(name, value)
+
     def forward(self, input: Tensor) -> Any:
         return matmul(input, self.weights, self.bias, precision=self.precision)
 
