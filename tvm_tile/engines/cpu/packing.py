@@ -12,13 +12,14 @@ from tvm_tile.kernel.steps import (
     StoreStep,
 )
 from tvm_tile.kernel.tree import Step
+from tvm_tile.tile.integers import DIVISIONS
 
 from .fused_loops import AHEAD, each_vector, ordered, value_to_store, write_out
-from .interior import round_up, with_interior
+from .interior import round_up, units_in, with_interior
 from .live_extents import LiveExtents
 from .llvm import rolled
 from .memory import PAGE, Memory
-from .microkernel import OFFSETS
+from .microkernel import OFFSETS, strips
 from .tile_layout import CACHE_LINE, limits_of, memory_axis
 from .vector import accesses
 from .vector.operators import as_type, constant_like, convert
@@ -134,6 +135,8 @@ def pack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
     (name,) = step.writes
     layout = memory.arrangement.tiles[name]
     axis, counts = layout.axis, [live.cells(name, n) for n in range(2)]
+    if layout.panel and not is_transposed(memory, step) and _divides(step.value, step.position[axis]):
+        return _pack_panels(memory, live, step)
     if not is_transposed(memory, step):
         return _pack_lines(memory, live, step, ir.i32(0), counts[1 - axis], LINES_AHEAD)
     sizes = [memory.arrangement.lanes_in(extent) for extent in layout.shape]
@@ -152,6 +155,28 @@ def pack(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
 def pack_strip(memory: Memory, live: LiveExtents, step: LoadStep, first: Expr, count: Expr) -> Code:
     """Make `count` lines of a step's value, from the `first` on, the lines that its tile holds."""
     return _pack_lines(memory, live, step, first, count, 0)
+
+
+def _divides(value: Expr, var: Expr) -> bool:
+    return any(ir.mentions(each.a, var) for kind in DIVISIONS for each in ir.collect(value, kind))
+
+
+def _pack_panels(memory: Memory, live: LiveExtents, step: LoadStep) -> Code:
+    """Each panel from top to bottom, so that LLVM works out only once what depends on the column alone."""
+    (name,) = step.writes
+    layout = memory.arrangement.tiles[name]
+    lanes = memory.arrangement.lanes_in(layout.shape[layout.axis])
+
+    def vector(n: Expr, line: Expr) -> Code:
+        start = ir.Var("start", "int32")
+        code, cells = cells_of(memory, step, layout.axis, lanes, start, line, LINES_AHEAD)
+        return tirx.Bind(start, n * lanes), code, memory.write(name, ordered(layout.axis, start, line), cells)
+
+    def panel(first: Expr, width: int) -> Code:
+        lines = live.cells(name, 1 - layout.axis)
+        return rolled(lines, lambda line: ir.unrolled(width, lambda n: vector(first + n, line)), "line")
+
+    return strips(units_in(live.cells(name, layout.axis), lanes), (4, 1), panel)
 
 
 def _pack_lines(

@@ -14,6 +14,7 @@ from tvm_tile.engines.cpu.memory import Memory
 from tvm_tile.engines.cpu.tile_layout import slope
 from tvm_tile.engines.op_lowering import lowering_of
 from tvm_tile.ir import Code, Expr
+from tvm_tile.tile import graph
 from tvm_tile.tile.checks import CHECKED
 from tvm_tile.tile.integers import DIVISIONS, INTEGER, WRAP
 from tvm_tile.tile.numbers import is_real_function, nearest
@@ -270,6 +271,10 @@ class Vectorizer(CodeWriter):
     def _either(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         if not can_fault([then, otherwise]):
             return select(*map(self.value, (condition, then, otherwise)))
+        if graph.op_name(then) == "prim.if_then_else" and ir.same(then.args[2], otherwise):
+            inner, element, _ = then.args
+            if not can_fault(inner):  # One mask then serves both tests.
+                return self._either(tirx.And(condition, inner), element, otherwise)
         if accesses.is_one_run(self, then) and not can_fault([list(then.indices), otherwise]):
             return self._padded(condition, then, otherwise)
         result, put = self._result(then, condition, otherwise)
