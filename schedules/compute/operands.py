@@ -1,7 +1,7 @@
 """Forms of a contraction's operands that the CPU loads faster than it gathers them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tvm import tirx
@@ -32,10 +32,6 @@ class InRuns:
     @property
     def dtype(self) -> str:
         return self.operand.dtype
-
-    @property
-    def T(self) -> "InRuns":
-        return replace(self, operand=self.operand.T)
 
     def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query:
         run, start = self._locate(corner[1])

@@ -16,7 +16,7 @@ from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import MANY, by_rows
 from tvm_tile.schedules.matmul.epilogue import Epilogue
 from tvm_tile.schedules.matmul.kernel import Implicit, Matrices
-from tvm_tile.schedules.matmul.multiply import multiply_matrices
+from tvm_tile.schedules.matmul.multiply import multiply, multiply_matrices
 from tvm_tile.schedules.matmul.prepacked_op import Panels
 from tvm_tile.schedules.matmul.repack import Pair, choose_repack
 from tvm_tile.schedules.matmul_plan import MatmulPlan, few_rows, plan_matmul
@@ -58,12 +58,12 @@ def plan_and_multiply(
     """`passes` are the lengths of the axes that pick a run of the depth."""
     (m, n), run = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
     k = ir.simplify(prod(passes, start=run))
+    is_crowded = isinstance(epilogue, Consumers) and len(ir.array_reads(epilogue.formula.value)) > 1
 
     def choose(rows: int) -> tuple[MatmulPlan, Pair]:
         sizes = {"batch": size_or(prod(c.batch), 1), "m": rows, "n": size_or(n, MANY), "k": size_or(k, MANY)}
-        plan = given or tuned.choose(
-            plan_matmul, target, a.dtype, engine, **sizes, precision=precision, fused=epilogue.is_fused
-        )
+        options = {"precision": precision, "fused": epilogue.is_fused, "crowded": is_crowded}
+        plan = given or tuned.choose(plan_matmul, target, a.dtype, engine, **sizes, **options)
         if isinstance(b, Panels):
             height, depth, fill = cpu_plans.prepacked_tile(a.dtype, *sizes.values())
             plan = MatmulPlan("cpu", _even(m, height, 1), b.width, depth, fill=fill)
@@ -82,8 +82,11 @@ def plan_and_multiply(
             multiply_matrices(a, b, c, k, plan, repack, ending, target, precision)
             return
         span = op.ceildiv(int(run), plan.depth) * plan.depth
-        left, right = (InRuns(each, [*map(int, passes[1:]), span]) for each in (a, b))
-        multiply_matrices(left, right, c, prod(passes) * span, plan, repack, ending, target, precision)
+        operands = (b.T, a.T) if plan.transposed else (a, b)
+        left, right = (InRuns(each, [*map(int, passes[1:]), span]) for each in operands)
+        multiply(
+            left, right, c.T if plan.transposed else c, prod(passes) * span, plan, ending, target, precision
+        )
 
     # Rows that are the pixels of some images are never fewer than one image's.
     ones = {var: ir.cast(ir.dtype_of(var), 1) for var in ir.collect(m, ir.Var)}

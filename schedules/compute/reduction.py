@@ -59,7 +59,7 @@ def _trimmed(formula: Formula) -> Formula:
     """Without the far ends of a large window that see only padding, but for one place along each axis."""
     extents = dict(formula.extents)
     is_large = size_or(length(formula.reduced, extents), 0) > WINDOW
-    if not is_large or graph.op_name(formula.term) != "prim.if_then_else":
+    if not is_large or formula.term is None or graph.op_name(formula.term) != "prim.if_then_else":
         return formula
     test, _, fill = formula.term.args
     is_extreme = formula.merge in ("max", "min") and isinstance(fill, tirx.IntImm | tirx.FloatImm)

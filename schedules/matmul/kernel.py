@@ -103,12 +103,19 @@ class Left(Protocol):
     def query(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Query: ...
 
 
+class Right(Protocol):
+    @property
+    def dtype(self) -> str: ...
+
+    def right_operand(self, outer: Sequence[Expr], corner: Corner, shape: Shape) -> tt.Key | tt.Value: ...
+
+
 @dataclass(frozen=True)
 class Product:
     """`c = a @ b` over a depth of `k`, cut into the plan's tiles. A cluster takes neighbouring tiles."""
 
     a: Left
-    b: Matrices | Implicit
+    b: Right
     c: Matrices
     """If it is transposed, so is the caller's product, and the plan's columns run along M."""
     k: Expr

@@ -7,14 +7,14 @@ from tvm_tile.schedules.matmul_plan import MatmulPlan
 from tvm_tile.tile.primitives import Precision
 
 from .epilogue import Epilogue
-from .kernel import Implicit, Left, Matrices, Product, whole_tiles
+from .kernel import Implicit, Left, Matrices, Product, Right, whole_tiles
 from .repack import Pair, needs_depth_last, repacked
 from .split_k import split_k, stream_k
 
 
 def multiply(
     a: Left,
-    b: Matrices | Implicit,
+    b: Right,
     c: Matrices,
     k: Expr,
     plan: MatmulPlan,

@@ -105,7 +105,7 @@ class _NumPy(Kind):
         if view.is_dense:
             return partial(np.empty, view.shape, dtype)
         strides = [stride * dtype.itemsize for stride in view.strides]
-        return partial(np.ndarray, view.shape, dtype, strides=strides)
+        return lambda: np.ndarray(view.shape, dtype, strides=strides)
 
     def dense_copy(self, name: str, array: Any, alignment: int) -> Any:
         memory = np.empty(array.nbytes + alignment, np.uint8)
