@@ -22,9 +22,9 @@ def main() -> None:
         environment.hold_to_avx2()
     import torch
 
-    from . import encoders, language, report
+    from . import decoder, encoders, language, report
 
-    known = encoders.MODELS | language.MODELS
+    known = encoders.MODELS | language.MODELS | decoder.MODELS
     if set(args.models) - set(known):
         parser.error(f"models must be among {', '.join(known)}")
     torch.set_grad_enabled(False)

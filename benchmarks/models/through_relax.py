@@ -13,10 +13,17 @@ from tvm_tile.relax.torch import from_exported_program
 from tvm_tile.runtime import Runner
 
 
-def build(imported: Callable[[], Any]) -> tuple[Callable[..., Any], str]:
-    """A function from torch tensors to the model's first output, and how long each step took."""
+def build(
+    imported: Callable[..., Any], export: Callable[[], Any] | None = None
+) -> tuple[Callable[..., Any], str]:
+    """A function from torch tensors to the model's first output, and how long each step took.
+
+    `imported` takes the result of any `export`.
+    """
     target, marks = Runner("cpu").target, [time.process_time()]
-    mod = imported()
+    exported = [] if export is None else [export()]
+    marks.append(time.process_time())
+    mod = imported(*exported)
     marks.append(time.process_time())
     with target:
         mod = DispatchTileKernels()(mod)
@@ -28,11 +35,12 @@ def build(imported: Callable[[], Any]) -> tuple[Callable[..., Any], str]:
         result = main(*inputs)
         return result if hasattr(result, "__dlpack__") else result[0]
 
-    steps = zip(("import", "pass", "compile"), marks, marks[1:], strict=False)
-    return run, "Built in " + ", ".join(f"{stop - start:.1f} s ({name})" for name, start, stop in steps)
+    steps = zip(("export", "import", "pass", "compile"), marks, marks[1:], strict=False)
+    parts = [f"{name} {stop - start:.1f}" for name, start, stop in steps if export or name != "export"]
+    return run, f"Built in {marks[-1] - marks[0]:.1f} s: {', '.join(parts)}"
 
 
 def build_exported(
     model: torch.nn.Module, inputs: tuple[Any, ...], **options: Any
 ) -> tuple[Callable[..., Any], str]:
-    return build(lambda: from_exported_program(torch.export.export(model, inputs, **options)))
+    return build(from_exported_program, lambda: torch.export.export(model, inputs, **options))

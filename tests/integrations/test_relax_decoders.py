@@ -119,3 +119,29 @@ def test_writes_to_inputs_and_their_bounds(engine):
         main(*inputs(2, 8))
     with pytest.raises(ValueError, match="start must be from 0"):
         main(*inputs(2, -3))
+
+
+def test_repeated_layers_are_decomposed_once(monkeypatch):
+    def layers(x, y):
+        for step in range(12):  # Calls that differ only in a number, a shape or a repeated operand.
+            a, b = (x * y + x * x).tanh().chunk(2, 1)
+            x = torch.cat([b, a[:, :1], a[:, 1:]], 1).flip(0) * (0.5 if step % 2 else 0.9)
+            x = x.view(x.shape[0] * 2, -1).roll(1, 1).view(x.shape)
+        return x
+
+    sizes = []
+    stock = torch.export.ExportedProgram.run_decompositions
+    monkeypatch.setattr(
+        torch.export.ExportedProgram,
+        "run_decompositions",
+        lambda self, table: (
+            sizes.append(sum(x.op == "call_function" for x in self.graph.nodes)) or stock(self, table)
+        ),
+    )
+    program = torch.export.export(
+        Function(layers), (random(5, 8), random(8)), dynamic_shapes=({0: ANY}, None)
+    )
+    main = relax.VirtualMachine(tvm.compile(from_exported_program(program), "llvm"), tvm.cpu())["main"]
+    x, y = random(7, 8), random(8, seed=1)
+    torch.testing.assert_close(torch.from_dlpack(main(x, y)[0]), layers(x, y))
+    assert sum(sizes) < len(program.graph.nodes) / 5

@@ -12,7 +12,7 @@ from tvm_tile import ir
 from tvm_tile.ir import Expr
 
 from ..sizes import LARGEST
-from . import state, whole_ops
+from . import repeats, state, whole_ops
 from .decompositions import DECOMPOSITIONS
 from .importer import Importer
 
@@ -82,7 +82,7 @@ def _decomposed(program: Any) -> Any:
         if each in table:
             table.pop(each)
     table.update(DECOMPOSITIONS)
-    return program.run_decompositions(table)
+    return repeats.decomposed(program, table)
 
 
 class _Signature:
