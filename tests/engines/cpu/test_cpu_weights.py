@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 import tvm_tile as tt
 from tests.references import normal
 from tests.references.matmul import check_matmul, check_quantized
-from tvm_tile.schedules import MatmulPlan
+from tvm_tile.schedules import MatmulPlan, PrepackedPlan
 
 from .test_cpu import call, fenced
 from .test_cpu_numbers import HAS_AVX2, HOST
@@ -90,6 +90,24 @@ def test_prepacked_weights(a_shape, n):
     assert weights.shape == w.T.shape
     weights = weights._replace(panels=fenced(weights.panels)) if w.size else weights
     check_matmul(tt.matmul(a, weights, bias, "relu"), a, w.T, bias, "relu")
+
+
+@needs_avx2
+def test_prepacked_weights_meet_every_count_of_few_rows():
+    """With 16 registers, a strip of two or three rows has more sums than those."""
+    rng = np.random.default_rng(0)
+    a, w = (rng.integers(-4, 5, shape).astype("float32") for shape in ((13, K), (K, N)))
+
+    @T.prim_func(s_tir=True)
+    def layer(a: T.handle, W: T.Buffer((2, K, 64), "float32"), c: T.handle):
+        m = T.int32()
+        A, C = T.match_buffer(a, (m, K), "float32"), T.match_buffer(c, (m, N), "float32")
+        T.tt.prepacked_matmul(A, W, C, plan=PrepackedPlan("cpu", 32, 512))
+
+    module = tvm.build(layer, target=AVX2)
+    for m in range(1, 14):
+        c = call(module, a[:m], tt.prepack(w).panels, np.full((m, N), np.nan, "float32"))
+        np.testing.assert_array_equal(c, a[:m] @ w)
 
 
 def test_prepacked_panels_may_be_a_view():

@@ -23,6 +23,8 @@ from .vector.vectors import bind, broadcast, ramp, vector_type
 
 _PLACES = 24
 """The binary places of a reciprocal, which saves each register tile a division."""
+_LOW = 3
+"""The lines of a low strip. One of fewer is the only strip."""
 _LARGE = 2**15
 """A tile of so many cells does not stay close at hand from one product to the next."""
 _STEPS_AHEAD = 8
@@ -94,7 +96,10 @@ class _Panels:
         (declare_first, first), (declare_width, width) = ir.variable("first", 0), ir.variable("width", 0)
 
         def choose(height: int) -> Code:
-            return ir.assign(width, _largest(self._widths_for(height), product.live_vectors - first))
+            widths, most = self._widths_for(height), product.live_vectors - first
+            if widths[0] > product.widths[0]:  # Beside other strips, it has its share to prefetch.
+                most = tirx.min(most, tirx.Select(product.live_lines == height, widths[0], product.widths[0]))
+            return ir.assign(width, _largest(widths, most))
 
         code: list[Code] = [_cases(height, self.heights, choose)]
         # If LLVM knew `start` and `corner` to be round, it would work out an address for each sum.
@@ -129,10 +134,11 @@ class _Panels:
         return declare_first, declare_width, tirx.While(first < product.live_vectors, ir.seq(code))
 
     def _widths_for(self, height: int) -> list[int]:
-        """Fewer than eight sums leave the multipliers idle, so a low tile is wider if the layout allows."""
+        """Memory limits a low tile, so it takes a panel that is read in place in one pass, if it can."""
         product, widest = self.product, self.product.widths[0]
-        if self.wide.layout.in_place:
-            widest = max(widest, min(product.length // self.lanes, 1 << (8 // height).bit_length() - 1))
+        vectors = product.length // self.lanes
+        if self.wide.layout.in_place and height <= _LOW:
+            widest = max(widest, vectors if vectors <= 8 else 1 << (8 // height).bit_length() - 1)
         known = ir.constant(product.live_vectors)
         return [widest] if known is not None and known % widest == 0 else halving(widest)
 
@@ -272,7 +278,7 @@ class _Panels:
         lines, per_step = product.live_lines, height * width * self.lanes
         # One pass reads a single run of memory, which the hardware follows best if it is left alone.
         is_whole = width * self.lanes == product.length
-        if not layout.in_place or (is_whole and height < self.heights[0] // 2):
+        if not layout.in_place or (is_whole and height < _LOW):
             return lambda k: None
 
         def share(count: Expr) -> Expr:
@@ -284,7 +290,9 @@ class _Panels:
         stride = tirx.Select(is_one_pass, ir.i64(0), share(per_step + lines - 1))
         # No line may be left out: the hardware loses a run that has gaps. A second strip is as high as this
         # one, or 1 lower. A tall tile with few live lines follows one that has fetched the same panel.
-        fewest_lines = max(2 * height - 1 if is_whole else height, product.lines // 8)
+        fewest_lines = 2 * height - 1 if is_whole else height
+        if product.lines > SOME_LINES:
+            fewest_lines = max(fewest_lines, min(product.lines // 2, SOME_LINES))
         count = ceil(unroll * per_step * ir.itemsize(layout.dtype) / CACHE_LINE / fewest_lines)
         start, stride = (bind(code, opaque(each)) for each in (start, stride))
         gap = bind(code, opaque(tirx.truncdiv(stride * unroll + (count - 1), count)))

@@ -18,11 +18,13 @@ from .interior import units_in
 from .live_extents import LiveExtents
 from .llvm import add_pair_products, add_quad_products, in_order, rolled, vacate
 from .memory import Memory
-from .microkernel import Sums, halving, panel_vectors
+from .microkernel import Sums, halving, panel_vectors, pieces
 from .vector.vectors import lanes_of, vector_type
 
 PART = 256
 """So many steps are summed apart, since each addition to a large total would round coarsely."""
+_TURN = 16
+"""The steps for which half of a tile has the registers."""
 
 Factor = Callable[[Expr, Expr], Expr]
 """A vector, from its row or column in a register tile, and the step."""
@@ -105,9 +107,12 @@ class Product:
     ) -> Code:
         """A tile of vectors sums `narrow(row, step) * wide(column, step)`, and `keep` takes the sums.
 
-        It prefetches once in every `unroll` steps. `rest` is a later end, with the wide factor up to it.
+        It prefetches once in every `unroll` steps, if its sums fit the registers. `rest` is a later
+        end, with the wide factor up to it.
         """
         sums = Sums(*shape, self.dtype, self.lanes)
+        if sums.height * sums.width >= self.isa.registers:
+            return sums.declare(), self._by_halves(sums, steps, narrow, wide), keep(sums)
         row = ir.buffer("row", (sums.width,), vector_type(self.wide.layout.dtype, self.lanes))
 
         is_large = 2 * sums.height * sums.width >= self.isa.registers
@@ -124,6 +129,13 @@ class Product:
                 added = self._multiply_add(total, narrow(i, k), row[j])
                 return ir.assign(total, in_order(added) if is_pinned else added)
 
+            def column(j: Expr) -> Code:
+                return fetch(j), ir.unrolled(sums.height, lambda i: multiply(i, j, sums.at(i, j)))
+
+            if (
+                sums.height + 1
+            ) * sums.width >= self.isa.registers:  # No registers are left for the whole row.
+                return ir.unrolled(sums.width, column)
             return ir.unrolled(sums.width, fetch), sums.each(multiply)
 
         def some_steps(n: Expr) -> Code:
@@ -142,3 +154,24 @@ class Product:
         # Each product starts from zero and is added at the end, which keeps rounding errors small.
         edge = vacate(self.isa) if is_large else None
         return edge, tirx.AllocBuffer(row), sums.declare(), loops, keep(sums), edge
+
+    def _by_halves(self, sums: Sums, steps: Expr, narrow: Factor, wide: WideFactor) -> Code:
+        """For more sums than registers. The halves take turns, so `wide` is still read about in order."""
+        width = sums.width // 2
+
+        def half(start: Expr, count: Expr, first: Expr) -> Code:
+            def add(i: Expr, j: Expr, total: Expr) -> Code:
+                return ir.assign(sums.at(i, first + j), sums.at(i, first + j) + total)
+
+            return self.register_tile(
+                (sums.height, width),
+                count,
+                lambda i, k: narrow(i, start + k),
+                lambda j, k: wide(first + j, start + k),
+                lambda part: part.each(add),
+            )
+
+        def turn(start: Expr, count: Expr) -> Code:
+            return rolled(2, lambda n: half(start, count, n * width), "half")
+
+        return pieces(0, steps, _TURN, turn)
