@@ -78,10 +78,10 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
 
     def time(tile: Tile) -> float:
         rows, columns = min(m, tile[0]), min(n, tile[1])
-        # In multiply-adds, for one element: packing B, whose short runs are slower; reading A; and adding
-        # to the sums.
-        of_b, of_a, of_sums = 12 + 384 / tile[1], 3, 4
-        rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / tile[2]
+        # In multiply-adds, for one element: packing B; reading A; adding to the sums; and writing the result.
+        # The first and the last are slower in short runs.
+        of_b, of_a, of_sums, of_result = 12 + 384 / tile[1], 3, 4, 3072 / max(columns, 64)
+        rate = 1 + of_b / max(rows, 1) + of_a / max(columns, 1) + of_sums / tile[2] + of_result / max(k, 1)
         if n <= tile[1] // 2:  # Each panel prefetches its share of A, and here some would be missing.
             rate *= 1.2
         return rate * _span(batch, m, n, tile[0], tile[1])
