@@ -167,6 +167,15 @@ def test_attention_means_the_same_for_a_wholly_masked_row(case):
     assert "ATTENTION" in compiled.calls and "expand" not in compiled.calls
 
 
+def test_a_mask_beyond_the_kernels_range_stays_with_pytorch():
+    mask = torch.zeros(6, 6, dtype=torch.float64).masked_fill(DROPPED, -1e300)
+
+    def attend(q):
+        return (q @ q.mT + mask).softmax(-1).float() @ q
+
+    assert torch.equal(Compiled(attend)(Q), attend(Q))
+
+
 def test_the_least_float16_swallows_the_scores():
     inputs = [each.half() for each in (Q, K, V)]
     torch.testing.assert_close(Compiled(added(None))(*inputs), added(None)(*inputs), atol=3e-3, rtol=0)

@@ -95,9 +95,7 @@ def fuse_spelled_attention(graph: Graph, softmax: Node) -> None:
     if not all(is_same_shape(value_of(x).shape[:-2], value_of(result).shape[:-2]) for x in (q, keys, v)):
         return
     dtype, order = value_of(result).dtype, _result_order(result) if rank == 4 else HEADS_OUTSIDE
-    if order is None or any(value_of(each).itemsize < dtype.itemsize for each in steps):
-        return
-    if value_of(scores.product).dtype != dtype:
+    if order is None or value_of(scores.product).dtype != dtype or not _keeps_range(scores, softmax):
         return
 
     varying = _varying_size(result, v)
@@ -115,6 +113,13 @@ def fuse_spelled_attention(graph: Graph, softmax: Node) -> None:
         if rank == 3:
             out = graph.call("squeeze", out, 0)
         graph.replace(result, out, steps)
+
+
+def _keeps_range(scores: _Scores, softmax: Node) -> bool:
+    """Whether neither a cast nor our kernel narrows a masked score, which could make a finite one -inf."""
+    sizes = [value_of(each).itemsize for each in (scores.product, *scores.steps, softmax)]
+    in_kernel = max(sizes[0], 4)
+    return sizes == sorted(sizes) and all(value_of(each).itemsize <= in_kernel for each in scores.addends)
 
 
 def _with_mask(graph: Graph, q: Node, scores: _Scores) -> tuple[Node, Node | None]:
