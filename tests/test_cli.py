@@ -53,6 +53,14 @@ def test_help_lists_every_op_without_loading_tvm():
     assert list(tvm_tile_command.ENGINES) == list(ENGINES)
 
 
+def test_export_says_that_it_needs_a_linker(monkeypatch, tmp_path, capsys):
+    for name in "PATH", "CXX", "CC":
+        monkeypatch.setenv(name, "")
+    with pytest.raises(SystemExit):
+        main(["export", "matmul", "8x8", "8x8", "-o", str(tmp_path / "m.so")])
+    assert "install g++" in capsys.readouterr().err
+
+
 def test_a_script_that_misuses_an_op_ends_with_the_cause(tmp_path):
     path = tmp_path / "wrong.py"
     path.write_text(WRONG_FILE)

@@ -65,6 +65,8 @@ def test_a_static_cache_is_updated_in_place(llama, engine):
     state = [buffers[name].clone() for name in mod["main"].attrs["state"]]
     steps = [main(ids[:, n : n + 1], torch.tensor([n]), *state) for n in range(3)]
     torch.testing.assert_close(torch.cat(steps, 1), expected)
+    with pytest.raises((ValueError, tt.sim.KernelError), match="out of range"):
+        main(ids[:, :1], torch.tensor([32]), *state)
 
 
 @LONG_ON_GPU

@@ -11,6 +11,7 @@ from tvm_tile import ir
 from tvm_tile.lowering.launcher import UNALIGNED
 from tvm_tile.runtime import export_library
 from tvm_tile.runtime.call import targets
+from tvm_tile.runtime.export import require_linker
 
 from . import export_model, workload
 
@@ -22,6 +23,7 @@ def main(args: Namespace) -> int:
         raise ValueError(f"--output: there is no folder {args.output.parent}")
     if args.output.resolve() == Path(args.what).resolve():
         raise ValueError("--output would write over the input")
+    require_linker()
     is_model = args.what.lower().endswith(".onnx")
     target = _target(args, is_model)
     signatures = export_model.export(args, target) if is_model else _export_functions(args, target)

@@ -26,7 +26,7 @@ def export(args: Namespace, target: Any) -> list[str]:
     if args.dtype:
         raise ValueError("a model has its own dtypes, so it takes no --dtype")
     if find_spec("onnx") is None:
-        raise ValueError("a model needs the package onnx: pip install 'tvm-tile[onnx]'")
+        raise ValueError("a model needs the package onnx: install it, or the extra of that name")
     from tvm_tile.relax.onnx import from_onnx
 
     shapes = _shapes(args.arguments)
@@ -38,7 +38,7 @@ def export(args: Namespace, target: Any) -> list[str]:
     print(f"  Tile kernels: {_listed(fused)}\n  Left to TVM: {_listed(left)}")
     with _step("Compiling"):
         executable = tvm.compile(mod, target)
-    with _step("Linking"):
+    with _step("Assembling and linking"):
         export_library(executable, args.output)
     main = imported["main"]
     result = main.body.body.ty

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tvm.support import cc
+
 from tvm_tile.toolchain import compile_cuda, cuda_arch, cuda_source
 from tvm_tile.toolchain.fatbin import fatbin
 from tvm_tile.toolchain.modules import has_cuda_source
@@ -12,11 +14,17 @@ from tvm_tile.toolchain.serialised import PackedImports
 from .cache.objects import require_room
 
 
+def require_linker() -> None:
+    if cc.get_cc() is None:
+        raise OSError("a C++ compiler links the library, and none was found: install g++, or set CXX")
+
+
 def export_library(module: Any, path: str | os.PathLike[str]) -> None:
     """`module.export_library(path)`, with any CUDA kernels compiled for the module's architecture.
 
     On a machine without a GPU driver, TVM would store their source, to be compiled where it is loaded.
     """
+    require_linker()
     require_room()
     pack = _pack_machine_code if has_cuda_source(module) else None
     module.export_library(os.fspath(path), fpack_imports=pack)

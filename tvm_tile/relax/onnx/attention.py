@@ -92,7 +92,9 @@ def _bias(node: Node, shape: list[Expr], left: int, right: int) -> Expr:
             mask = node.emit(op.where(mask, constant(0, dtype), constant(-math.inf, dtype)))
         bias = node.cast(mask, dtype)
         *outer, length = shape_of(bias)
-        if sizes.proves(length < keys) or (node.has(_LENGTHS) and not sizes.equal(length, keys)):
+        # A symbolic length is taken for that of the keys, unless the cache may be longer than its contents.
+        may_be_short = ir.constant(length) is not None or node.has(_LENGTHS) or sizes.proves(length < keys)
+        if may_be_short and not sizes.equal(length, keys):
             rest = op.full([*outer, keys - length], constant(-math.inf, dtype))
             bias = node.emit(op.concat([bias, rest], -1))
         bias = node.broadcastable(node.with_shape(bias, [*outer, keys]), shape)

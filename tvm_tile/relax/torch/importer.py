@@ -118,6 +118,8 @@ class Importer(ExportedProgramImporter):  # type: ignore[misc]
         if not len(shape_of(x)):
             return values
         dim, index = dim % len(shape_of(x)), self.block_builder.emit(relax.op.reshape(index, [-1]))
+        # The pass checks the indices of a `take`, so a write past a full cache is an error.
+        index = self.block_builder.emit(relax.op.take(relax.op.arange(shape_of(x)[dim]), index, 0))
         if self._takes_over(node):
             return state.write_at(self.block_builder, x, values, dim, index)
         shape = [size if axis == dim else 1 for axis, size in enumerate(shape_of(values))]
