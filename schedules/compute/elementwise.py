@@ -95,6 +95,13 @@ def elementwise(formula: Formula, target: Any) -> None:
         result.store(tt.Strided(view, (*outer, *corner), shape))
 
 
+def unrolled_taps(window: Sequence[Expr]) -> tuple[Sequence[Expr], list[tuple[int, ...]]]:
+    """The extents of a window's first axes, which stay loops, and each position along the others."""
+    sizes = [size_or(extent, 0) or _MOST_UNROLLED + 1 for extent in window]
+    rolled = next(n for n in range(len(sizes) + 1) if prod(sizes[n:]) <= _MOST_UNROLLED)
+    return window[:rolled], list(product(*map(range, sizes[rolled:])))
+
+
 def _merge_window(
     formula: Formula,
     shape: tuple[int, int],
@@ -106,13 +113,11 @@ def _merge_window(
     reduction = REDUCTIONS[formula.merge]
     dtype = reduction.widen(ir.dtype_of(formula.term))
     total = tt.Tile(shape, tt.Filled(reduction.identity(dtype)[0]), dtype=dtype, name="total")
-    sizes = [size_or(extent, _MOST_UNROLLED + 1) or _MOST_UNROLLED + 1 for extent in window]
-    rolled = next(n for n in range(len(sizes) + 1) if prod(sizes[n:]) <= _MOST_UNROLLED)
+    loop_extents, offsets = unrolled_taps(window)
     with ExitStack() as loops:
-        turns = [loops.enter_context(ir.builder.serial(extent)) for extent in window[:rolled]]
+        turns = [loops.enter_context(ir.builder.serial(extent)) for extent in loop_extents]
 
         def merged(index: Sequence[Expr]) -> Expr:
-            offsets = product(*map(range, sizes[rolled:]))
             terms = [ir.cast(dtype, term([*index, *offset])) for offset in offsets]
             return reduce(lambda a, b: reduction.merge([a], [b])[0], terms)
 

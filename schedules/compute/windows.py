@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from math import prod
 from typing import Any
 
@@ -25,14 +24,13 @@ from tvm_tile.schedules.common.plans import MANY
 from tvm_tile.schedules.reduce.reductions import REDUCTIONS
 from tvm_tile.tile import graph
 
-from .elementwise import Source, elementwise
+from .elementwise import Source, elementwise, unrolled_taps
 from .formula import Axis, Formula
 from .indices import Access, Group, access_of, accesses_in, length, runs
 from .space import Space
 
 WINDOW = 128
 """Up to this many terms that lie in several runs are better merged by one thread."""
-_MOST_UNROLLED = 9
 _FEWEST_LANES = 3
 _MANY_PLACES = 4
 """With more places than so many for each tap, vectors are better laid along the places."""
@@ -107,9 +105,9 @@ def stages_of(formula: Formula) -> tuple[Group, Group] | None:
 def slide(formula: Formula, window: Window, target: Any) -> None:
     formula = _with_near_weights(formula, window, target)
     out, groups = _result_groups(formula, window)
+    # A thread's rows are neighbours along the group `held`, and the loads that they share lie along `tap`.
     taps = {n: window.tap_of(group[-1], formula.reduced) for n, group in enumerate(groups[:-1]) if group}
     held, tap = next(((n, tap) for n, tap in taps.items() if tap is not None), (0, None))
-    # The last axes are unrolled, and the loads that totals share lie along this one.
     reduced = sorted(window.access.in_memory_order(formula.reduced), key=lambda axis: axis is tap)
     results = Space(groups, formula.extents)
     terms = Space([*groups, *((axis,) for axis in reduced)], formula.extents)
@@ -118,14 +116,9 @@ def slide(formula: Formula, window: Window, target: Any) -> None:
     dtype = reduction.widen(ir.dtype_of(formula.term))
 
     *extents, columns = results.shape
-    sizes = [size_or(extent, 0) or MANY for extent in terms.shape[len(groups) :]]
-    rolled = next(n for n in range(len(sizes) + 1) if prod(sizes[n:]) <= _MOST_UNROLLED)
-    height = 1 if tap is None else _height(extents[held], isa.registers // 4 if rolled else 4)
-    width = isa.vector_bytes // max(4, ir.itemsize(dtype))
-    if size_or(columns, MANY) <= width // 2:
-        width //= 2
-    elif height == 1 and size_or(columns, MANY) >= 8 * width:
-        width *= 4  # One chain of sums would wait for itself.
+    loop_extents, offsets = unrolled_taps(terms.shape[len(groups) :])
+    height = 1 if tap is None else _height(extents[held], isa.registers // 4 if loop_extents else 4)
+    width = _width(size_or(columns, MANY), isa.vector_bytes // max(4, ir.itemsize(dtype)), height)
     counts = [ir.simplify(op.ceildiv(x, height)) if n == held else x for n, x in enumerate(extents)]
     counts.append(ir.simplify(op.ceildiv(columns, width)))
     turns = _turns(counts, width, height)
@@ -133,29 +126,28 @@ def slide(formula: Formula, window: Window, target: Any) -> None:
     with tt.grid(*map(op.ceildiv, counts, turns), name="window") as blocks, ExitStack() as loops:
         *outer, vector = map(partial(_enter, loops), blocks, turns, counts)
         start, first = vector * width, outer[held] * height
-        # The last rows start early, so that every load stays inside.
+        # The last rows start early, so that every load stays inside. Those that they repeat are not stored.
         outer[held] = first if height == 1 else tirx.min(first, extents[held] - height)
+        repeats = -size_or(extents[held], 0) % height
         rows = [[x + row if n == held else x for n, x in enumerate(outer)] for row in range(height)]
+        is_inside = None if ir.proves(columns % width == 0) else tirx.LT(_LANE, columns - start)
 
-        is_inside = None if ir.proves(columns % width == 0) else columns - start > _LANE
         identity = tt.Filled(reduction.identity(dtype)[0])
         totals = [tt.Tile((1, width), identity, dtype=dtype, name="total") for _ in rows]
         with ExitStack() as inner:
-            turn = [inner.enter_context(ir.builder.serial(x)) for x in terms.shape[len(groups) :][:rolled]]
+            turn = [inner.enter_context(ir.builder.serial(extent)) for extent in loop_extents]
             reads = _Reads(width, is_inside)
             for total, row in zip(totals, rows, strict=True):
                 merged = total[_ROW, _LANE]
-                for offset in product(*map(range, sizes[rolled:])):
+                for offset in offsets:
                     element = reads.through_tiles(term([*row, start + _LANE, *turn, *offset]))
                     (merged,) = reduction.merge([merged], [ir.cast(dtype, element)])
                 total.load(_source(merged))
-        reads = _Reads(width, is_inside)
-        values = (reads.through_tiles(value([*row, start + _LANE])) for row in rows)
-        tiles = [
-            tt.Tile((1, width), _source(formula.value_of(x, total[_ROW, _LANE])))
-            for x, total in zip(values, totals, strict=True)
-        ]
-        repeats = -size_or(extents[held], 0) % height
+
+        reads, tiles = _Reads(width, is_inside), []
+        for total, row in zip(totals, rows, strict=True):
+            result = formula.value_of(value([*row, start + _LANE]), total[_ROW, _LANE])
+            tiles.append(tt.Tile((1, width), _source(reads.through_tiles(result)), name="result"))
         for n, (tile, row) in enumerate(zip(tiles, rows, strict=True)):
             valid = ir.i32(row[held] >= first) if n < repeats else None
             tile.store(tt.Strided(view, (*row, start), (1, width), valid=(valid, None)))
@@ -177,6 +169,13 @@ def _height(rows: Expr, most: int) -> int:
     """How many rows a thread takes together. Each set costs about one row more, for the loads at its ends."""
     known = size_or(rows, 0)
     return min(range(1, min(known, most) + 1), key=lambda n: op.ceildiv(known, n) * (n + 1), default=1)
+
+
+def _width(columns: int, lanes: int, height: int) -> int:
+    if columns <= lanes // 2:
+        return lanes // 2
+    # One chain of sums would wait for itself.
+    return 4 * lanes if height == 1 and columns >= 8 * lanes else lanes
 
 
 def _turns(counts: Sequence[Expr], width: int, height: int) -> list[int]:
@@ -215,7 +214,7 @@ class _Reads:
         if not ir.array_reads(value):
             return value
         parts = graph.operands(value)
-        is_lazy = graph.is_choice(value) or isinstance(value, tirx.And | tirx.Or)
+        is_lazy = graph.op_name(value) == "prim.if_then_else" or isinstance(value, tirx.And | tirx.Or)
         if parts and not is_lazy and not isinstance(value, ir.Load):
             return graph.rebuild(value, [self.through_tiles(each) for each in parts])
         read = self._guarded(_with_simple_positions(value))
@@ -228,10 +227,11 @@ class _Reads:
     def _guarded(self, read: Expr) -> Expr:
         if self.is_inside is None or not ir.mentions(read, _LANE):
             return read
-        test, element, fill = read.args if graph.op_name(read) == "prim.if_then_else" else (read, read, read)
-        if ir.array_reads([test, fill]):
-            return tirx.if_then_else(self.is_inside, read, ir.cast(ir.dtype_of(read), 0))
-        return tirx.if_then_else(tirx.all(self.is_inside, test), element, fill)  # One mask serves both.
+        if graph.op_name(read) == "prim.if_then_else":
+            test, element, fill = read.args
+            if not ir.array_reads([test, fill]):  # One mask serves both.
+                return tirx.if_then_else(tirx.all(self.is_inside, test), element, fill)
+        return tirx.if_then_else(self.is_inside, read, ir.cast(ir.dtype_of(read), 0))
 
 
 def _with_simple_positions(value: Expr) -> Expr:

@@ -67,6 +67,20 @@ def test_same_padding_with_no_batch_and_an_epilogue_that_captures(run, groups):
     assert_close(y, exact, exact.astype(x.dtype))
 
 
+@pytest.mark.parametrize(
+    ("w", "groups"),
+    [((20, 1, 3, 5), 20), ((20, 20, 3, 3), 1), pytest.param((10, 4, 3, 3), 5, marks=pytest.mark.long)],
+)
+def test_channels_stay_last_with_a_bias_and_relu_at_ragged_edges(w, groups):
+    x, w, bias = normal(0, 1, 11, 9, 20).transpose(0, 3, 1, 2), normal(1, *w), normal(2, w[0])
+    y = Runner("cpu")(tt.conv, x, w, bias, padding=1, groups=groups, epilogue="relu")
+    exact, rounded = (
+        np.maximum(conv(x, w, each, bias, 1, 1, 1, groups), 0) for each in (np.float64, x.dtype)
+    )
+    assert y.strides[1] == y.itemsize
+    assert_close(y, exact, rounded)
+
+
 def test_a_sum_of_no_channels_leaves_the_bias():
     x, w, bias = np.zeros((1, 0, 5, 5), "float32"), np.zeros((3, 0, 3, 3), "float32"), np.ones(3, "float32")
     assert (tt.conv(x, w, bias, stride=np.int64(2), padding=[1, 1]) == np.ones((1, 3, 3, 3))).all()
