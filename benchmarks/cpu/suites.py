@@ -173,6 +173,7 @@ def every_suite(seed: int | None, samples: int) -> dict[str, Suite]:
         # No peer has a fast exact kernel for these, so only the share says much.
         "quantized-8-bits": Suite(exact, [name for name in decode if "bits=8" in name], None),
         "quantized-int8": Suite(rounded, decode, 1.0),
+        "quantized-int8-plain": Suite(rounded, [f"{name} plain" for name in decode], None),
         "quantized-prefill": fixed(
             exact, None, "128x2048x2048 bits=4 group=32, 512x2048x2048 bits=8 group=128"
         ),
