@@ -1,4 +1,4 @@
-"""Ops that read or set a shape. TVM's converters lose symbolic sizes."""
+"""Ops that read or set a shape, or index. TVM's converters lose symbolic sizes."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -170,6 +170,22 @@ def _gather_nd(node: Node) -> Expr:
     return relax.op.gather_nd(node.tensor(0), _from_front(node, node.shape(0)[batch : batch + depth]), batch)
 
 
+def _reduction(node: Node) -> str:
+    name = str(node.attributes.get("reduction", b"none").decode())
+    return "update" if name == "none" else name
+
+
+def _scatter_elements(node: Node) -> Expr:
+    axis = node.attributes.get("axis", 0) % len(node.shape(0))
+    index = _from_front(node, [node.shape(0)[axis]])
+    return relax.op.scatter_elements(node.tensor(0), index, node.tensor(2), axis, _reduction(node))
+
+
+def _scatter_nd(node: Node) -> Expr:
+    index = _from_front(node, node.shape(0)[: int(node.shape(1)[-1])])
+    return relax.op.scatter_nd(node.tensor(0), index, node.tensor(2), _reduction(node))
+
+
 def _from_front(node: Node, extents: Sequence[Expr]) -> Expr:
     """The indices of the second input, with none negative. `extents` has a size for each coordinate."""
     index = node.cast(node.tensor(1), "int64")
@@ -193,6 +209,9 @@ CONVERTERS: dict[str, Converter] = {
     "Identity": lambda node: node.inputs[0],
     "Range": _range,
     "Reshape": _reshape,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
     "Shape": _shape,
     "Size": _size,
     "Slice": _slice,
