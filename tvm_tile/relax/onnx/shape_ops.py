@@ -172,6 +172,8 @@ def _gather_nd(node: Node) -> Expr:
 
 def _reduction(node: Node) -> str:
     name = str(node.attributes.get("reduction", b"none").decode())
+    if name not in ("none", "add", "mul", "max", "min"):
+        raise NotImplementedError(f"TVM has no scatter with ONNX's reduction={name!r}")
     return "update" if name == "none" else name
 
 
