@@ -51,7 +51,7 @@ def grouped_rows(product: Product, offsets: Buffer) -> None:
     _refuse_sharing(plan)
     rows, columns = map(ir.i32, c.buffer.shape)
     height, width = (plan.columns, plan.rows) if c.transposed else (plan.rows, plan.columns)
-    groups = Groups(offsets, rows)
+    groups = Groups.for_engine(plan.engine, offsets, rows)
     down, across = groups.most_tiles(height), op.ceildiv(columns, width)
 
     def ordered(row: Expr, column: Expr) -> Corner:
@@ -72,8 +72,9 @@ def grouped_depth(product: Product, offsets: Buffer) -> None:
     a, b, c = product.a, product.b, product.c
     assert isinstance(a, Matrices) and isinstance(b, Matrices)
     _refuse_sharing(product.plan)
+    groups = Groups.for_engine(product.plan.engine, offsets, product.k)
     with product.grid(*c.batch, prod(product.clusters)) as (group, index, rank):
-        _, first, count = Groups(offsets, product.k).whole(group)
+        _, first, count = groups.whole(group)
         own = replace(product, a=_Rows.of(a, first, count), b=_Rows.of(b, first, count), k=count)
         corner = product.corner(index, rank)
         store(own.sums([], corner, 0, own.steps), c, [group], corner, Epilogue(product.sum_dtype))

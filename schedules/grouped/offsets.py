@@ -1,4 +1,4 @@
-"""Each block checks the groups' offsets, and finds its own rows among them, so no kernel need run before."""
+"""Each block finds its own rows among the groups' offsets, so they never leave the device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
+from tvm_tile.engines import ENGINES
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.scalars import assign, clamp, quotient, variable
@@ -35,6 +36,17 @@ class Groups:
     offsets: Buffer
     rows: Expr
     """Of all the groups together."""
+    is_checked: bool = False
+    """Whether an earlier kernel fails for bad offsets. If not, each block checks them."""
+
+    @staticmethod
+    def for_engine(engine: str, offsets: Buffer, rows: Expr) -> "Groups":
+        """Call it outside `tt.grid`. Where a check would slow the products, one warp makes it before them."""
+        if ENGINES[engine].checks_freely:
+            return Groups(offsets, rows)
+        with tt.grid(1, warps=(1, 1), name="check"):
+            Groups(offsets, rows)._check()
+        return Groups(offsets, rows, is_checked=True)
 
     @property
     def count(self) -> Expr:
@@ -82,6 +94,8 @@ class Groups:
 
     def _check(self) -> Expr:
         """Whether the offsets are good, in a kernel that fails if not."""
+        if self.is_checked:
+            return ir.cast("bool", True)
         offsets = self.offsets
         falls = _sum(0, self.count, lambda group: ir.i32(offsets[group] > offsets[group + 1]))
         rules = {
@@ -91,5 +105,5 @@ class Groups:
         }
         is_good = ir.i32(tirx.all(*rules.values()))
         for message, holds in rules.items():
-            is_good = checked(is_good, holds, f"tt.grouped_matmul: {message}", may_be_silent=True)
+            is_good = checked(is_good, holds, f"tt.grouped_matmul: {message}")
         return tt.scalar(is_good, "is_good") != 0

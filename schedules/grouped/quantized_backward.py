@@ -61,7 +61,7 @@ class QuantizedGroupedBackward(WholeOp, name="tt.quantized_grouped_backward", tr
     def describe(self, plan: QuantizedBackwardPlan, target: Any) -> None:
         (rows, n), k = map(ir.i32, op.shape_of(self.dC)), op.shape_of(self.dA)[1]
         weights = Weights(self.W.buffer, self.scales.buffer, self.group, self.dC.dtype)
-        groups = Groups(self.offsets.buffer, rows)
+        groups = Groups.for_engine(plan.engine, self.offsets.buffer, rows)
         extents = groups.most_tiles(plan.rows), op.ceildiv(k, DEPTH)
         with tt.grid(*extents, engine=plan.engine, warps=plan.warps, name="backward") as (line, part):
             tile, column = groups.tile(line, plan.rows), part * DEPTH

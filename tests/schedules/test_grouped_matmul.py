@@ -30,7 +30,9 @@ def check_drawn(engine, seed, is_quantized):
     run, out = Runner(engine), np.full((rows, n), np.nan, dtype)
     run(tt.grouped_matmul, a, given, offsets, out=out)
     assert_close(out, *(grouped_product(a, b, offsets, each) for each in (np.float64, dtype)))
-    assert len(run.launches) == (1 if run.simulated else 0)
+    if run.simulated:
+        checks = run.launches[:-1]
+        assert [each.grid[0] for each in checks] == ([1] if engine == "wgmma" else [])
 
 
 def test_drawn_groups(engine):
@@ -60,12 +62,25 @@ def test_bad_offsets_are_refused_before_anything_is_written(engine):
     ]:
         out = np.ones((9, 16), a.dtype)
         error = ValueError if engine == "cpu" else tt.sim.KernelError
-        with pytest.raises(error, match="trap" if engine == "wgmma" else message):
+        with pytest.raises(error, match=message):
             run(tt.grouped_matmul, a, b, np.array(offsets), out=out)
         assert (out == 1).all()
     with pytest.raises(ValueError, match=r"groups \+ 1 entries"):
         run(tt.grouped_matmul, a, b, np.array([0, 3, 9]))
     assert run(tt.grouped_matmul, a[:0], b, np.zeros(4, "int64")).shape == (0, 16)
+
+
+@pytest.mark.long
+def test_the_gradients_and_quantised_experts_name_bad_offsets_too(run):
+    a, offsets = normal(0, 9, 128), np.array([0, 5, 3, 9])
+    weights = tt.quantize(normal(1, 3, 128, 128))
+    for op, args in [
+        (tt.grouped_matmul, (a, weights, offsets)),
+        (tt.array_call(tt.schedules.GroupedWeightGradient), (a, a, offsets)),
+        (tt.array_call(tt.schedules.QuantizedGroupedBackward), (a, *weights[:2], offsets, 128)),
+    ]:
+        with pytest.raises(ValueError if run.engine == "cpu" else tt.sim.KernelError, match="must not fall"):
+            run(op, *args)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +101,6 @@ def test_default_plans_do_not_spill(engine, rows, bits):
             np.empty((32, 16, 1536, 16), "int32"), np.empty((32, 16, 1536), "float16"), 2048, 128
         )
     (function,) = trace(target, tt.grouped_matmul, a, b, np.empty(33, "int32"), engine=engine)
-    (kernel,) = tt.report(tvm.tirx.build(function, target=target)).kernels
-    assert not kernel.spill_bytes and not kernel.warnings
-    assert kernel.mix["REDUX"], "a warp's lanes share the search of the offsets"
+    kernels = tt.report(tvm.tirx.build(function, target=target)).kernels
+    assert not any(kernel.spill_bytes or kernel.warnings for kernel in kernels)
+    assert all(kernel.mix["REDUX"] for kernel in kernels), "a warp's lanes share the search of the offsets"

@@ -109,6 +109,8 @@ class Engine:
     tensor_cores: ClassVar[bool] = False
     reads_anywhere: ClassVar[bool] = False
     """Whether a step may read any element of any tile, as it may when one thread holds them all."""
+    checks_freely: ClassVar[bool] = True
+    """Whether a kernel that can fail with a message multiplies as fast as one that cannot."""
 
     def check(self, target: Any, dtype: str | None, precision: str) -> None:
         """Raise Unsupported unless it can multiply `dtype` on `target`. None is a kernel with no product."""

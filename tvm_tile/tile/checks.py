@@ -13,19 +13,16 @@ CHECKED = (
     .arg("value")
     .arg("holds", dtype="bool")
     .option("message", str)
-    .option("may_be_silent", bool, default=False)
     .op()
 )
 
 
-def checked(value: Expr, holds: Expr, message: str, may_be_silent: bool = False) -> Expr:
+def checked(value: Expr, holds: Expr, message: str) -> Expr:
     """`value`, in a kernel that fails unless `holds`: with ValueError on the CPU, by an assertion on a GPU.
 
-    ptxas runs the wgmma instructions of a kernel with an assertion one by one. So check in another kernel,
-    or in a scalar that `may_be_silent`. There the producer then traps, with no message, and the consumers go
-    on until that ends them, as the CPU's threads do.
+    Where an engine's `checks_freely` is false, check in a kernel that has no product.
     """
     holds = ir.cast("bool", holds)
     if isinstance(holds, tirx.IntImm) and holds.value:
         return value
-    return call(CHECKED, value, holds, message, may_be_silent)
+    return call(CHECKED, value, holds, message)

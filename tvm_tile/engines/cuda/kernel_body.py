@@ -23,7 +23,7 @@ _ASSERTION = '__assertfail("{}", "tvm_tile", 0, "", 1);'
 def cuda_kernel(memory: Memory, block: Expr, blocks: Expr, threads: int, body: Code) -> Stmt:
     """Wrap a kernel's body in its launch sizes. `block` is the variable for blockIdx.x."""
     thread = ir.Var("thread", "int32")
-    body = memory.in_bytes(_with_assertions(_without_lets(ir.seq(body)), avoids_calls=memory.has_producers))
+    body = memory.in_bytes(_with_assertions(_without_lets(ir.seq(body))))
     cluster = memory.arrangement.cluster
     in_cluster = thread + block % cluster * threads if cluster > 1 else thread
     code = memory.arrays.flatten(
@@ -73,13 +73,11 @@ def escaped(text: str) -> str:
     return "".join(chr(x) if is_plain(chr(x)) else f"\\{x:03o}" for x in text.encode())
 
 
-def _with_assertions(code: Stmt, avoids_calls: bool) -> Stmt:
+def _with_assertions(code: Stmt) -> Stmt:
     """CUDA code in which a failed check is a failed assertion, as PyTorch's checks of indices are."""
 
     def lower(check: Expr) -> Expr:
-        args = arguments(check)
-        is_silent = avoids_calls and args.may_be_silent
-        statement = "__trap();" if is_silent else _ASSERTION.format(escaped(args.message))
+        statement = _ASSERTION.format(escaped(arguments(check).message))
         name = "tt_fail_" + hashlib.sha256(statement.encode()).hexdigest()[:8]
         fail = ir.builder.cuda.func_call(
             name, source_code=_FAILURE.format(name, statement), return_type="bool"

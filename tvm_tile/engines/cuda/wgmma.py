@@ -47,6 +47,7 @@ class Wgmma(CudaEngine):
     register_operands = True
     transposes = HALVES
     reads_shared = True
+    checks_freely = False  # Beside any call, even one that never returns, ptxas runs each wgmma alone.
 
     def check(self, target: Any, dtype: str | None, precision: str) -> None:
         super().check(target, dtype, precision)

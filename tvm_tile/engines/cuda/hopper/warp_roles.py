@@ -20,8 +20,6 @@ from tvm_tile.kernel.steps import (
     ProductStep,
     steps_in,
 )
-from tvm_tile.ops import arguments
-from tvm_tile.tile.checks import CHECKED
 
 from .consumer import Consumer
 from .lifetimes import find_lifetimes
@@ -92,7 +90,7 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     loading = [producer.around(each_tile(producer.tile()))]
     computing = [
         dependent_launch.wait_for_earlier_kernels(),
-        _without_traps(consumer.around([each_tile(tile, pingpong), last])),
+        consumer.around([each_tile(tile, pingpong), last]),
         drain_tma_stores(),
     ]
     shares = _register_shares(memory, producer.is_copying)
@@ -123,11 +121,6 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     producers = PRODUCERS if producer.is_copying or shares else 32
     code = cuda_kernel(memory, block, blocks, 32 * memory.warps + producers, body)
     return Variant(code, maps.host, memory.shared_bytes, memory.slot_counts)
-
-
-def _without_traps(code: Code) -> Code:
-    """Leave silent checks to the producer. With a trap in both roles, ptxas gives both an even share."""
-    return ir.replace_calls(ir.seq(code), CHECKED, lambda x: x.args[0] if arguments(x).may_be_silent else x)
 
 
 def _register_shares(memory: Memory, copying: bool) -> Shares | None:
