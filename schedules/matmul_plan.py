@@ -78,6 +78,7 @@ _MOST_RESIDENT = 4
 _OTHER_REGISTERS = 64
 """About how many a thread needs beside its sums."""
 _MOST_SUMS_PER_THREAD = 192
+_MOST_COLUMNS_OF_TWO_VECTORS = 224
 _FIRST_TRIED = 12
 """How many plans the tuner takes from the cost model, before it looks at neighbours."""
 
@@ -138,11 +139,17 @@ def _plans_of(
         plan = plan._replace(stages=plan.stages - 1)
     if matmul_shared_bytes(plan, dtype, weight_bits) > most:
         return []
-    fill = blocks or sms * card_for(plan, dtype, weight_bits, arch, sms).resident
+    resident = card_for(plan, dtype, weight_bits, arch, sms).resident
+
+    def fill_of(way: str) -> int:
+        if "stream" in way:  # Fewer workers leave fewer partial sums.
+            return blocks or sms
+        return (blocks or sms * resident) if "split" in way else 0
+
     return [
         plan._replace(
             cluster=2 if "pairs" in way else 1,
-            fill=fill if "split" in way or "stream" in way else 0,
+            fill=fill_of(way),
             stream="stream" in way,
             transposed="transposed" in way,
         )
@@ -192,15 +199,20 @@ def plan_matmul(
     fused: bool = False,
     weight_bits: int = 0,
     crowded: Added[bool] = False,
+    two_vectors: Added[bool] = False,
+    gathered: Added[bool] = False,
 ) -> MatmulPlan:
     """The plan with the least estimated time for these sizes.
 
     `fused` says that there is a scale, a bias or an epilogue. With `weight_bits`, B is quantised, and the
     kernel computes the transpose of the result: the plan's rows run along N, and its columns along M.
     `crowded` says that the epilogue, or the weights' scales, need more registers than large tiles leave.
+    `two_vectors` says that it reads two values for each column, such as a scale and a bias, and `gathered`
+    that threads work out where each element of an operand lies.
     """
     if engine_for(engine, target, dtype, precision) != "cpu":
-        return ranked_plans(target, dtype, engine, batch, m, n, k, precision, fused, weight_bits, crowded)[0]
+        options = precision, fused, weight_bits, crowded, two_vectors, gathered
+        return ranked_plans(target, dtype, engine, batch, m, n, k, *options)[0]
     if weight_bits:
         rows, columns, fill = cpu_plans.quantized_tile(batch, m, n, k, precision)
         return MatmulPlan("cpu", rows, columns, WEIGHT_DEPTH, fill=fill)
@@ -223,6 +235,8 @@ def ranked_plans(
     fused: bool = False,
     weight_bits: int = 0,
     crowded: Added[bool] = False,
+    two_vectors: Added[bool] = False,
+    gathered: Added[bool] = False,
 ) -> list[MatmulPlan]:
     """A GPU's plans for `plan_matmul`'s arguments, the fastest first by the cost model."""
     problem = Problem(batch, m, n, k, ir.itemsize(dtype), weight_bits, fused)
@@ -234,6 +248,10 @@ def ranked_plans(
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
     if crowded:
         plans = [plan for plan in plans if _leaves_registers(plan, weight_bits)]
+    if two_vectors:
+        plans = [plan for plan in plans if plan.columns <= _MOST_COLUMNS_OF_TWO_VECTORS]
+    if gathered:
+        plans = [_with_room_to_gather(plan) for plan in plans]
     return sorted(_suited_to_m(plans, problem), key=time)
 
 
@@ -241,6 +259,12 @@ def _leaves_registers(plan: MatmulPlan, weight_bits: int) -> bool:
     if plan.warps[0] * plan.warps[1] > 8:  # Each thread then has fewer.
         return plan.sums_per_thread <= 64
     return plan.sums_per_thread <= (96 if weight_bits == 8 else 128)
+
+
+def _with_room_to_gather(plan: MatmulPlan) -> MatmulPlan:
+    """Without a producer, the addresses of a split's part share a thread's registers with its sums."""
+    is_full = plan.engine in ("mma", "wmma") and plan.fill and plan.sums_per_thread >= 128
+    return plan._replace(warps=(2 * plan.warps[0], plan.warps[1])) if is_full else plan
 
 
 def _suited_to_m(plans: list[MatmulPlan], problem: Problem) -> list[MatmulPlan]:

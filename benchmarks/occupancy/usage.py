@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, Protocol
 import tvm
 
 from tvm_tile.schedules.common.devices import EXACT_ARCH, multiprocessors
-from tvm_tile.schedules.matmul.cost import LEAST_BUSY
+from tvm_tile.schedules.matmul.cost import LEAST_BUSY, MOST_EXCESS
 
 H100 = tvm.target.Target({"kind": "cuda", "arch": "sm_90a", "keys": ["cuda", "gpu", EXACT_ARCH]})
 SMS = multiprocessors(H100)
-MOST_EXCESS = 1.3
 
 _PEAK_FLOPS, _PEAK_BYTES = 989e12, 3.35e12  # From the H100 SXM's datasheet, for each second.
 _WORTH_SHARING = 5e-6

@@ -180,7 +180,7 @@ _WIDE = {
     "wmma": _WIDE_ON_WARPS,
     "simt": [(8, 32, (1, 2), 1)],
 }
-_REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 176, "simt": 160}
+_REGISTERS = {"wgmma": 200, "mma": 176, "wmma": 168, "simt": 160}
 """How many a thread's scores and output may take before the compiler spills."""
 
 

@@ -58,11 +58,17 @@ def plan_and_multiply(
     """`passes` are the lengths of the axes that pick a run of the depth."""
     (m, n), run = map(ir.simplify, c.shape), ir.simplify(a.shape[1])
     k = ir.simplify(prod(passes, start=run))
-    is_crowded = isinstance(epilogue, Consumers) and len(ir.array_reads(epilogue.formula.value)) > 1
+    reads = ir.array_reads(epilogue.formula.value) if isinstance(epilogue, Consumers) else []
+    options = {
+        "precision": precision,
+        "fused": epilogue.is_fused,
+        "crowded": epilogue.is_fused,  # Consumers may compute anything.
+        "two_vectors": len(reads) > 1,
+        "gathered": isinstance(a, Implicit) or isinstance(b, Implicit),
+    }
 
     def choose(rows: int) -> tuple[MatmulPlan, Pair]:
         sizes = {"batch": size_or(prod(c.batch), 1), "m": rows, "n": size_or(n, MANY), "k": size_or(k, MANY)}
-        options = {"precision": precision, "fused": epilogue.is_fused, "crowded": is_crowded}
         plan = given or tuned.choose(plan_matmul, target, a.dtype, engine, **sizes, **options)
         if isinstance(b, Panels):
             height, depth, fill = cpu_plans.prepacked_tile(a.dtype, *sizes.values())

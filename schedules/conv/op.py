@@ -191,7 +191,8 @@ class Conv(ConvOp, name="tt.conv", trusted=True):
         else:
             sizes = {"batch": images * self.groups, "m": filters, "n": pixels}
         fused = self.bias is not None or self.epilogue is not None
-        return {"dtype": self.X.dtype, **sizes, "k": depth, "precision": self.precision, "fused": fused}
+        options = {"fused": fused, "crowded": fused, "gathered": not equal(depth, self.W.shape[1])}
+        return {"dtype": self.X.dtype, **sizes, "k": depth, "precision": self.precision, **options}
 
     def specialised(self, plan: MatmulPlan) -> Self:
         bias = self.bias and self.bias.unaligned().fixed(0)

@@ -10,6 +10,10 @@ LEAST_STEPS = 4
 """A part of a split K takes at least this many steps."""
 LEAST_BUSY = 0.85
 """The share of the multiprocessors' time at which a card counts as full."""
+MOST_EXCESS = 1.3
+"""A plan that does more than this many times the work, or moves that many times the bytes, is wasteful."""
+TIE = 0.02
+"""Estimates that differ by a smaller share than this cannot be told apart."""
 
 
 class Problem(NamedTuple):
@@ -21,6 +25,12 @@ class Problem(NamedTuple):
     weight_bits: int = 0
     """If not 0, B is quantised."""
     fused: bool = False
+
+    @property
+    def array_bytes(self) -> float:
+        """Those of A, B and the result."""
+        b = self.k * self.n * (self.weight_bits / 8 or self.itemsize)
+        return self.batch * (self.m * (self.k + self.n) * self.itemsize + b)
 
     def is_transposed(self, plan: "MatmulPlan") -> bool:
         """Whether the plan's rows run along N, and its columns along M."""
@@ -197,7 +207,7 @@ def _handicap(plan: "MatmulPlan", problem: Problem, card: Card, division: Divisi
     It needs no workspace, draws less power, and keeps up on a card with faster memory.
     """
     busy = division.tiles * division.steps / (card.multiprocessors * division.longest)
-    idle = max(0, LEAST_BUSY - busy)
+    idle = max(TIE, 0.2 * (LEAST_BUSY - busy)) if busy < LEAST_BUSY else 0
     rows, columns = problem.sides(plan)
     padding = 1 - problem.batch * rows * columns / (division.tiles * plan.rows * plan.columns)
     # The other engines serve cards whose caches are slower than those that the rates were fitted to.
@@ -205,7 +215,8 @@ def _handicap(plan: "MatmulPlan", problem: Problem, card: Card, division: Divisi
     if plan.engine != "wgmma" and min(rows, columns) > 16:
         sides = (rows, plan.rows), (columns, plan.columns)
         loads = sum(1 / tile for length, tile in sides if length > tile)
-    return 1 + 0.2 * idle + 0.05 * padding + (0.05 if plan.stream else 0) + 6 * loads
+    is_bulky = 8 * division.partial_sums > (MOST_EXCESS - 1) * problem.array_bytes  # Written, then read.
+    return 1 + idle + 0.05 * padding + (TIE if plan.stream else 0) + (TIE if is_bulky else 0) + 6 * loads
 
 
 def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:
@@ -245,7 +256,7 @@ def _limits_of_the_card(
     left_size = problem.weight_bits / 8 or size
     work = batch * rows * columns * depth * size / 2 * card.slowness
     loaded = batch * depth * (rows * across * left_size + columns * down * size)
-    arrays = batch * (depth * (rows * left_size + columns * size) + rows * columns * size)
+    arrays = problem.array_bytes
     if plan.stream:
         arrays += loaded * (division.longest % division.steps) / division.longest * rates.unshared
 

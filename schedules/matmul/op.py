@@ -128,7 +128,12 @@ class Matmul(ProductOp, name="tt.matmul", trusted=True):
         return self.replace(A=a, B=b, transpose_a=transpose_a, transpose_b=transpose_b, **outputs)
 
     def problem(self) -> dict[str, Any]:
-        return self.problem_of(self.operands[0]) | {"precision": self.precision, "crowded": self.is_crowded}
+        scales_columns = self.scale_b is not None and not equal(product(self.scale_b.shape), 1)
+        return self.problem_of(self.operands[0]) | {
+            "precision": self.precision,
+            "crowded": self.is_crowded,
+            "two_vectors": scales_columns and self.bias is not None and self.A.itemsize == 2,
+        }
 
     def specialised(self, plan: MatmulPlan) -> Self:
         return super().specialised(plan).replace(repack=self._repack(plan, self.C.shape[-2]))
