@@ -41,6 +41,12 @@ class MatmulPlan(NamedTuple):
     """With `blocks`, whether a block has two sets of `warps` that take tiles in turn."""
     transposed: bool = False
     """Whether it computes the transpose of the result, with its rows along N and its columns along M."""
+    stmatrix: bool = True
+    """On wgmma, whether 16-bit results pass through shared memory by that instruction."""
+    unpack_ahead: bool = False
+    """On wgmma, whether half of a step's quantised weights are unpacked while the others are multiplied."""
+    launch_dependents: bool = True
+    """From sm_90 on, whether the next kernel, such as a split's merge, may start while this one runs."""
 
     @property
     def cluster_shape(self) -> tuple[int, int]:
@@ -64,7 +70,7 @@ class MatmulPlan(NamedTuple):
         return [search.rescaled(plan) for plan in (self, *others)]
 
     def neighbours(self, search: Search) -> list["MatmulPlan"]:
-        plans = changed(self, changes(self, search.multiprocessors))
+        plans = changed(self, changes(self, search))
         return plans if search.multiprocessors is None else [plan for plan in plans if _fits(plan, search)]
 
     def _repr_html_(self) -> str:
@@ -79,6 +85,8 @@ _OTHER_REGISTERS = 64
 """About how many a thread needs beside its sums."""
 _MOST_SUMS_PER_THREAD = 192
 _MOST_COLUMNS_OF_TWO_VECTORS = 224
+_MOST_JOINED_SUMS = 112
+"""In a transposed tile, whose every column has addresses of its own in the result and in a residual."""
 _FIRST_TRIED = 12
 """How many plans the tuner takes from the cost model, before it looks at neighbours."""
 
@@ -201,6 +209,7 @@ def plan_matmul(
     crowded: Added[bool] = False,
     two_vectors: Added[bool] = False,
     gathered: Added[bool] = False,
+    joined_bytes: Added[int] = 0,
 ) -> MatmulPlan:
     """The plan with the least estimated time for these sizes.
 
@@ -208,10 +217,11 @@ def plan_matmul(
     kernel computes the transpose of the result: the plan's rows run along N, and its columns along M.
     `crowded` says that the epilogue, or the weights' scales, need more registers than large tiles leave.
     `two_vectors` says that it reads two values for each column, such as a scale and a bias, and `gathered`
-    that threads work out where each element of an operand lies.
+    that threads work out where each element of an operand lies. If the epilogue reads a matrix, such as a
+    residual, `joined_bytes` is the size of an element of the result.
     """
     if engine_for(engine, target, dtype, precision) != "cpu":
-        options = precision, fused, weight_bits, crowded, two_vectors, gathered
+        options = precision, fused, weight_bits, crowded, two_vectors, gathered, joined_bytes
         return ranked_plans(target, dtype, engine, batch, m, n, k, *options)[0]
     if weight_bits:
         rows, columns, fill = cpu_plans.quantized_tile(batch, m, n, k, precision)
@@ -237,6 +247,7 @@ def ranked_plans(
     crowded: Added[bool] = False,
     two_vectors: Added[bool] = False,
     gathered: Added[bool] = False,
+    joined_bytes: Added[int] = 0,
 ) -> list[MatmulPlan]:
     """A GPU's plans for `plan_matmul`'s arguments, the fastest first by the cost model."""
     problem = Problem(batch, m, n, k, ir.itemsize(dtype), weight_bits, fused)
@@ -246,12 +257,14 @@ def ranked_plans(
         return ranking_time(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
 
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
-    if crowded:
+    if crowded or gathered:  # A producer that gathers takes its registers from the consumers.
         plans = [plan for plan in plans if _leaves_registers(plan, weight_bits)]
     if two_vectors:
         plans = [plan for plan in plans if plan.columns <= _MOST_COLUMNS_OF_TWO_VECTORS]
-    if gathered:
-        plans = [_with_room_to_gather(plan) for plan in plans]
+    if joined_bytes:
+        most = _MOST_JOINED_SUMS if joined_bytes <= 2 else _MOST_JOINED_SUMS // 2
+        plans = [plan for plan in plans if plan.sums_per_thread <= most or not problem.is_transposed(plan)]
+    plans = [_with_more_warps(plan) if _is_full(plan, crowded, gathered) else plan for plan in plans]
     return sorted(_suited_to_m(plans, problem), key=time)
 
 
@@ -261,10 +274,17 @@ def _leaves_registers(plan: MatmulPlan, weight_bits: int) -> bool:
     return plan.sums_per_thread <= (96 if weight_bits == 8 else 128)
 
 
-def _with_room_to_gather(plan: MatmulPlan) -> MatmulPlan:
-    """Without a producer, the addresses of a split's part share a thread's registers with its sums."""
-    is_full = plan.engine in ("mma", "wmma") and plan.fill and plan.sums_per_thread >= 128
-    return plan._replace(warps=(2 * plan.warps[0], plan.warps[1])) if is_full else plan
+def _is_full(plan: MatmulPlan, crowded: bool, gathered: bool) -> bool:
+    """Without a producer, addresses share a thread's registers with its sums. wmma's fragments take more."""
+    if plan.sums_per_thread < 128:
+        return False
+    if plan.engine == "wmma":
+        return crowded or gathered
+    return plan.engine == "mma" and gathered and plan.fill > 0
+
+
+def _with_more_warps(plan: MatmulPlan) -> MatmulPlan:
+    return plan._replace(warps=(2 * plan.warps[0], plan.warps[1]))
 
 
 def _suited_to_m(plans: list[MatmulPlan], problem: Problem) -> list[MatmulPlan]:

@@ -75,8 +75,8 @@ def _weights(shapes: Shapes, dtype: str) -> list[Array]:
     ]
 
 
-def _quantized(run: Runner, a: Array, values: Array, scales: Array, bits: int, out: Array) -> Any:
-    return run(tt.matmul, a, tt.pack_weights(values >> 8 - bits, scales, bits, _GROUP), out=out)
+def _quantized(run: Runner, a: Array, values: Array, scales: Array, bits: int, **options: Any) -> Any:
+    return run(tt.matmul, a, tt.pack_weights(values >> 8 - bits, scales, bits, _GROUP), **options)
 
 
 def _dequantized(a: Array, values: Array, scales: Array, dtype: Any, bits: int) -> Array:
@@ -193,7 +193,7 @@ KINDS = {
     "matmul to float32": Kind(_on(tt.matmul), _product, on_tensor_cores=tensor_cores.product),
     "matmul in the largest tiles": Kind(_in_largest_tiles, _product),
     "fused matmul": Kind(_on(tt.matmul), _fused, plan=MatmulPlan),
-    "quantized matmul": Kind(_quantized, _dequantized, _weights),
+    "quantized matmul": Kind(_quantized, _dequantized, _weights, plan=MatmulPlan),
     "matmul with zero points": Kind(_with_zeros, _less_zeros, _weights_and_zeros),
     "matmul by float8 weights": Kind(_in_float8, _from_float8, _float8_weights),
     "latent attention": Kind(_latent, _of_latent),
@@ -202,7 +202,7 @@ KINDS = {
     "conv": Kind(_on(tt.conv), conv),
     "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
     "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
-    "paged attention": Kind(_in_pages, _attention),
+    "paged attention": Kind(_in_pages, _attention, plan=AttentionPlan),
     "attention backward": Kind(_backward, _gradients),
     "reduce": Kind(_on(tt.reduce), _in_float64(reductions.reduce)),
     "topk": Kind(_topk, _in_float64(_largest)),

@@ -75,6 +75,8 @@ _PACKED = AttentionPlan("wgmma", 192, 64, (12, 1), 2, packed=True, blocks=2, clu
 _WIDE_KEYS = AttentionPlan("wgmma", 128, 160, (8, 1), 2, blocks=2)
 _LONG_HEADS = (1, 2, 330, 32), (1, 1, 330, 32), (1, 1, 330, 32)
 _STAGED = AttentionPlan("wgmma", 64, 64, (4, 1), 2, blocks=2, staged=True)
+_UNPACKING = MatmulPlan("wgmma", 64, 32, 128, (4, 1), 3, blocks=2, unpack_ahead=True)
+_IN_STEP = AttentionPlan("wgmma", 64, 64, (4, 1), 2, stmatrix=False, run_ahead=False)
 _MASKED = (1, 2, 70, 32), (1, 1, 144, 32), (1, 1, 144, 32), (70, 144)
 _PROBES = {
     "matmul": Probe("matmul", "float16", ((136, 328), (328, 136)), {}, (*_ALL, "simt")),
@@ -129,6 +131,14 @@ _PROBES = {
     "transposed plan": _planned(_PERSISTENT._replace(columns=48, transposed=True), 100, 136, 200),
     "transposed TMA store": _planned(_PERSISTENT._replace(columns=80, transposed=True), 100, 136, 200),
     "three consumers": _planned(_PERSISTENT._replace(rows=192, warps=(12, 1)), 200, 136, 200),
+    "stores without stmatrix": _planned(_PERSISTENT._replace(stmatrix=False), 136, 136, 200),
+    "split and late merge": _planned(_PERSISTENT._replace(fill=4, launch_dependents=False), 40, 72, 648),
+    "weights unpacked ahead": Probe(
+        "quantized matmul", "bfloat16", _WEIGHTS, {"bits": 4, "plan": _UNPACKING}, ("wgmma",)
+    ),
+    "pages one block at a time": Probe(
+        "paged attention", "float16", _CACHE, {"kv_lengths": [200, 93], "plan": _IN_STEP}, ("wgmma",)
+    ),
     "odd matmul": Probe("matmul", "bfloat16", ((67, 131), (131, 45)), {}, _ALL),
     "bias + GELU": Probe("fused matmul", "float16", (*_PRODUCT, (144,)), {"epilogue": "gelu"}),
     "float32 sums": Probe("matmul to float32", "float16", ((64, 1024), (1024, 64)), {"out_dtype": "float32"}),

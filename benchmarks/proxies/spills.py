@@ -76,6 +76,10 @@ def _matmul(rng: Random) -> Operands:
     else:
         extras |= {"scale_a": np.empty((m, 1), "float32"), "scale_b": np.empty(n, "float32")}
     options |= {name: x for name, x in extras.items() if rng.random() < 0.2}
+    if isinstance(b, np.ndarray) and rng.random() < 0.2:
+        dtype = rng.choice(["float32", "float8_e4m3fn"])
+        b = np.empty_like(b, dtype)
+        options |= {"precision": "tf32"} if dtype == "float32" else {"out_dtype": "bfloat16"}
     return (np.empty((m, k), dtype), b), options
 
 
@@ -95,7 +99,7 @@ def _conv(rng: Random) -> Operands:
 
 
 def _attention(rng: Random) -> Operands:
-    dtype, dim = rng.choice(_HALVES), rng.choice([32, 64, 64, 80, 96, 128, 128, 128, 192, 256])
+    dtype, dim = rng.choice(_HALVES), rng.choice([32, 64, 64, 72, 80, 96, 128, 128, 128, 192, 256])
     batch, kv_heads, group = _size(rng, 1, 16), _size(rng, 1, 16), rng.choice([1, 1, 2, 4, 7, 8])
     keys = _size(rng, 128, 16384, 16)
     queries = rng.choice([keys, keys, _size(rng, 1, keys), 1])
@@ -112,6 +116,11 @@ def _attention(rng: Random) -> Operands:
         "return_lse": True,
     }
     options = {name: x for name, x in extras.items() if rng.random() < 0.15}
+    if rng.random() < 0.2:
+        page = rng.choice([16, 64, 256])
+        k = np.empty((1, kv_heads, page, dim), dtype)
+        options["page_table"] = np.zeros((batch, -(-keys // page)), "int32")
+        options.pop("mask", None)
     return (q, k, np.empty_like(k)), {"causal": rng.random() < 0.6, **options}
 
 
@@ -131,7 +140,7 @@ def main(start: int, stop: int) -> int:
         call = draw(seed)
         try:
             kernels = call.spilling()
-        except Unsupported as error:
+        except Unsupported as error:  # Not every engine takes every dtype.
             print(f"{seed}: {call} is refused: {error}", flush=True)
             continue
         found += bool(kernels)

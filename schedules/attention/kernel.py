@@ -51,6 +51,9 @@ def flash_attention(
         warps=plan.warps,
         blocks=plan.blocks,
         cluster=plan.cluster,
+        stmatrix=plan.stmatrix,
+        run_ahead=plan.run_ahead,
+        launch_dependents=plan.launch_dependents,
         lanes="interleaved",
         name="attention",
     ) as (index, rank):

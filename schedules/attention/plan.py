@@ -15,6 +15,7 @@ from tvm_tile.schedules.common.search import (
     Search,
     changed,
     has_usable_warps,
+    launch_changes,
     pipeline_changes,
     size_changes,
     split_changes,
@@ -62,6 +63,12 @@ class AttentionPlan(NamedTuple):
     """On wgmma, 2 gives neighbouring rows to a pair of blocks, which load K and V once for both."""
     staged: bool = False
     """Whether blocks of a mask array are loaded ahead, as K and V are. Packed rows read it directly."""
+    stmatrix: bool = True
+    """On wgmma, whether 16-bit results pass through shared memory by that instruction."""
+    run_ahead: bool = True
+    """On wgmma, whether threads that copy small pages go on to the next block before their copies land."""
+    launch_dependents: bool = True
+    """From sm_90 on, whether the next kernel, such as a split's merge, may start while this one runs."""
 
     @property
     def tile_rows(self) -> int:
@@ -111,8 +118,13 @@ def _changes(plan: AttentionPlan, search: Search) -> Iterator[Change]:
     if plan.engine == "wgmma":
         yield {"cluster": 2 if plan.cluster == 1 else 1}
         yield from ({"keys": plan.keys + more} for more in (16, 32, 48, -16) if plan.keys + more > 0)
+        if search.problem["page"] % plan.keys:  # TMA loads a block that lies within one page.
+            yield {"run_ahead": not plan.run_ahead}
+        if not plan.fill:  # A split's partial results have 32 bits.
+            yield {"stmatrix": not plan.stmatrix}
     yield from pipeline_changes(plan, "keys", search.multiprocessors)
     yield from split_changes(plan, search.multiprocessors)
+    yield from launch_changes(plan, search)
 
 
 def padded(dim: int, warps: int = 1) -> int:

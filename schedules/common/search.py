@@ -10,6 +10,8 @@ A plan is a NamedTuple, which a planner returns for `(target, **problem)`. It ma
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple, TypeVar
 
+from tvm_tile.engines.cuda import dependent_launch
+
 from .devices import multiprocessors
 
 T = TypeVar("T")
@@ -63,6 +65,12 @@ def split_changes(plan: Any, first_fill: int) -> Iterator[Change]:
         return
     for fill in (0, *around(plan.fill)) if plan.fill else (first_fill,):
         yield {"fill": fill}
+
+
+def launch_changes(plan: Any, search: Search) -> Iterator[Change]:
+    """A split's merge, with or without an early start."""
+    if plan.fill and dependent_launch.is_available(search.target):
+        yield {"launch_dependents": not plan.launch_dependents}
 
 
 def pipeline_changes(plan: Any, width: str, multiprocessors: int) -> Iterator[Change]:

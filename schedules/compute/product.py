@@ -14,7 +14,7 @@ from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.plans import MANY, by_rows
-from tvm_tile.schedules.matmul.epilogue import Epilogue
+from tvm_tile.schedules.matmul.epilogue import Epilogue, is_matrix
 from tvm_tile.schedules.matmul.kernel import Implicit, Matrices
 from tvm_tile.schedules.matmul.multiply import multiply, multiply_matrices
 from tvm_tile.schedules.matmul.prepacked_op import Panels
@@ -64,6 +64,7 @@ def plan_and_multiply(
         "fused": epilogue.is_fused,
         "crowded": epilogue.is_fused,  # Consumers may compute anything.
         "two_vectors": len(reads) > 1,
+        "joined_bytes": ir.itemsize(c.dtype) if any(is_matrix(each.source) for each in reads) else 0,
         "gathered": isinstance(a, Implicit) or isinstance(b, Implicit),
     }
 

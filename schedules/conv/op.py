@@ -191,7 +191,10 @@ class Conv(ConvOp, name="tt.conv", trusted=True):
         else:
             sizes = {"batch": images * self.groups, "m": filters, "n": pixels}
         fused = self.bias is not None or self.epilogue is not None
-        options = {"fused": fused, "crowded": fused, "gathered": not equal(depth, self.W.shape[1])}
+        is_pointwise = equal(depth, self.W.shape[1]) and equal(
+            pixels, product(self.X.shape[2 - self.W.ndim :])
+        )
+        options = {"fused": fused, "crowded": fused, "gathered": not is_pointwise}
         return {"dtype": self.X.dtype, **sizes, "k": depth, "precision": self.precision, **options}
 
     def specialised(self, plan: MatmulPlan) -> Self:

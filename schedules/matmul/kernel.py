@@ -154,6 +154,9 @@ class Product:
             blocks=plan.blocks,
             cluster=plan.cluster,
             pingpong=plan.pingpong,
+            stmatrix=plan.stmatrix,
+            unpack_ahead=plan.unpack_ahead,
+            launch_dependents=plan.launch_dependents,
             precision=self.precision,
             name="matmul",
         )

@@ -45,6 +45,13 @@ class ProductOp(WholeOp):
         is_short = activation is None or (isinstance(activation, str) and activation in _SHORT_ACTIVATIONS)
         return has_more_arrays or not is_short or self["C"].itemsize > 2
 
+    @property
+    def joined_bytes(self) -> int:
+        """The size of an element of the result, if the epilogue reads a matrix."""
+        shapes = (view.shape[-2:] for view in self.arrays(*ELEMENTWISE).values() if view.ndim > 1)
+        has_matrix = any(not (equal(rows, 1) or equal(columns, 1)) for rows, columns in shapes)
+        return int(self["C"].itemsize) if has_matrix else 0
+
     def problem_of(self, a: View) -> dict[str, Any]:
         *batch, m, n = self["C"].shape
         return {
@@ -132,6 +139,7 @@ class Matmul(ProductOp, name="tt.matmul", trusted=True):
         return self.problem_of(self.operands[0]) | {
             "precision": self.precision,
             "crowded": self.is_crowded,
+            "joined_bytes": self.joined_bytes,
             "two_vectors": scales_columns and self.bias is not None and self.A.itemsize == 2,
         }
 

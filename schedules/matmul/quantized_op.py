@@ -112,6 +112,7 @@ class QuantizedMatmul(ProductOp, name="tt.quantized_matmul", trusted=True):
             "precision": self.precision,
             "weight_bits": bits,
             "crowded": crowded,
+            "joined_bytes": self.joined_bytes,
         }
 
     def specialised(self, plan: MatmulPlan) -> Self:

@@ -1,5 +1,6 @@
 """The default plans meet every goal that can be checked without a GPU."""
 
+import re
 from math import prod
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import tvm
 
 import tvm_tile as tt
+from benchmarks.proxies import spills
 from benchmarks.proxies.cases import CASES, TENSOR_CORE, kernels
 from tests.references import normal, on_a_sector
 from tvm_tile.runtime import Runner, trace
@@ -61,6 +63,7 @@ def test_softmax_overlaps_the_second_product():
         pytest.param("sm_80", "mma", marks=pytest.mark.long),
         pytest.param("sm_75", None, marks=pytest.mark.long),
         pytest.param("sm_80", "wmma", marks=pytest.mark.long),
+        pytest.param("sm_90a", "wmma", marks=pytest.mark.long),
         pytest.param("sm_86", None, marks=pytest.mark.long),
     ],
 )
@@ -104,6 +107,50 @@ def test_no_default_plan_spills_in_a_crowded_epilogue(sizes, kind):
         b = tt.QuantizedWeights(words, scales, k, 16)
     (function,) = trace(target, tt.matmul, a, b, bias, **options.get(kind, {}))
     for kernel in tt.report(tvm.tirx.build(function, target)).kernels:
+        assert_clean(kernel)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [*range(30), 43, 76, 91, 121, 145, 1063, 1104])
+def test_no_default_plan_of_a_random_call_spills(seed):
+    """The seeds after the first run are calls that come close."""
+    call = spills.draw(seed)
+    assert not call.spilling(), str(call)
+
+
+@pytest.mark.long
+def test_a_scale_and_a_bias_for_each_column_do_not_spill():
+    bias, scale = np.empty(4096, "float16"), np.empty(4096, "float32")
+    for kernel in kernels("sm_90a", tt.matmul, (4096, 4096), (4096, 4096), bias=bias, scale_b=scale):
+        assert_clean(kernel)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rows, columns, bits", [(64, 16, 4), (128, 64, 8), (128, 256, 4), (256, 128, 4)])
+def test_unpacking_ahead_overlaps_a_product_and_does_not_spill(rows, columns, bits):
+    target, a = Runner("wgmma", simulate=True).target, normal(0, 256, 256)
+    plans = matmul_plans(target, "float16", None, weight_bits=bits)
+    plan = next(each for each in plans if (each.rows, each.columns) == (rows, columns))
+    (function,) = trace(target, tt.matmul, a, tt.quantize(a, bits), plan=plan._replace(unpack_ahead=True))
+    (kernel,) = tt.report(tvm.tirx.build(function, target)).kernels
+    assert_clean(kernel)
+    # Each half is unpacked, multiplied, and left to run while the next is unpacked.
+    letters = {"HGMMA": "p", "WARPGROUP.DEPBAR": "w", "LOP3": "u"}
+    names = [each.name for each in kernel.loop.instructions]
+    order = "".join(letter for name in names for start, letter in letters.items() if name.startswith(start))
+    assert len(re.findall(r"u{8}[up]*pu*w", order)) == 2, order
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("switch", ["stmatrix", "run_ahead", "launch_dependents"])
+def test_no_switch_makes_a_large_tile_spill(switch):
+    plan = AttentionPlan("wgmma", 128, 128, (8, 1), 2, blocks=132)._replace(**{switch: False})
+    shapes, table = [(4, 16, 1024, 128), *[(256, 16, 16, 128)] * 2], np.zeros((4, 64), "int32")
+    found = kernels("sm_90a", tt.attention, *shapes, causal=True, page_table=table, plan=plan)
+    if switch in MatmulPlan._fields:
+        wide = MatmulPlan("wgmma", 128, 256, 64, (8, 1), 4, blocks=132, cluster=2)._replace(**{switch: False})
+        found += kernels("sm_90a", tt.matmul, (4096, 4096), (4096, 4096), plan=wide)
+    for kernel in found:
         assert_clean(kernel)
 
 

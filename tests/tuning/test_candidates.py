@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 
 import tvm_tile as tt
@@ -46,6 +47,21 @@ def test_neighbours_vary_every_size(call, fields):
         if getattr(plan, f) != getattr(default, f)
     }
     assert changed >= fields and "engine" not in changed
+
+
+@pytest.mark.parametrize("switch", ["stmatrix", "launch_dependents", "unpack_ahead", "run_ahead"])
+def test_each_switch_is_tried_where_it_changes_the_code(switch):
+    pages, table = normal(0, 16, 2, 16, 64), np.zeros((1, 16), "int32")
+    whole, attention = partial(tt.matmul, X, X, engine="wgmma"), partial(tt.attention, HEADS)
+    useful, useless = {
+        "stmatrix": (whole, partial(whole, engine="mma")),
+        "launch_dependents": (partial(tt.matmul, normal(0, 8, 16384), normal(1, 16384, 32)), whole),
+        "unpack_ahead": (partial(tt.matmul, X, tt.quantize(X)), whole),
+        "run_ahead": (partial(attention, pages, pages, page_table=table), partial(attention, HEADS, HEADS)),
+    }[switch]
+    for call, values in (useful, 2), (useless, 1):
+        search, default = search_of(call)
+        assert len({getattr(plan, switch) for plan in (default, *neighbours(default, search))}) == values
 
 
 def test_wider_keys_and_three_consumers_are_tried():

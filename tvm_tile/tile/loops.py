@@ -26,6 +26,10 @@ def grid(
     name: str = "tiles",
     trusted: bool = False,
     pingpong: bool = False,
+    stmatrix: bool = True,
+    run_ahead: bool = True,
+    unpack_ahead: bool = False,
+    launch_dependents: bool = True,
 ) -> Any:
     """The loops of a kernel. Their iterations are independent blocks; the last axis varies fastest.
 
@@ -33,6 +37,11 @@ def grid(
     a BounceTile on WMMA. On wgmma, at most `blocks` blocks are launched, each taking several iterations,
     and with `cluster=2` the two blocks of the last axis share the loads that they have in common.
     With `pingpong`, two warpgroups take those iterations in turn, and each holds whole tiles.
+
+    Four switches change only the speed. On wgmma, `stmatrix` stages 16-bit stores with that instruction,
+    `run_ahead` lets threads that copy operands go on before their copies land, and `unpack_ahead` computes
+    half of a loop's Query while the other half is multiplied. From sm_90 on, `launch_dependents` lets the
+    next kernel start its set-up while this one runs.
 
     `trusted` is a promise that saves tests and barriers: no window leaves its array but at the far ends of
     its rows and columns, no element is read outside its array, no arithmetic on coordinates passes 32 bits,
@@ -45,7 +54,8 @@ def grid(
     if pingpong and blocks is None:
         raise ValueError("grid: pingpong needs `blocks`, so that a block has several iterations to share")
     guard_python()
-    emit(LAUNCH, len(extents), name, engine, warps, lanes, blocks, cluster, precision, trusted, pingpong)
+    switches = pingpong, stmatrix, run_ahead, unpack_ahead, launch_dependents
+    emit(LAUNCH, len(extents), name, engine, warps, lanes, blocks, cluster, precision, trusted, *switches)
     return ir.builder.grid(*map(ir.i32, extents))
 
 

@@ -158,3 +158,43 @@ def test_sums_stay_in_registers_when_a_guard_leaves_one_column():
     c = np.zeros((2, 24), "float32")
     Runner("wgmma").build(kernel)(np.ones((2, 2000), "float16"), np.ones((2000, 24), "float16"), c)
     np.testing.assert_array_equal(c, 2000)
+
+
+def scaled_product(rows, **switches):
+    """Tiles of 0 to 4 steps. A's rows are gathered, and are scaled on their way to the tensor cores."""
+
+    @T.prim_func(s_tir=True)
+    def kernel(
+        A: T.Buffer((rows, 256), "float16"),
+        B: T.Buffer((64, 256), "float16"),
+        C: T.Buffer((5, rows, 64), "float16"),
+    ):
+        for x in tt.grid(5, engine="wgmma", blocks=2, **switches):
+            c = tt.Tile((rows, 64))
+            for z in tt.pipeline(x, stages=2):
+                a = tt.Staged(tt.Strided(A, lambda i: (rows - 1 - i, z * 64), (rows, 64), valid=(rows, None)))
+                b = tt.Key(tt.Strided(B, lambda i: (63 - i, z * 64), (64, 64), valid=(64, None)))
+                c.add_product(tt.Query((rows, 64), lambda i, j: a[i, j] * T.float16(j % 3)), b)
+            c.store(tt.Strided(C, (x, 0, 0), (rows, 64)))
+
+    return kernel
+
+
+SWITCHES = {
+    "stmatrix": "stmatrix",
+    "run_ahead": "cp.async.mbarrier.arrive",
+    "unpack_ahead": "wgmma.wait_group.sync.aligned 1",
+    "launch_dependents": "griddepcontrol.launch_dependents",
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_on", [False, True])
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_switch_changes_the_instructions_and_not_the_result(switch, is_on):
+    run, kernel = Runner("wgmma"), scaled_product(128, **{switch: is_on})
+    a, b, c = signs(0, 128, 256), signs(1, 64, 256), np.full((5, 128, 64), np.nan, "float16")
+    run.build(kernel)(a, b, c)
+    scaled = a[::-1] * np.tile(np.arange(64) % 3, 4).astype(float)
+    np.testing.assert_array_equal(c, [scaled[:, : 64 * x] @ b[::-1, : 64 * x].T for x in range(5)])
+    assert (SWITCHES[switch] in tt.toolchain.cuda_source(tvm.tirx.build(kernel, run.target))) == is_on

@@ -39,7 +39,7 @@ def lower(arranged: Arranged, arrays: Arrays, target: Any) -> Variant:
     blocks = arranged.arrangement.cluster
     body = at_block(kernel, block // blocks, pipeline.code(kernel.body, repeated=False))
     if dependent_launch.is_available(target):
-        body = dependent_launch.wait_for_earlier_kernels(), body
+        body = dependent_launch.wait_for_earlier_kernels(kernel), body
     if pipeline.cluster:
         body = pipeline.cluster.start(), body, pipeline.cluster.join()
     code = cuda_kernel(memory, block, block_count(kernel) * blocks, arranged.arrangement.threads, body)

@@ -4,6 +4,7 @@ from typing import Any
 
 from tvm_tile.engines.instructions import ptx
 from tvm_tile.ir import Code
+from tvm_tile.kernel.tree import Kernel
 from tvm_tile.toolchain.archs import has_clusters
 
 _FLAG = "tirx.use_programtic_dependent_launch"  # The spelling is TVM's.
@@ -14,9 +15,13 @@ def is_available(target: Any) -> bool:
     return target.kind.name == "cuda" and has_clusters(str(target.arch))
 
 
-def wait_for_earlier_kernels() -> Code:
-    """Every thread runs this before it touches global memory. The next kernel may then start its set-up."""
-    return ptx("griddepcontrol.wait"), ptx("griddepcontrol.launch_dependents")
+def wait_for_earlier_kernels(kernel: Kernel) -> Code:
+    """Every thread runs this before it touches global memory. The next kernel may then start its set-up.
+
+    Without `launch_dependents`, that waits until all of this kernel's blocks have ended.
+    """
+    signal = ptx("griddepcontrol.launch_dependents") if kernel.options.launch_dependents else None
+    return ptx("griddepcontrol.wait"), signal
 
 
 def request(launcher: Any) -> Any:

@@ -48,6 +48,10 @@ def map_in_registers(memory: Memory, step: MapStep, layout: Layout) -> Code:
             run = vector_length(layout, axis, ir.dtype_of(window.array))
             if window.has_vectors(memory.arrays, axis, run):
                 return _load_vectors(memory, step, layout, axis, run)
+    return map_by_element(step, layout)
+
+
+def map_by_element(step: MapStep, layout: Layout) -> Code:
     return layout.each(lambda *at: step.at(step.stmt, *at))
 
 

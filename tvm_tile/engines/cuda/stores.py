@@ -71,6 +71,7 @@ def store(
         if staged is not None:
             return staged
     may_transpose = len(step.shape) == 2 and layout.warps_across == 1 and not step.combine
+    may_transpose = may_transpose and memory.kernel.options.stmatrix  # It is what turns the tile.
     box = _transposed_box(memory, step, window, maps) if maps and may_transpose else None
     if box:
         return _store_transposed(memory, step, layout, window, box)
@@ -135,7 +136,7 @@ def _store_via_shared(
             rows = region.element(slot, lane() % 16, n * 16 + lane() // 16 * 8)
             return _stmatrix(step, window, rows, row, column + n * 16)
 
-        has_stmatrix = on_hopper and size == 2
+        has_stmatrix = on_hopper and size == 2 and memory.kernel.options.stmatrix
         return ir.unrolled(width // 16, square) if has_stmatrix else within.each_run(1, run, write)
 
     def piece(band: Expr, panel: Expr) -> Code:

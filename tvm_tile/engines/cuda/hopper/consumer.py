@@ -25,10 +25,11 @@ from tvm_tile.kernel.steps import (
 from tvm_tile.kernel.tree import Loop, Node, Step
 
 from .lifetimes import Lifetime
-from .ordering import Idle, need_scalars
+from .ordering import Idle, need_scalars, wait_for_products
 from .pingpong import PingPong
 from .rings import Ring
 from .rotation import Rotation
+from .unpacking import Unpacking
 
 # TVM's own helper for this, T.cuda.wgmma.noop_barrier, crashes its code generator.
 PIN = '__forceinline__ __device__ void tt_pin_{0}({0}& r) {{ asm volatile("" : "+{1}"(r) :: "memory"); }}\n'
@@ -199,7 +200,7 @@ class Consumer:
             return None
         busy = {name for group in running for name in group.step.writes}
         pins = [self.pin(group.step) for group in done if group.step.accumulator not in busy]
-        return _wait(len(running)), pins, [group.releases for group in done]
+        return wait_for_products(len(running)), pins, [group.releases for group in done]
 
     def loop(self, loop: Loop, running: list[Group], done: list[Ring]) -> Code:
         """A loop's code. Products that it leaves unfinished join `running`.
@@ -210,26 +211,30 @@ class Consumer:
         products = [node for node in nodes if isinstance(node, ProductStep)]
         if loop.stages > 1 and products and len(steps_in(nodes)) == len(products):
             return self.chain(loop, nodes, running)
+        if unpacking := Unpacking.of(self, loop, nodes):
+            last = Group(unpacking.product, [unpacking.ring.release()])
+            return self.run_on(loop, unpacking.iteration(), [last], running)
         if rotation := Rotation.of(self, loop):
             done[:] = [ring for ring in done if ring not in rotation.outer_rings]
             return rotation.code()
         return control_in_warps(loop, self.code)
 
     def chain(self, loop: Loop, nodes: list[Node], left: list[Group]) -> Code:
-        """A loop of products alone. Each iteration's run on while the next iteration's start.
-
-        The last iteration's are `left` running.
-        """
+        """A loop of products alone. Each iteration's run on while the next iteration's start."""
         running: list[Group] = []
         body = self.sequence(nodes, running)
         earlier = [group.releases for group in running]
-        iteration = [body, _wait(len(running)), ir.when(loop.var > loop.start, earlier)]
-        set_ran, ran = ir.variable("ran", loop.count > 0)
-        left += [Group(group.step, [ir.when(ran, group.releases)]) for group in running]
-        # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
-        pins = [self.pin(group.step) for group in running]
+        iteration = [body, wait_for_products(len(running)), ir.when(loop.var > loop.start, earlier)]
         behind, ahead = self.stagger(loop, running)
-        return pins, set_ran, iterate(loop, [], 0, lambda *_: [behind, iteration]), ahead
+        return self.run_on(loop, [behind, iteration], running, left), ahead
+
+    def run_on(self, loop: Loop, iteration: Code, last: list[Group], left: list[Group]) -> Code:
+        """A loop whose `last` products, if it has any iteration, are `left` running."""
+        set_ran, ran = ir.variable("ran", loop.count > 0)
+        left += [Group(group.step, [ir.when(ran, group.releases)]) for group in last]
+        # Unless pinned first, the sums may be zeroed amid the products, which ptxas then runs one by one.
+        pins = [self.pin(group.step) for group in last]
+        return pins, set_ran, iterate(loop, [], 0, lambda *_: iteration)
 
     def stagger(self, loop: Loop, products: list[Group]) -> tuple[Code, Code]:
         """Have the second warpgroup's last iterations wait for the first's: (code for each, for the end).
@@ -262,7 +267,3 @@ def _pin(registers: ir.Buffer) -> Code:
 
 def _has_products(node: Node) -> bool:
     return any(isinstance(step, ProductStep) for step in steps_in([node]))
-
-
-def _wait(running: int) -> Expr:
-    return ptx("wgmma.wait_group.sync.aligned", running)

@@ -29,6 +29,11 @@ class Idle:
         return ir.builder.cuda.mbarrier_wait(self.barrier, 1)
 
 
+def wait_for_products(running: int) -> Expr:
+    """Wait until at most this many are `running`."""
+    return ptx("wgmma.wait_group.sync.aligned", running)
+
+
 def need_scalars(memory: Memory, earlier: list[Node], later: list[Node], copies: bool = False) -> Code:
     """Have the grid's indices and the scalars of `earlier` ready, if `later`'s steps or `copies` use them."""
     assigned = dict.fromkeys(node.stmt.buffer for node in earlier if isinstance(node, Assign))

@@ -32,6 +32,11 @@ class Producer:
         """Whether a whole warpgroup copies. Otherwise one thread drives TMA."""
         return any(ring.needs_threads for ring in self.rings)
 
+    @property
+    def is_computing(self) -> bool:
+        """Whether its threads work out every element of some operand, which takes many registers."""
+        return any(needed is True and not copy.vectors for ring in self.rings for needed, copy in ring.copies)
+
     @cached_property
     def _is_alone(self) -> bool:
         """Whether that thread also works the scalars out with no help from its warp."""
@@ -47,7 +52,8 @@ class Producer:
         scalars = [*takewhile(_is_arithmetic, nodes)]
         rest = nodes[len(scalars) :]
         ready = self._code(scalars), need_scalars(self.memory, scalars, rest, copies=True)
-        return ready, self.idle.hold_back(), dependent_launch.wait_for_earlier_kernels(), self._code(rest)
+        wait = dependent_launch.wait_for_earlier_kernels(self.memory.kernel)
+        return ready, self.idle.hold_back(), wait, self._code(rest)
 
     def around(self, tiles: Code) -> Code:
         """All the producers' code."""

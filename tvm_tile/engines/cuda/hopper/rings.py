@@ -64,9 +64,8 @@ class Ring:
                 copy = copies.Copy(memory, step, thread() % PRODUCERS, PRODUCERS, self._is_tf32(step))
                 self.copies.append((tirx.Not(box.clips) if box else True, copy))
         self.needs_threads = bool(self.copies)
-        self.runs_ahead = self.needs_threads and all(
-            needed is True and copy.vectors for needed, copy in self.copies
-        )
+        is_by_cp_async = all(needed is True and copy.vectors for needed, copy in self.copies)
+        self.runs_ahead = self.needs_threads and is_by_cp_async and memory.kernel.options.run_ahead
         """Whether cp.async signals the slot's barrier itself, so that the producer need not wait for it."""
 
     def _transfer(self, maps: tma.TensorMaps, step: CopyStep, may_share: bool, loop: Loop | None) -> Transfer:

@@ -40,12 +40,16 @@ class Shares(NamedTuple):
 REGISTERS = {256: Shares(40, 232), 384: Shares(32, 160)}
 """For a number of consumer threads, how the register file is shared."""
 COPYING_REGISTERS = {256: Shares(56, 224), 384: Shares(56, 152)}
+COMPUTING_REGISTERS = Shares(120, 192), Shares(104, 200)
+"""For two warpgroups with some to spare, beside a producer that computes its operands."""
 MOST_REGISTERS = Shares(24, 240)
 """For two warpgroups that need all that they can get, beside a producer that only drives TMA."""
 FEW_REGISTERS = {256: 96, 384: 56}
 """Tiles of up to this many registers fit an even share, and the rest of a consumer's values with them."""
 OTHER_REGISTERS = 28
 """What a consumer needs beside the operands and sums of its products."""
+EPILOGUE_REGISTERS = 72
+"""What it needs beside them in a long epilogue."""
 
 
 def lower(arranged: Arranged, arrays: Arrays) -> Variant:
@@ -89,11 +93,11 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     tile, last = carry.code() if carry else (consumer.tile(pingpong), None)
     loading = [producer.around(each_tile(producer.tile()))]
     computing = [
-        dependent_launch.wait_for_earlier_kernels(),
+        dependent_launch.wait_for_earlier_kernels(kernel),
         consumer.around([each_tile(tile, pingpong), last]),
         drain_tma_stores(),
     ]
-    shares = _register_shares(memory, producer.is_copying)
+    shares = _register_shares(memory, producer)
     if shares:
         loading.insert(0, ptx("setmaxnreg.dec.sync.aligned.u32", shares.producer))
         computing.insert(0, ptx("setmaxnreg.inc.sync.aligned.u32", shares.consumer))
@@ -123,7 +127,7 @@ def lower(arranged: Arranged, arrays: Arrays) -> Variant:
     return Variant(code, maps.host, memory.shared_bytes, memory.slot_counts)
 
 
-def _register_shares(memory: Memory, copying: bool) -> Shares | None:
+def _register_shares(memory: Memory, producer: Producer) -> Shares | None:
     """The registers of each producer and each consumer, if the consumers need more than an even share."""
     held = {
         name: storage.layout.registers * ir.itemsize(memory.kernel.tiles[name].dtype) // 4
@@ -137,9 +141,12 @@ def _register_shares(memory: Memory, copying: bool) -> Shares | None:
         name for step in steps_in(memory.kernel.body) if isinstance(step, ProductStep) for name in step.reads
     }
     # Short of registers, ptxas would run the products one by one, which is far worse than a producer's spill.
-    needed = sum(held.get(name, 0) for name in multiplied) + OTHER_REGISTERS
-    if copying and needed <= COPYING_REGISTERS[consumers].consumer:
-        return COPYING_REGISTERS[consumers]
-    if not copying and consumers == 256 and needed > REGISTERS[consumers].consumer:
+    in_products = sum(held.get(name, 0) for name in multiplied)
+    needed = in_products + OTHER_REGISTERS
+    if producer.is_copying and needed <= COPYING_REGISTERS[consumers].consumer:
+        offers = COMPUTING_REGISTERS if producer.is_computing and consumers == 256 else ()
+        enough = (each for each in offers if each.consumer >= in_products + EPILOGUE_REGISTERS)
+        return next(enough, COPYING_REGISTERS[consumers])
+    if not producer.is_copying and consumers == 256 and needed > REGISTERS[consumers].consumer:
         return MOST_REGISTERS
     return REGISTERS[consumers]
