@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from statistics import median
 
+from tvm_tile.schedules.attention.backward.plan import MOST_WORK
+
 from . import attention, backward, matmul
 from .usage import Shape, price_of_the_goals
 
@@ -31,7 +33,7 @@ def show(op: str, shapes: Iterable[Shape]) -> None:
 
 show("matmul", matmul.shapes())
 show("attention", attention.shapes())
-print(f"\nattention's backward pass: tensor work over the forward's, with a goal of {backward.MOST_WORK}")
+print(f"\nattention's backward pass: tensor work over the forward's, with a goal of {MOST_WORK}")
 for span in backward.SPANS:
     ratios = list(backward.ratios(span))
     print(f"  {f'window of {span}' if span else 'causal'}: {min(ratios):.2f} to {max(ratios):.2f}")

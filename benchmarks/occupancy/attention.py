@@ -38,7 +38,9 @@ class Call(NamedTuple):
     def default(self) -> AttentionPlan:
         work = self.work
         sizes = work.dims, work.kv_heads, work.group, work.queries, work.keys
-        return plan_attention(H100, "bfloat16", None, *sizes, causal=True, span=work.span)
+        return plan_attention(
+            H100, "bfloat16", None, *sizes, causal=True, span=work.span, plain=not work.span
+        )
 
     def alternatives(self) -> Iterator[AttentionPlan]:
         """The default's tile and, on wgmma, the smaller ones: whole, and split more or less finely."""

@@ -1,6 +1,7 @@
 """The tensor work of attention's backward pass, over the forward's. Five products against two give 2.5."""
 
 from collections.abc import Iterator
+from itertools import product
 from math import ceil
 
 from tvm_tile.schedules.attention.backward.plan import plan_attention_backward
@@ -10,9 +11,8 @@ from .attention import Call, workload
 from .models import MODELS
 from .usage import H100
 
-MOST_WORK = 2.6
 LENGTHS = (512, 1024, 2048, 4096, 8192)
-SPANS = (None, 128, 512, 1024, 4096)
+SPANS = (None, 128, 256, 512, 1024, 2048, 4096)
 """Causal attention, and the windows of open models."""
 
 
@@ -27,7 +27,8 @@ def forward_flops(work: Workload) -> int:
 
 def backward_flops(work: Workload) -> int:
     sizes, span = (work.dims, work.kv_heads, work.queries, work.keys, work.span), work.span or work.keys
-    plan, steps = plan_attention_backward(H100, "bfloat16", None, *sizes, plain=True, deterministic=False), 0
+    options = {"plain": True, "deterministic": False, "group": work.group, "causal": True}
+    plan, steps = plan_attention_backward(H100, "bfloat16", None, *sizes, **options), 0
     for first in range(0, work.keys, plan.keys):
         steps += ceil((min(first + plan.keys - 1 + span, work.queries) - first) / plan.rows)
     depth, width = plan.widths(work.dims)
@@ -35,9 +36,9 @@ def backward_flops(work: Workload) -> int:
 
 
 def ratios(span: int | None) -> Iterator[float]:
-    """For each model, on four sequences of each length that the window is shorter than."""
+    """For each model, on one and on four sequences of each length that the window is shorter than."""
     for model in MODELS.values():
-        for length in LENGTHS:
+        for batch, length in product((1, 4), LENGTHS):
             if (span or 0) < length:
-                work = workload(model, 4, length, length, span)
+                work = workload(model, batch, length, length, span)
                 yield backward_flops(work) / forward_flops(work)

@@ -31,19 +31,19 @@ def test_on_the_shapes_of_open_models(sweep, shapes, most_missed, least_busy):
     assert min(each.busy for each in usages) > least_busy and max(each.work for each in usages) < 1.5
 
 
-@pytest.mark.parametrize("span, most", [(None, 2.5), (4096, 2.6), (1024, 2.75), (512, 2.9), (128, 3)])
-def test_the_backward_pass_does_little_more_than_its_share_of_work(span, most):
-    """Short windows miss the goal: the forward's tiles of packed heads span fewer queries."""
-    assert max(backward.ratios(span)) <= most
+@pytest.mark.parametrize("span", backward.SPANS)
+def test_the_backward_pass_does_little_more_than_its_share_of_work(span):
+    assert max(backward.ratios(span)) <= (2.6 if span else 2.5)
 
 
 @pytest.mark.slow
-def test_the_backward_counts_are_those_of_the_kernels():
-    run, work = Runner("wgmma", simulate=True), Workload(2, (32, 32), 1, 1, 200, 200, True, 65)
-    q, options = normal(0, 1, 1, 200, 32), {"window": (64, 0), "engine": "wgmma"}
-    out, lse = run(tt.attention, q, q, q, return_lse=True, **options)
+@pytest.mark.parametrize("group", [1, pytest.param(4, marks=pytest.mark.long)])
+def test_the_backward_counts_are_those_of_the_kernels(group):
+    run, work = Runner(arch="sm_90a", simulate=True), Workload(2, (32, 32), 1, group, 200, 200, True, 65)
+    q, k, options = normal(0, 1, group, 200, 32), normal(1, 1, 1, 200, 32), {"window": (64, 0)}
+    out, lse = run(tt.attention, q, k, k, return_lse=True, **options)
     assert sum(each.tensor_core_flops for each in run.launches) == backward.forward_flops(work)
-    run(tt.attention_backward, q, q, q, q, out, lse, **options)
+    run(tt.attention_backward, q, q, k, k, out, lse, **options)
     assert sum(each.tensor_core_flops for each in run.launches) == backward.backward_flops(work)
 
 

@@ -33,6 +33,8 @@ def key_gradients(
     columns = depth // plan.slices
     group, members = Divisor(sizes.group), tt.scalar(ir.i32(sizes.group), "members")
     stride = parts if plan.fill or problem.kv_offsets is not None else None
+    # A map lists whole tiles, and a thread must meet the same entries of its block's copy of dQ each time.
+    is_aligned = sizes.span is None or block_map is not None or plan.fill > 0
 
     with tt.grid(
         sizes.batch,
@@ -45,7 +47,7 @@ def key_gradients(
     ) as (b, kv_head, part):
         keys = sequence_keys(problem, b, plan.keys)
         dropout = Dropout(problem, b) if problem.call.dropout else None
-        with each_key_tile(keys, part, stride, plan.rows) as queries:
+        with each_key_tile(keys, part, stride, plan.rows, is_aligned) as queries:
 
             def tile_of(array: Buffer, dim: int) -> tt.Strided:
                 return keys.window(array, kv_head, queries.first, dim)

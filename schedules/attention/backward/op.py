@@ -81,8 +81,9 @@ class AttentionBackward(AttentionOptions, name="tt.attention_backward", trusted=
     def problem(self) -> dict[str, Any]:
         problem = self.forward.problem()
         is_plain = self.score_mod is None and not any(problem[x] for x in ("ragged", "indexed", "capped"))
-        shared = {name: problem[name] for name in ("dtype", "dims", "kv_heads", "queries", "keys", "span")}
-        return {**shared, "plain": is_plain, "deterministic": self.deterministic}
+        shared = "dtype", "dims", "kv_heads", "queries", "keys", "span", "group", "causal"
+        own = {"plain": is_plain, "deterministic": self.deterministic}
+        return {name: problem[name] for name in (*shared, "ragged", "indexed")} | own
 
     def specialised(self, plan: AttentionBackwardPlan) -> Self:
         vectors = self.arrays("lse", "dlse", "dsinks", "mask", "dmask", *VECTORS)

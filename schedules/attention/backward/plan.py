@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from tvm_tile import display, ir, thread_pool
 from tvm_tile.engines import engine_for
-from tvm_tile.schedules.attention.plan import AttentionPlan, padded
+from tvm_tile.schedules.attention.plan import USUAL_DIM, AttentionPlan, padded
+from tvm_tile.schedules.attention.planner import NARROW, plan_attention
 from tvm_tile.schedules.common.cpu_plans import BLOCKS_PER_THREAD
 from tvm_tile.schedules.common.devices import multiprocessors, shared_bytes, shared_room
+from tvm_tile.schedules.common.plans import MANY
+from tvm_tile.schedules.common.search import Added
 from tvm_tile.toolchain.archs import capability
 
 
@@ -59,6 +62,8 @@ _TILES = {
 _TILES["wmma"] = _TILES["mma"]
 _NARROW = 129
 """Under a window of up to this many keys, tiles of 64 keys save a quarter or more of the tensor work."""
+MOST_WORK = 2.6
+"""The tensor work to stay within, over the forward pass's. Five products against two give 2.5."""
 _CPU_TILES = [(128, 64), (64, 32)]
 _REGISTERS = {"wgmma": 200, "mma": 148, "wmma": 136, "simt": 128}
 """How many a thread's tiles may take before the compiler spills."""
@@ -98,6 +103,11 @@ def _cpu_plan(kv_heads: int, queries: int, keys: int, span: int | None) -> Atten
     return AttentionBackwardPlan("cpu", *min(_CPU_TILES, key=time), fill=fill, transposed=False)
 
 
+def _visited(span: int, held: int, step: int) -> int:
+    """How many positions a block visits under a window, if it holds `held` of the other side's."""
+    return ceil((span + held - 1) / step) * step
+
+
 def plan_attention_backward(
     target: Any,
     dtype: str,
@@ -109,18 +119,24 @@ def plan_attention_backward(
     span: int | None,
     plain: bool,
     deterministic: bool,
+    group: Added[int] = 1,
+    causal: Added[bool] = False,
+    ragged: Added[bool] = False,
+    indexed: Added[bool] = False,
 ) -> AttentionBackwardPlan:
     """The plan for these sizes. `kv_heads` counts those of the whole batch.
 
     `span` is the most keys that a window keeps. `plain` says that there is no mask array, function, softcap,
-    dropout or lengths, all of which take registers.
+    dropout or lengths, all of which take registers. The rest are as for `plan_attention`.
     """
     chosen = engine_for(engine, target, dtype)
     if chosen == "cpu":
         return _cpu_plan(kv_heads, queries, keys, span)
     fill = multiprocessors(target) if deterministic else 0
     engines = [chosen, "mma"] if engine is None and chosen == "wgmma" else [chosen]
-    most_keys = 64 if span is not None and span <= _NARROW else 128
+    is_short = keys <= (NARROW if causal else 64) or (span is not None and span <= _NARROW)
+    leaves_half_idle = 2 * kv_heads * ceil(keys / 128) <= multiprocessors(target)
+    most_keys = 64 if is_short or leaves_half_idle else 128
     plans = [
         AttentionBackwardPlan(name, *tile, fill=fill, slices=slices)
         for name in engines
@@ -128,4 +144,15 @@ def plan_attention_backward(
         for slices in (1, 2, 4)
         if tile[0] <= most_keys
     ]
-    return next((plan for plan in plans if _fits(target, dtype, dims, plan, plain)), plans[-1])
+    plans = [plan for plan in plans if _fits(target, dtype, dims, plan, plain)] or plans[-1:]
+    if span is None or max(dims) > USUAL_DIM:
+        return plans[0]
+
+    # A tile's corners lie outside the window. Long sequences stand for all here, which keeps kernels few.
+    sizes = dims, MANY, group, MANY, MANY
+    forward = plan_attention(target, dtype, engine, *sizes, True, span, ragged, indexed, plain=False)
+    held = ceil(forward.tile_rows / group) if forward.packed else forward.tile_rows
+    most = _visited(span, held, forward.keys) * MOST_WORK / 2.5
+    # Each halving of the keys doubles the adds to dQ, which only a narrow window's saving can pay for.
+    plans = [plan for plan in plans if plan.keys >= (32 if span <= NARROW else 64)] or plans[:1]
+    return min(plans, key=lambda plan: max(_visited(span, plan.keys, plan.rows), most))

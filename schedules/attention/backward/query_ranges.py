@@ -36,26 +36,31 @@ def sequence_keys(problem: Problem, b: Expr, size: int) -> Keys:
 class Queries:
     """The queries that see one key tile, in tiles of `size`. To `Steps`, they are what `Keys` are."""
 
-    def __init__(self, keys: Keys, tile: Expr, size: int) -> None:
+    def __init__(self, keys: Keys, tile: Expr, size: int, is_aligned: bool = True) -> None:
+        """Unless they must be aligned, the tiles start where the window does, which can save one."""
         self.keys, self.tile, self.size, self.count = keys, tile, size, keys.rows.queries
         self.first = tt.scalar(tile * keys.size, "first")
         """The tile's first key."""
         low, later = keys.seen_by(self.first)
         earlier, high = keys.seen_by(tirx.min(self.first + keys.size, keys.count) - 1)
-        stop = tirx.Select(tirx.all(low < high, self.first < keys.count), op.ceildiv(high, size), 0)
-        start = tt.scalar(low // size, "start")
+        self._base = 0 if is_aligned else tt.scalar(low, "base")
+        """The first query of tile 0."""
+        is_seen = tirx.all(low < high, self.first < keys.count)
+        stop = tirx.Select(is_seen, op.ceildiv(high - self._base, size), 0)
+        start = tt.scalar(low // size, "start") if is_aligned else 0
         self.blocks = start, tt.scalar(tirx.max(stop, start), "stop")
         """The range of tiles in which some row keeps a key by its position."""
         is_full = self.first + keys.size <= keys.count
         self.whole = (
-            tt.scalar(op.ceildiv(earlier, size), "whole_start"),
-            tt.scalar(tirx.Select(is_full, later // size, 0), "whole_stop"),
+            tt.scalar(op.ceildiv(earlier - self._base, size), "whole_start"),
+            tt.scalar(tirx.Select(is_full, (later - self._base) // size, 0), "whole_stop"),
         )
         """The range of tiles in which every row is a query, and keeps every key by its position."""
 
     def of(self, head: Expr, block: Expr) -> Keys:
         """The keys, for one tile of one head's queries."""
-        rows = replace(self.keys.rows, first_head=head, first_row=block * self.size, count=self.size)
+        first_row = self._base + block * self.size
+        rows = replace(self.keys.rows, first_head=head, first_row=first_row, count=self.size)
         return self.keys.for_rows(rows)
 
 
@@ -68,14 +73,16 @@ def key_parts(sizes: Sizes, plan: AttentionBackwardPlan) -> Expr:
 
 
 @contextmanager
-def each_key_tile(keys: Keys, part: Expr, parts: Expr | None, rows: int) -> Iterator[Queries]:
+def each_key_tile(
+    keys: Keys, part: Expr, parts: Expr | None, rows: int, is_aligned: bool = True
+) -> Iterator[Queries]:
     """The key tile `part`, and with `parts`, each that lies a multiple of that many further on."""
     if parts is None:
-        yield Queries(keys, part, rows)
+        yield Queries(keys, part, rows, is_aligned)
         return
     turns = op.ceildiv(op.ceildiv(keys.count, keys.size) - part, tirx.max(parts, 1))
     with ir.builder.serial(turns) as turn:
-        yield Queries(keys, tt.scalar(part + turn * parts, "tile"), rows)
+        yield Queries(keys, tt.scalar(part + turn * parts, "tile"), rows, is_aligned)
 
 
 def map_cell(queries: Queries, line: Expr) -> list[Expr]:

@@ -65,6 +65,14 @@ def test_window_softcap_sinks_lengths_and_lse_together(run):
 
 
 @long
+@pytest.mark.parametrize("engine", GPUS)
+def test_tiles_of_queries_start_where_the_window_does(run):
+    q, k, v = inputs(170, 300, 32, batch=2, heads=4, kv_heads=1)
+    check(run, q, k, v, window=(37, 21))
+    check(run, q, k, v, window=(150, 3), causal="top_left", kv_lengths=np.array([300, 77]))
+
+
+@long
 def test_a_float_mask_has_a_gradient_however_it_is_broadcast(run):
     arrays = inputs(70, 75, 16, batch=2, heads=2, kv_heads=1)
     for shape in (2, 2, 70, 75), (70, 75), (2, 1, 1, 75), (2, 70, 1):
