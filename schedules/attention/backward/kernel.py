@@ -74,11 +74,16 @@ def key_gradients(
                 by_keys, by_rows = gradient.staged(dtype, "ds")
                 dk_tile.add_product(by_keys, q)
 
+                dq_tile = None  # The slices take turns in one tile, so that engines count its registers once.
                 for n, k_slice in enumerate(k_slices):
                     sums = seen.rows.window(dq_sums, columns, part if plan.fill else 0, n)
-                    dq_tile = tt.Tile((plan.rows, columns), sums if plan.fill else 0, dtype=wide, name="dq")
+                    earlier = sums if plan.reloads else 0
+                    if dq_tile is None:
+                        dq_tile = tt.Tile((plan.rows, columns), earlier, dtype=wide, name="dq")
+                    else:
+                        dq_tile.load(earlier)
                     dq_tile.add_product(by_rows, k_slice)
-                    dq_tile.store(sums, combine=None if plan.fill else "add")
+                    dq_tile.store(sums, combine=None if plan.reloads else "add")
             scale, kept = ir.cast(wide, problem.scale), ir.cast(wide, gain(problem.call.dropout))
             dk_tile.store(tile_of(dk, depth), lambda i, j: dk_tile[i, j] * scale)
             dv_tile.store(tile_of(dv, width), lambda i, j: dv_tile[i, j] * kept)

@@ -1,6 +1,7 @@
 """Tile sizes for attention's backward pass."""
 
-from math import ceil
+from functools import partial
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 from tvm_tile import display, ir, thread_pool
@@ -34,6 +35,14 @@ class AttentionBackwardPlan(NamedTuple):
         """The same tile for a kernel that holds rows and visits keys."""
         return AttentionPlan(self.engine, self.keys, self.rows, self.warps, self.stages)
 
+    @property
+    def reloads(self) -> bool:
+        """Whether a block loads its copy of dQ to add to it, which takes many registers.
+
+        Otherwise each thread's atomic adds land in order. Those of TMA need not, and the CPU's are slow.
+        """
+        return self.fill > 0 and self.engine in ("wgmma", "cpu")
+
     def widths(self, dims: tuple[int, int]) -> tuple[int, int]:
         """Of the tiles that hold a head of K and of V. All the warps may lie across dQ's few rows."""
         down, across = self.warps
@@ -52,14 +61,25 @@ _TILES = {
         (128, 32, (8, 1), 2),
         (64, 64, (4, 2), 2),
         (64, 32, (4, 2), 2),
+        (32, 64, (2, 4), 2),
+        (32, 64, (2, 4), 1),
         (32, 32, (2, 2), 2),
         (32, 32, (2, 2), 1),
         (16, 64, (1, 4), 1),
         (16, 32, (1, 2), 1),
     ],
-    "simt": [(32, 32, (4, 2), 2), (32, 16, (4, 1), 1), (16, 16, (2, 1), 1)],
+    "simt": [
+        (32, 32, (4, 2), 2),
+        (32, 16, (4, 1), 1),
+        (16, 32, (2, 2), 1),
+        (8, 32, (1, 2), 1),
+        (16, 16, (2, 1), 1),
+        (8, 16, (1, 1), 1),
+    ],
 }
 _TILES["wmma"] = _TILES["mma"]
+_FALLBACKS = {"wgmma": ("mma",), "wmma": ("simt",)}
+"""For heads so wide that an engine's smallest tile would spill."""
 _NARROW = 129
 """Under a window of up to this many keys, tiles of 64 keys save a quarter or more of the tensor work."""
 MOST_WORK = 2.6
@@ -67,25 +87,35 @@ MOST_WORK = 2.6
 _CPU_TILES = [(128, 64), (64, 32)]
 _REGISTERS = {"wgmma": 200, "mma": 148, "wmma": 136, "simt": 128}
 """How many a thread's tiles may take before the compiler spills."""
+_SPARE = 24
+"""What options take beside their tile."""
 
 
-def _fits(target: Any, dtype: str, dims: tuple[int, int], plan: AttentionBackwardPlan, plain: bool) -> bool:
+def _fits_shared(target: Any, dtype: str, dims: tuple[int, int], plan: AttentionBackwardPlan) -> bool:
     depth, width = plan.widths(dims)
     scores = plan.keys, plan.rows
     operands = [(plan.keys, depth), (plan.keys, width), scores]
     operands += [(plan.rows, depth), (plan.rows, width)] * plan.stages
     if plan.engine in ("wmma", "simt") or plan.warps[1] > 1:
         operands.append(scores)
+    return shared_bytes(plan.engine, dtype, plan.warps, operands) <= shared_room(target)
+
+
+def _excess(
+    target: Any, dtype: str, dims: tuple[int, int], plain: bool, plan: AttentionBackwardPlan
+) -> float:
+    """How many registers a thread would be short of."""
+    depth, width = plan.widths(dims)
+    if plan.reloads and depth + width > 256:  # ptxas then keeps wgmma's descriptors in vector registers.
+        return inf
+    is_plain = plain and not plan.fill
     # The scores and their gradient are dead by the time of dQ. Options take about one more such tile.
-    tiles = 2 if plain and not plan.fill else 3
-    passing = max(tiles * plan.keys * plan.rows, plan.rows * depth // plan.slices)
+    passing = max((2 if is_plain else 3) * plan.keys * plan.rows, plan.rows * depth // plan.slices)
     words = (plan.keys * (depth + width) + passing) * max(4, ir.itemsize(dtype)) / 4
     if plan.stages > 1 and capability(str(target.arch)) < 80:  # The next stage waits in registers.
         words += plan.rows * (depth + width) * ir.itemsize(dtype) / 4
-    return (
-        shared_bytes(plan.engine, dtype, plan.warps, operands) <= shared_room(target)
-        and words / (32 * plan.warps[0] * plan.warps[1]) <= _REGISTERS[plan.engine]
-    )
+    needed = words / (32 * plan.warps[0] * plan.warps[1]) + (0 if is_plain else _SPARE)
+    return max(needed - _REGISTERS[plan.engine], 0)
 
 
 def _cpu_plan(kv_heads: int, queries: int, keys: int, span: int | None) -> AttentionBackwardPlan:
@@ -133,7 +163,7 @@ def plan_attention_backward(
     if chosen == "cpu":
         return _cpu_plan(kv_heads, queries, keys, span)
     fill = multiprocessors(target) if deterministic else 0
-    engines = [chosen, "mma"] if engine is None and chosen == "wgmma" else [chosen]
+    engines = [chosen, *(_FALLBACKS.get(chosen, ()) if engine is None else ())]
     is_short = keys <= (NARROW if causal else 64) or (span is not None and span <= _NARROW)
     leaves_half_idle = 2 * kv_heads * ceil(keys / 128) <= multiprocessors(target)
     most_keys = 64 if is_short or leaves_half_idle else 128
@@ -144,7 +174,9 @@ def plan_attention_backward(
         for slices in (1, 2, 4)
         if tile[0] <= most_keys
     ]
-    plans = [plan for plan in plans if _fits(target, dtype, dims, plan, plain)] or plans[-1:]
+    plans = [plan for plan in plans if _fits_shared(target, dtype, dims, plan)] or plans[-1:]
+    excess = partial(_excess, target, dtype, dims, plain)
+    plans = [plan for plan in plans if not excess(plan)] or [min(plans, key=excess)]
     if span is None or max(dims) > USUAL_DIM:
         return plans[0]
 

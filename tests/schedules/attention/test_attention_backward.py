@@ -18,6 +18,7 @@ from tests.references.attention_gradients import assert_gradient, check_gradient
 long = pytest.mark.long
 on_cpu = pytest.mark.parametrize("engine", ["cpu"])
 GPUS = ("wgmma", "mma", "wmma", "simt")
+DOCUMENTS = np.arange(2048) // 300
 
 
 def cpu_and(*engines):
@@ -183,17 +184,42 @@ def test_tensor_work_is_within_the_forwards_and_skips_dead_blocks(engine, option
 
 @long
 @pytest.mark.parametrize(
-    "options", [{}, {"deterministic": True}, {"softcap": 30, "dropout": 0.1, "seed": 0}], ids=str
+    "options",
+    [
+        {},
+        {"deterministic": True},
+        {"softcap": 30, "dropout": 0.1, "seed": 0},
+        {"q_offsets": [0, 9, 2048], "kv_offsets": [0, 9, 2048], "window": (1023, 0)},
+        {"mask_mod": lambda b, h, i, j: DOCUMENTS[i] == DOCUMENTS[j]},
+    ],
+    ids="-".join,
 )
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_75"])
 def test_no_default_plan_spills(arch, dim, options):
     target = {"kind": "cuda", "arch": arch}
-    q, k = (np.empty((1, heads, 2048, dim), "float16") for heads in (8, 2))
+    q, k = (np.empty((1, heads, 2048, dim), "float16") for heads in (32, 8))
     arrays = q, q, k, k, q, np.empty(q.shape[:3], "float32")
     (function,) = trace(target, tt.attention_backward, *arrays, causal=True, **options)
     kernels = tt.report(tvm.build(function, target=target)).kernels
     assert not any(kernel.spill_bytes or kernel.warnings for kernel in kernels)
+
+
+@long
+@pytest.mark.parametrize(
+    "arch, dtype", [("sm_90a", "float16"), ("sm_80", "bfloat16"), ("sm_75", "float16"), ("sm_86", "float32")]
+)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_smallest_tiles_for_the_widest_heads(arch, dtype, deterministic):
+    arrays = inputs(70, 90, 256, heads=2, kv_heads=1, dtype=dtype)
+    check(Runner(arch=arch, simulate=True), *arrays, deterministic, causal=True, softcap=20)
+
+
+@long
+@pytest.mark.parametrize("engine", GPUS)
+def test_a_block_adds_several_key_tiles_to_its_copy_of_dq(run):
+    plan = AttentionBackwardPlan(run.engine, 64, 64, (4, 2), 2, fill=2, slices=2)
+    check(run, *inputs(150, 300, 64, heads=2, kv_heads=1), True, plan, causal=True)
 
 
 def kept_by_dropout(run, shape, **options):

@@ -3,6 +3,7 @@
 Before sm_80 there is no cp.async. There, shared memory holds one stage, and the next waits in registers.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines.addressing import Arrays
-from tvm_tile.engines.control_flow import at_block, block_count
+from tvm_tile.engines.control_flow import at_block, block_count, control
 from tvm_tile.engines.engine import Arranged, CudaEngine, Variant
 from tvm_tile.engines.instructions import sync_block, thread
 from tvm_tile.ir import Code, Expr
@@ -27,7 +28,7 @@ from .cluster import Cluster
 from .copies import Copy, commit, wait
 from .emitters import Context, emit
 from .kernel_body import cuda_kernel
-from .loops import iterate
+from .loops import iterate, unhoisted
 from .scalar_sums import control_in_warps
 
 
@@ -54,6 +55,9 @@ class _Pipeline:
     def wait(self, pending: int) -> Code:
         return wait(pending) if self.is_async else None
 
+    def unhoisted(self, code: Code) -> Code:
+        return unhoisted(code, self.memory.arrangement.threads * self.memory.arrangement.cluster)
+
     def copy(self, step: CopyStep) -> Copy:
         threads = self.memory.arrangement.threads
         # Each block of a cluster loads a copy of its own.
@@ -72,20 +76,23 @@ class _Pipeline:
                 pending.update(node.writes)
             elif isinstance(node, Loop) and _loads_ahead(node):
                 code.append(sync_block() if repeated else None)
+                pipelined = self.multistage if self.is_async else self.double_buffered
                 # Its first wait and barrier also cover the pending copies.
-                code.append(self.multistage(node) if self.is_async else self.double_buffered(node))
+                code.append(pipelined(node, self.unhoisted if repeated else ir.seq))
             else:
                 if pending & touched(node):
                     code += [self.wait(0), sync_block()]
                     pending.clear()
                 if isinstance(node, Step):
                     code.append(emit(context, node))
+                elif isinstance(node, Loop) and any(map(_is_pipeline, walk(node.body))):
+                    code.append(control(node, lambda body: self.unhoisted(self.code(body, repeated=True))))
                 else:
                     inside = partial(self.code, repeated=repeated or isinstance(node, Loop))
                     code.append(control_in_warps(node, inside))
         return code, self.wait(0) if pending else None  # A copy that nothing has read must end too.
 
-    def multistage(self, loop: Loop) -> Code:
+    def multistage(self, loop: Loop, at_edges: Callable[[Code], Code]) -> Code:
         """A loop whose operands cp.async loads `stages - 1` iterations ahead, into a ring of slots."""
         memory, stages = self.memory, loop.stages
         current = memory.variable("slot", 0)
@@ -114,11 +121,11 @@ class _Pipeline:
             ahead.set_up,
             ir.assign(current, stages - 1),
             ir.rolled(stages - 1, lambda index: fetch(index, index), "ahead"),
-            iterate(loop, ahead.rest, 0, iteration),
+            iterate(loop, ahead.rest, 0, iteration, at_edges),
             wait(0),
         )
 
-    def double_buffered(self, loop: Loop) -> Code:
+    def double_buffered(self, loop: Loop, at_edges: Callable[[Code], Code]) -> Code:
         """The next iteration's operands wait in registers during this one's work."""
         ahead = _LoadsAhead(self.memory, loop, [self.copy(step) for step in _copies_in(loop)])
         loads, stores = zip(*(each.through_registers() for each in ahead.copies), strict=True)
@@ -133,11 +140,16 @@ class _Pipeline:
             work = self.code(nodes, repeated=True, follows_barrier=True)
             return sync_block(), load(index + 1), work, sync_block(), store(index + 1)
 
-        return ahead.set_up, load(ir.i32(0)), store(ir.i32(0)), iterate(loop, ahead.rest, 0, iteration)
+        first = ahead.set_up, load(ir.i32(0)), store(ir.i32(0))
+        return first, iterate(loop, ahead.rest, 0, iteration, at_edges)
 
 
 def _copies_in(loop: Loop) -> list[CopyStep]:
     return [node for node in loop.body if isinstance(node, CopyStep)]
+
+
+def _is_pipeline(node: Node) -> bool:
+    return isinstance(node, Loop) and bool(_copies_in(node))
 
 
 def _loads_ahead(loop: Loop) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvm_tile import ir
+from tvm_tile.engines.instructions import THREAD, ptx, thread
 from tvm_tile.ir import Code, Expr
 from tvm_tile.kernel.steps import (
     CopyStep,
@@ -15,7 +16,21 @@ from tvm_tile.kernel.tree import Assign, Branch, Loop, Node, walk
 from tvm_tile.tile.primitives import EDGE
 
 
-def iterate(loop: Loop, nodes: list[Node], skipped: int, body: Callable[[Expr, list[Node]], Code]) -> Code:
+def unhoisted(code: Code, threads: int) -> Code:
+    """`code` with a thread index of its own. Addresses hoisted out of a loop hold registers all through it."""
+    declaration, index = ir.variable("thread", ir.u32(thread()))
+    bounded = tirx.min(index, ir.u32(threads - 1)) if threads & (threads - 1) else index % ir.u32(threads)
+    own = ir.replace_calls(ir.seq(code), THREAD, lambda _: ir.i32(bounded))
+    return declaration, ptx("mov.b32", index, index), own
+
+
+def iterate(
+    loop: Loop,
+    nodes: list[Node],
+    skipped: int,
+    body: Callable[[Expr, list[Node]], Code],
+    at_edges: Callable[[Code], Code] = ir.seq,
+) -> Code:
     """`body(index, nodes)` for each iteration but the first `skipped`. `loop.var` is `loop.start + index`.
 
     If `nodes` branch on `tt.edge`, the interior gets a loop of its own, which has no branch.
@@ -42,7 +57,7 @@ def iterate(loop: Loop, nodes: list[Node], skipped: int, body: Callable[[Expr, l
         ir.rolled(run, lambda n: at(index + n, inside), "inner"),
         ir.assign(index, index + run),
     )
-    border = ir.when(index < count, at(index, outside)), ir.assign(index, index + 1)
+    border = ir.when(index < count, at_edges(at(index, outside))), ir.assign(index, index + 1)
     return set_count, set_step, tirx.While(index < count, ir.seq(interior, border))
 
 
