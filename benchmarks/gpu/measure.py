@@ -59,7 +59,10 @@ def measure(device: str, title: str) -> Row:
 def check(case: Case, inputs: Sequence[Tensor], errors: dict[str, str]) -> dict[str, float]:
     """Note in `errors` each contender that fails or is wrong. The result has each peer's relative error."""
     found = {}
-    exact = _parts(case.reference(*(x.double() if x.is_floating_point() else x for x in inputs)))
+    wide = [x.double() if x.is_floating_point() else x for x in inputs]
+    exact = _parts(case.reference(*wide))
+    of_peers = (_parts(case.mean(*wide)) if case.mean else exact)[0].double()
+    del wide
     plain = _parts(case.reference(*inputs))
     kept = []  # If a result were freed, the next contender could be given its memory with the answer in it.
     sizes = [case.sizes(exact[0]) if case.sizes else None, None]  # Only a first result has them.
@@ -77,7 +80,7 @@ def check(case: Case, inputs: Sequence[Tensor], errors: dict[str, str]) -> dict[
                     assert_within_tolerance(*each)
             elif name != COPY:
                 assert result[0].shape == exact[0].shape, f"its shape is {tuple(result[0].shape)}"
-                error = float(torch.dist(result[0].double(), exact[0].double()) / exact[0].double().norm())
+                error = float(torch.dist(result[0].double(), of_peers) / of_peers.norm())
                 assert error <= PEER_ERROR, f"its relative error is {error:.3g}"
                 found[name] = error
     return found

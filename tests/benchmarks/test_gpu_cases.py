@@ -49,7 +49,8 @@ def test_peers_compute_the_reference_and_ours_accepts_the_inputs(title, monkeypa
     inputs = case.inputs()
     found = measure.check(replace(case, contenders=peers), inputs, errors)
     assert not errors and set(found) == set(peers) - {COPY}
-    assert all(error < 0.02 for error in found.values()), found
+    least, most = (0.2, 0.45) if case.mean else (0, 0.02)  # A dropout of 0.1 moves a result by about a third.
+    assert all(least <= error < most for error in found.values()), found
     with tt.simulate("sm_90a"):
         call = case.contenders[OURS](*inputs)
     assert jobs(targets.cuda("sm_90a").tvm, call)[0].calls
@@ -64,7 +65,8 @@ def test_torch_accepts_the_calls_that_only_a_gpu_can_run(monkeypatch):
         names = [n for n in FULL[title].contenders if n not in TINY[title].contenders and "Triton" not in n]
         for name in names:
             inputs = FULL[title].inputs()
-            assert FULL[title].contenders[name](*inputs)().shape[:-1] == inputs[0].shape[:-1]
+            result = FULL[title].contenders[name](*inputs)()
+            assert (result[0] if isinstance(result, tuple) else result).shape[:-1] == inputs[0].shape[:-1]
             tried += 1
     assert tried >= 5
 

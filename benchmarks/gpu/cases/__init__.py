@@ -7,6 +7,7 @@ from . import (
     attention_backward,
     attention_variants,
     bandwidth,
+    dropout,
     formats,
     gradients,
     layers,
@@ -35,6 +36,8 @@ _SUITES = (
     bandwidth.features,
     formats.features,
     gradients.features,
+    attention_backward.features,
+    dropout.features,
 )
 
 

@@ -55,7 +55,10 @@ def reference(variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor
             scores = scores.masked_fill(~variant.keep(b, h, i, j), -torch.inf)
         if variant.sinks is not None:
             scores = torch.cat([scores, variant.sinks[h].to(q.dtype).expand(len(scores), 1)], 1)
-        out[b, h], lse[b, h] = scores.softmax(1)[:, : len(j)] @ v[b, shared], scores.logsumexp(1)
+        weights = scores.softmax(1)[:, : len(j)]
+        if variant.factor:
+            weights = (weights * variant.factor(b, h, i, j)).to(q.dtype)
+        out[b, h], lse[b, h] = weights @ v[b, shared], scores.logsumexp(1)
     return out, lse
 
 

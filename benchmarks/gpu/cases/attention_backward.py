@@ -1,6 +1,7 @@
 """The backward pass of attention. Each contender's forward pass runs once, outside the timed call."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -16,15 +17,19 @@ from ..peers.pytorch import Variant
 from .attention import Describe, Shape, causal, reference, unmasked
 from .case import Case, Contender, Scale
 
+_LARGEST = tt.schedules.AttentionBackwardPlan("wgmma", 128, 64, (8, 1), 2)
+
 
 def _gradients(variant: Variant, q: Tensor, k: Tensor, v: Tensor, dout: Tensor, *_: Tensor) -> Any:
-    """One head at a time, so that its scores fit in memory. No variant here depends on the head."""
+    """One head at a time, so that its scores fit in memory. Here only dropout depends on the head."""
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
     for b, h in product(range(q.shape[0]), range(q.shape[1])):
         own, shared = (b, h), (b, h // (q.shape[1] // k.shape[1]))
         leaves = [x[None, None].detach().requires_grad_() for x in (q[own], k[shared], v[shared])]
+        factor = variant.factor and (lambda _b, _h, i, j, own=own: variant.factor(*own, i, j))
         with torch.enable_grad():
-            found = torch.autograd.grad(reference(variant, *leaves)[0], leaves, dout[own][None, None])
+            out = reference(variant._replace(factor=factor), *leaves)[0]
+            found = torch.autograd.grad(out, leaves, dout[own][None, None])
         for total, index, each in zip((dq, dk, dv), (own, shared, shared), found, strict=True):
             total[index] += each[0, 0]
     return dq, dk, dv
@@ -42,7 +47,7 @@ def _ours(options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, *rest: Tenso
     return partial(tt.attention_backward, dout, q, k, v, out, lse, **options)
 
 
-def _case(scale: Scale, label: str, full: Shape, describe: Describe) -> Case:
+def backward(scale: Scale, suite: str, label: str, full: Shape, describe: Describe, *peers: str) -> Case:
     shape = full.at(scale)
     variant = describe(shape, scale)
 
@@ -55,18 +60,32 @@ def _case(scale: Scale, label: str, full: Shape, describe: Describe) -> Case:
     contenders: dict[str, Contender] = {
         OURS: partial(_ours, variant.options),
         f"{OURS} deterministic": partial(_ours, {**variant.options, "deterministic": True}),
-        **{name: partial(_peer, name, variant) for name in pytorch.FUSED},
+        **{name: partial(_peer, name, variant) for name in peers},
     }
+    if scale.is_tiny:
+        contenders.pop(pytorch.FLASH_DIRECT, None)
     flops = (
         10 * shape.batch * shape.heads * shape.queries * shape.keys * shape.dim // (2 if variant.keep else 1)
     )
-    return Case(
-        "attention backward", f"{label} {full}", inputs, partial(_gradients, variant), contenders, flops
-    )
+    return Case(suite, f"{label} {full}", inputs, partial(_gradients, variant), contenders, flops)
 
 
 def cases(scale: Scale) -> Iterator[Case]:
     kinds = ("dense", unmasked), ("causal", causal)
     for length, dim, (label, describe) in product((4096, 1024), (128, 64), kinds):
         shape = Shape(16384 // length, 2048 // dim, 512 // dim, length, length, dim)
-        yield _case(scale, label, shape, describe)
+        yield backward(scale, "attention backward", label, shape, describe, *pytorch.FUSED)
+
+
+def features(scale: Scale) -> Iterator[Case]:
+    """Under a window the default plan has small tiles, to save tensor work. The largest runs beside it."""
+    shape, peers = Shape(2, 32, 8, 8192, 8192), (pytorch.CUDNN, pytorch.FLASH_DIRECT)
+    for span in 1024, 128:
+        describe = partial(_window, scale.count(span, span // 32))
+        case = backward(scale, "features", f"window of {span}, backward", shape, describe, *peers)
+        options = describe(shape, scale).options | {"plan": _LARGEST}
+        yield replace(case, flops=0).beside({f"{OURS} 128 keys": partial(_ours, options)})
+
+
+def _window(span: int, shape: Shape, scale: Scale) -> Variant:
+    return Variant({"window": (span - 1, 0)}, keep=lambda b, h, i, j: (j <= i) & (i - j < span))

@@ -27,6 +27,8 @@ class Case:
     """Whether the time is the caller's, and not the device's."""
     sizes: Callable[[Tensor], Tensor] | None = None
     """For a first result with a wide range: from its exact value, what each element's error is held to."""
+    mean: Callable[..., Any] | None = None
+    """If peers draw random numbers of their own, the mean result, which they are compared with instead."""
 
     @property
     def title(self) -> str:

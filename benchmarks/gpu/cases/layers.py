@@ -22,6 +22,7 @@ def cases(scale: Scale) -> Iterator[Case]:
     for count, sizes in ((8, (8192, 14336, 4096)), (128, (16384, 1536, 2048)), (128, (256, 1536, 2048))):
         yield _experts(scale, count, sizes)
     yield _int4_experts(_experts(scale, 32, (64, 1536, 2048)))
+    yield _int4_input_gradient(_int4_experts(_experts(scale, 8, (8192, 1536, 2048))))
     yield _expert_gradients(scale, _experts(scale, 8, (8192, 14336, 4096)))
     yield _conv(scale, "dense", (32, 3, 224), filters=64, window=7, stride=2)
     yield _conv(scale, "dense", (32, 64, 56), filters=256, window=1)
@@ -63,11 +64,24 @@ def _int4_experts(case: Case) -> Case:
         return a, b.mul(3).round().clamp(-8, 7), offsets
 
     def ours(a: Tensor, b: Tensor, offsets: Tensor) -> Any:
-        scales = b.new_ones(b.shape[0], -(-b.shape[1] // 128), b.shape[2])
-        return partial(tt.grouped_matmul, a, tt.pack_weights(b.to(torch.int8), scales), offsets)
+        return partial(tt.grouped_matmul, a, _packed(b), offsets)
 
     peers = {f"{name}, unpacked": each for name, each in case.contenders.items() if name != OURS}
     return replace(case, name=f"int4 {case.name}", inputs=inputs, contenders={OURS: ours, **peers})
+
+
+def _packed(b: Tensor) -> Any:
+    return tt.pack_weights(b.to(torch.int8), b.new_ones(b.shape[0], -(-b.shape[1] // 128), b.shape[2]))
+
+
+def _int4_input_gradient(case: Case) -> Case:
+    """To the peers it is the same product. We are given the weights packed along its columns."""
+
+    def ours(dc: Tensor, b: Tensor, offsets: Tensor) -> Any:
+        weights, call = _packed(b.mT), tt.array_call(schedules.QuantizedGroupedBackward)
+        return partial(call, dc, weights.packed, weights.scales, offsets, weights.depth)
+
+    return replace(case, name=f"input gradient of {case.name}").beside({OURS: ours})
 
 
 def _expert_gradients(scale: Scale, case: Case) -> Case:

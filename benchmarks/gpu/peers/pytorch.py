@@ -26,6 +26,8 @@ class Variant(NamedTuple):
     """The offsets of causal documents, and the longest one's length."""
     prepare: Callable[[Any], Call] | None = None
     """What to do once to the call of `tt.attention`."""
+    factor: Callable[..., Any] | None = None
+    """What our dropout multiplies each weight by."""
 
 
 def compiled(function: Callable[..., Any], *inputs: Tensor, **options: Any) -> Call:
@@ -54,7 +56,8 @@ def padded_product(a: Tensor, b: Tensor) -> Tensor:
 def _sdpa(backend: SDPBackend, variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> Call:
     """What SDPA cannot be told becomes a whole mask, which is made outside the timed call."""
     options: dict[str, Any] = {"enable_gqa": q.shape[1] != k.shape[1]}
-    is_causal = variant.options == {"causal": True}
+    options["dropout_p"] = variant.options.get("dropout", 0.0)
+    is_causal = variant.options.keys() - {"dropout", "seed"} == {"causal"}
     if is_causal and q.shape[2] == k.shape[2]:
         options["is_causal"] = True
     elif is_causal and backend == SDPBackend.FLASH_ATTENTION:

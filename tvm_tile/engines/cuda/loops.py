@@ -17,7 +17,7 @@ from tvm_tile.tile.primitives import EDGE
 
 
 def unhoisted(code: Code, threads: int) -> Code:
-    """`code` with a thread index of its own. Addresses hoisted out of a loop hold registers all through it."""
+    """`code` with a thread index of its own. Addresses hoisted from a loop hold registers throughout."""
     declaration, index = ir.variable("thread", ir.u32(thread()))
     bounded = tirx.min(index, ir.u32(threads - 1)) if threads & (threads - 1) else index % ir.u32(threads)
     own = ir.replace_calls(ir.seq(code), THREAD, lambda _: ir.i32(bounded))
