@@ -13,9 +13,9 @@ from tvm_tile.toolchain.archs import capability, limits
 from .common import cpu_plans
 from .common.devices import multiprocessors, shared_bytes, shared_room
 from .common.search import Added, Search, changed, has_usable_warps
-from .matmul.cost import Card, Problem, ranking_time
+from .matmul.cost import Card, Problem, rank
 from .matmul.neighbours import changes
-from .matmul.tile_shapes import MOST_SUMS, THIN_TILES, TILES, WEIGHT_TILES, Tile
+from .matmul.tile_shapes import HOPPER_THIN_TILES, MOST_SUMS, TILES, WEIGHT_TILES, Tile
 
 
 class MatmulPlan(NamedTuple):
@@ -117,7 +117,7 @@ def matmul_plans(
     table = WEIGHT_TILES if weight_bits else TILES
     tiles = [(chosen, each) for each in table[chosen]]
     if engine is None and chosen == "wgmma" and not weight_bits:
-        tiles += [("mma", each) for each in THIN_TILES]
+        tiles += [("mma", each) for each in HOPPER_THIN_TILES]
     arch, room, sms = str(target.arch), shared_room(target), multiprocessors(target)
     return [
         plan for name, tile in tiles for plan in _plans_of(name, tile, dtype, weight_bits, arch, room, sms)
@@ -210,6 +210,7 @@ def plan_matmul(
     two_vectors: Added[bool] = False,
     gathered: Added[bool] = False,
     joined_bytes: Added[int] = 0,
+    depth_last: Added[bool] = False,
 ) -> MatmulPlan:
     """The plan with the least estimated time for these sizes.
 
@@ -218,10 +219,11 @@ def plan_matmul(
     `crowded` says that the epilogue, or the weights' scales, need more registers than large tiles leave.
     `two_vectors` says that it reads two values for each column, such as a scale and a bias, and `gathered`
     that threads work out where each element of an operand lies. If the epilogue reads a matrix, such as a
-    residual, `joined_bytes` is the size of an element of the result.
+    residual, `joined_bytes` is the size of an element of the result. `depth_last` says that B is contiguous
+    along K, as a linear layer's weight is.
     """
     if engine_for(engine, target, dtype, precision) != "cpu":
-        options = precision, fused, weight_bits, crowded, two_vectors, gathered, joined_bytes
+        options = precision, fused, weight_bits, crowded, two_vectors, gathered, joined_bytes, depth_last
         return ranked_plans(target, dtype, engine, batch, m, n, k, *options)[0]
     if weight_bits:
         rows, columns, fill = cpu_plans.quantized_tile(batch, m, n, k, precision)
@@ -248,14 +250,11 @@ def ranked_plans(
     two_vectors: Added[bool] = False,
     gathered: Added[bool] = False,
     joined_bytes: Added[int] = 0,
+    depth_last: Added[bool] = False,
 ) -> list[MatmulPlan]:
     """A GPU's plans for `plan_matmul`'s arguments, the fastest first by the cost model."""
     problem = Problem(batch, m, n, k, ir.itemsize(dtype), weight_bits, fused)
     arch, sms = str(target.arch), multiprocessors(target)
-
-    def time(plan: MatmulPlan) -> float:
-        return ranking_time(plan, problem, card_for(plan, dtype, weight_bits, arch, sms))
-
     plans = matmul_plans(target, dtype, engine, precision, weight_bits)
     if crowded or gathered:  # A producer that gathers takes its registers from the consumers.
         plans = [plan for plan in plans if _leaves_registers(plan, weight_bits)]
@@ -265,7 +264,15 @@ def ranked_plans(
         most = _MOST_JOINED_SUMS if joined_bytes <= 2 else _MOST_JOINED_SUMS // 2
         plans = [plan for plan in plans if plan.sums_per_thread <= most or not problem.is_transposed(plan)]
     plans = [_with_more_warps(plan) if _is_full(plan, crowded, gathered) else plan for plan in plans]
-    return sorted(_suited_to_m(plans, problem), key=time)
+    if not (depth_last or weight_bits):
+        plans = [plan for plan in plans if not _has_narrow_panels(plan)]
+    cards = {plan: card_for(plan, dtype, weight_bits, arch, sms) for plan in _suited_to_m(plans, problem)}
+    return rank(cards, problem)
+
+
+def _has_narrow_panels(plan: MatmulPlan) -> bool:
+    """Whether TMA would load a B that is contiguous along N in runs of only 16 columns."""
+    return plan.engine == "wgmma" and not plan.transposed and plan.columns % 32 != 0
 
 
 def _leaves_registers(plan: MatmulPlan, weight_bits: int) -> bool:

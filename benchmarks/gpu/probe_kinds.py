@@ -199,7 +199,7 @@ KINDS = {
     "latent attention": Kind(_latent, _of_latent),
     "attention to float8": Kind(_with_scales, _scaled, _float8_cache),
     "grouped matmul": Kind(_grouped, lambda a, b, dtype, offsets: grouped_product(a, b, offsets, dtype)),
-    "conv": Kind(_on(tt.conv), conv),
+    "conv": Kind(_on(tt.conv), conv, plan=MatmulPlan),
     "attention": Kind(_on(tt.attention), _attention, plan=AttentionPlan),
     "masked attention": Kind(_with_mask, _masked, plan=AttentionPlan),
     "paged attention": Kind(_in_pages, _attention, plan=AttentionPlan),

@@ -76,6 +76,7 @@ _WIDE_KEYS = AttentionPlan("wgmma", 128, 160, (8, 1), 2, blocks=2)
 _LONG_HEADS = (1, 2, 330, 32), (1, 1, 330, 32), (1, 1, 330, 32)
 _STAGED = AttentionPlan("wgmma", 64, 64, (4, 1), 2, blocks=2, staged=True)
 _UNPACKING = MatmulPlan("wgmma", 64, 32, 128, (4, 1), 3, blocks=2, unpack_ahead=True)
+_GATHERING = MatmulPlan("wgmma", 128, 256, 64, (8, 1), 3, blocks=2)
 _IN_STEP = AttentionPlan("wgmma", 64, 64, (4, 1), 2, stmatrix=False, run_ahead=False)
 _MASKED = (1, 2, 70, 32), (1, 1, 144, 32), (1, 1, 144, 32), (70, 144)
 _PROBES = {
@@ -138,6 +139,11 @@ _PROBES = {
     ),
     "pages one block at a time": Probe(
         "paged attention", "float16", _CACHE, {"kv_lengths": [200, 93], "plan": _IN_STEP}, ("wgmma",)
+    ),
+    "five warps": _planned(MatmulPlan("mma", 16, 80, 128, (1, 5), 4), 9, 168, 648),
+    "tile of 80 columns": _planned(_PERSISTENT._replace(columns=80), 40, 168, 200),
+    "gathering producer": Probe(
+        "conv", "float16", ((1, 8, 19, 17), (24, 8, 3, 3)), {"padding": 1, "plan": _GATHERING}, ("wgmma",)
     ),
     "odd matmul": Probe("matmul", "bfloat16", ((67, 131), (131, 45)), {}, _ALL),
     "bias + GELU": Probe("fused matmul", "float16", (*_PRODUCT, (144,)), {"epilogue": "gelu"}),

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from statistics import median
 
 from tvm_tile.schedules.attention.backward.plan import MOST_WORK
+from tvm_tile.schedules.common.waste import TIE
 
 from . import attention, backward, matmul
 from .usage import Shape, price_of_the_goals
 
 SHOWN = 5
-TIE = 1.02
 
 
 def show(op: str, shapes: Iterable[Shape]) -> None:
@@ -23,10 +23,10 @@ def show(op: str, shapes: Iterable[Shape]) -> None:
 
     prices = [price_of_the_goals(shape) for shape, usage in shared if usage.misses]
     known = [each for each in prices if each is not None]
-    slower = [each for each in known if each > TIE]
+    slower = [each for each in known if each > 1 + TIE]
     print(
         f"Of {len(prices)} shapes that miss, {len(prices) - len(known)} have no plan that meets all three. "
-        f"By the cost model, such a plan ties within {TIE - 1:.0%} on {len(known) - len(slower)}, "
+        f"By the cost model, such a plan ties within {TIE:.0%} on {len(known) - len(slower)}, "
         f"and is slower on {len(slower)}, by a median of {median(slower or [1]) - 1:.0%}."
     )
 

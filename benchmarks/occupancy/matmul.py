@@ -1,4 +1,4 @@
-"""The models' linear layers in bfloat16: plain, with a bias, and with int4 weights."""
+"""The models' linear layers in bfloat16, `x @ w.T`: plain, with a bias, and with int4 weights."""
 
 from collections.abc import Iterator
 from math import ceil
@@ -19,7 +19,8 @@ class Layer(NamedTuple):
     problem: Problem
 
     def _sizes(self) -> dict[str, int]:
-        return {name: x for name, x in self.problem._asdict().items() if name != "itemsize"}
+        sizes = {name: x for name, x in self.problem._asdict().items() if name != "itemsize"}
+        return sizes | {"depth_last": True}
 
     def default(self) -> MatmulPlan:
         return plan_matmul(H100, "bfloat16", None, **self._sizes())  # type: ignore[arg-type]

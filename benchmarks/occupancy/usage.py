@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import tvm
 
 from tvm_tile.schedules.common.devices import EXACT_ARCH, multiprocessors
-from tvm_tile.schedules.matmul.cost import LEAST_BUSY, MOST_EXCESS
+from tvm_tile.schedules.common.waste import LEAST_BUSY, MOST_EXCESS
 
 H100 = tvm.target.Target({"kind": "cuda", "arch": "sm_90a", "keys": ["cuda", "gpu", EXACT_ARCH]})
 SMS = multiprocessors(H100)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.common.operands import ceildiv
+from tvm_tile.schedules.common.waste import is_wasteful
 
 from .plan import AttentionPlan, padded
 
@@ -90,6 +91,17 @@ class Workload(NamedTuple):
     @property
     def columns(self) -> int:
         return padded(self.dims[0]) + padded(self.dims[1])
+
+    def wastes(self, sms: int, plan: AttentionPlan) -> bool:
+        blocks, parts, (shortest, longest) = self.blocks(plan), self.parts(plan), self.steps(plan)
+        busy = 1.0  # Tiles of very different lengths even each other out.
+        if blocks and shortest > longest / 2:
+            mean, waves = (shortest + longest) / 2, ceil(blocks * parts / sms)
+            last = ceil((shortest if waves > 1 else longest) / parts)  # The longest tiles go first.
+            busy = blocks * mean / (sms * ((waves - 1) * ceil(mean / parts) + last))
+        rows = self.kv_heads * self.group * self.queries
+        array_bytes = (rows + self.kv_heads * self.keys) * sum(self.dims) * self.itemsize
+        return is_wasteful(busy, array_bytes, parts * rows * self.dims[1] if plan.fill else 0)
 
     def _step_time(self, plan: AttentionPlan) -> float:
         time = (_STEP + _STEP_PER_COLUMN * self.columns) * (plan.keys + _IDLE_KEYS) / (128 + _IDLE_KEYS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from math import gcd
 from typing import Any
 
@@ -10,6 +11,7 @@ from tvm_tile.engines.addressing import INTERLEAVED
 from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common.devices import multiprocessors
 from tvm_tile.schedules.common.search import Added
+from tvm_tile.schedules.common.waste import settle_tie
 from tvm_tile.toolchain.archs import capability, limits
 
 from .cost import Workload
@@ -161,6 +163,9 @@ def plan_attention(
         fill = sms if is_one_enough else 2 * sms
     if is_decoding and ragged and sms / 4 <= kv_heads <= 4 * sms and work.steps(first)[1] >= 32:
         return first._replace(fill=8 * sms)  # Small parts even out sequences of any lengths.
-    if keys >= WORTH_SPLITTING:
-        options += [plan._replace(fill=fill) for plan in options if plan.cluster == 1]
-    return min(options, key=partial(work.time, sms))
+    splittable = [plan for plan in options if plan.cluster == 1] if keys >= WORTH_SPLITTING else []
+    time = partial(work.time, sms)
+    options = sorted([*options, *(plan._replace(fill=fill) for plan in splittable)], key=time)
+    # Parts that are cut for waves of another size may come out more even.
+    recut = (plan._replace(fill=each) for plan in splittable for each in (sms, 2 * sms) if each != fill)
+    return settle_tie(options[0], chain(options, recut), time, partial(work.wastes, sms))

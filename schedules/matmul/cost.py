@@ -1,19 +1,16 @@
 """How long a matmul's plan takes on a GPU, by a model whose rates were fitted to timings of an H100."""
 
+from collections.abc import Mapping
 from math import ceil, hypot
 from typing import TYPE_CHECKING, NamedTuple
+
+from tvm_tile.schedules.common.waste import LEAST_BUSY, is_wasteful, settle_tie
 
 if TYPE_CHECKING:
     from tvm_tile.schedules.matmul_plan import MatmulPlan
 
 LEAST_STEPS = 4
 """A part of a split K takes at least this many steps."""
-LEAST_BUSY = 0.85
-"""The share of the multiprocessors' time at which a card counts as full."""
-MOST_EXCESS = 1.3
-"""A plan that does more than this many times the work, or moves that many times the bytes, is wasteful."""
-TIE = 0.02
-"""Estimates that differ by a smaller share than this cannot be told apart."""
 
 
 class Problem(NamedTuple):
@@ -175,10 +172,25 @@ def microseconds(plan: "MatmulPlan", problem: Problem, card: Card, rates: Rates 
     return _microseconds(plan, problem, card, divide(plan, problem, card.multiprocessors), rates)
 
 
-def ranking_time(plan: "MatmulPlan", problem: Problem, card: Card) -> float:
-    """The time by which plans are ranked: the estimate, with a handicap for waste."""
-    division = divide(plan, problem, card.multiprocessors)
-    return _microseconds(plan, problem, card, division, RATES) * _handicap(plan, problem, card, division)
+class _Estimate(NamedTuple):
+    time: float
+    handicap: float
+    """A factor near 1, by which the less wasteful of two close plans comes first."""
+    wastes: bool
+
+
+def rank(cards: Mapping["MatmulPlan", Card], problem: Problem) -> list["MatmulPlan"]:
+    """The plans, each given with its card, the best first."""
+    estimates = {plan: _estimate(plan, problem, card) for plan, card in cards.items()}
+
+    def order(plan: "MatmulPlan") -> tuple[bool, float]:
+        """Stream-K is there to remove waste, so it comes last where it only trades one kind for another."""
+        time, handicap, wastes = estimates[plan]
+        return plan.stream and wastes, time * handicap
+
+    plans = sorted(estimates, key=order)
+    best = settle_tie(plans[0], plans, lambda plan: estimates[plan].time, lambda plan: estimates[plan].wastes)
+    return sorted(plans, key=lambda plan: plan is not best)
 
 
 def _microseconds(
@@ -201,13 +213,9 @@ def _microseconds(
     return launch + main + epilogue + merging
 
 
-def _handicap(plan: "MatmulPlan", problem: Problem, card: Card, division: Division) -> float:
-    """A factor near 1. Of plans that the model can hardly tell apart, the least wasteful is the safest.
-
-    It needs no workspace, draws less power, and keeps up on a card with faster memory.
-    """
+def _estimate(plan: "MatmulPlan", problem: Problem, card: Card) -> _Estimate:
+    division = divide(plan, problem, card.multiprocessors)
     busy = division.tiles * division.steps / (card.multiprocessors * division.longest)
-    idle = max(TIE, 0.2 * (LEAST_BUSY - busy)) if busy < LEAST_BUSY else 0
     rows, columns = problem.sides(plan)
     padding = 1 - problem.batch * rows * columns / (division.tiles * plan.rows * plan.columns)
     # The other engines serve cards whose caches are slower than those that the rates were fitted to.
@@ -215,8 +223,11 @@ def _handicap(plan: "MatmulPlan", problem: Problem, card: Card, division: Divisi
     if plan.engine != "wgmma" and min(rows, columns) > 16:
         sides = (rows, plan.rows), (columns, plan.columns)
         loads = sum(1 / tile for length, tile in sides if length > tile)
-    is_bulky = 8 * division.partial_sums > (MOST_EXCESS - 1) * problem.array_bytes  # Written, then read.
-    return 1 + idle + 0.05 * padding + (TIE if plan.stream else 0) + (TIE if is_bulky else 0) + 6 * loads
+    return _Estimate(
+        time=_microseconds(plan, problem, card, division, RATES) * (1 + 6 * loads),
+        handicap=1 + 0.2 * max(0, LEAST_BUSY - busy) + 0.05 * padding + (0.05 if plan.stream else 0),
+        wastes=is_wasteful(busy, problem.array_bytes, division.partial_sums),
+    )
 
 
 def _step(plan: "MatmulPlan", problem: Problem, card: Card, together: float, rates: Rates) -> float:

@@ -140,6 +140,7 @@ class Matmul(ProductOp, name="tt.matmul", trusted=True):
             "precision": self.precision,
             "crowded": self.is_crowded,
             "joined_bytes": self.joined_bytes,
+            "depth_last": self.transpose_b,
             "two_vectors": scales_columns and self.bias is not None and self.A.itemsize == 2,
         }
 

@@ -162,3 +162,12 @@ def test_stock_tvm_gets_its_tensor_cores_and_is_right_on_the_host():
     q, k, v = (torch.randn(1, 2, 16, 16, dtype=torch.half) for _ in range(3))
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
     assert (dlight.attention(q, k, v)() - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", [name for name, (_, probe) in probes.PROBES.items() if "plan" in probe.options]
+)
+def test_each_probe_of_a_plan_agrees_with_its_reference_in_the_simulator(name):
+    fixture = probes.run(name, lambda engine: Runner(engine, simulate=True))
+    assert not fixture.is_from_hardware and probes.replay(fixture) == 0

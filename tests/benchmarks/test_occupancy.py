@@ -10,6 +10,7 @@ from tests.references import normal
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import MatmulPlan
 from tvm_tile.schedules.attention.cost import Workload
+from tvm_tile.schedules.common.waste import settle_tie
 from tvm_tile.schedules.matmul.cost import Problem, divide
 
 
@@ -17,8 +18,8 @@ from tvm_tile.schedules.matmul.cost import Problem, divide
 @pytest.mark.parametrize(
     "sweep, shapes, most_missed, least_busy",
     [
-        (matmul, 2725, Counter(busy=551, traffic=36), 0.36),
-        (attention, 998, Counter(busy=146, work=1, traffic=81), 0.48),
+        (matmul, 2725, Counter(busy=241, traffic=31), 0.36),
+        (attention, 998, Counter(busy=129, work=1, traffic=80), 0.48),
     ],
     ids=["matmul", "attention"],
 )
@@ -45,6 +46,17 @@ def test_the_backward_counts_are_those_of_the_kernels(group):
     assert sum(each.tensor_core_flops for each in run.launches) == backward.forward_flops(work)
     run(tt.attention_backward, q, q, k, k, out, lse, **options)
     assert sum(each.tensor_core_flops for each in run.launches) == backward.backward_flops(work)
+
+
+def test_a_wasteful_plan_gives_way_only_to_one_as_fast():
+    times = {"idle": 100, "also idle": 100.5, "close": 101.5, "slow": 103}
+
+    def settle(best, *others):
+        return settle_tie(best, others, times.get, lambda plan: "idle" in plan)
+
+    assert settle("idle", "also idle", "slow", "close") == "close"
+    assert settle("idle", "also idle", "slow") == "idle"
+    assert settle("slow", "close") == "slow"
 
 
 @pytest.mark.parametrize("stream", [False, True])

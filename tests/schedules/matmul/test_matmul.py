@@ -1,3 +1,5 @@
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from tests.references import normal
 from tests.references.matmul import check_matmul
 from tvm_tile.runtime import Runner
 from tvm_tile.schedules import MatmulPlan
-from tvm_tile.schedules.matmul_plan import matmul_plans
+from tvm_tile.schedules.matmul_plan import matmul_plans, plan_matmul
 
 pytestmark = pytest.mark.rotate_engines
 
@@ -189,3 +191,30 @@ def test_more_than_65535_blocks(engine):
         c = tt.matmul(a, b, engine=engine)
     assert simulation.launches[0].grid[0] == 70000
     check_matmul(c[::69999], a[::69999], b[::69999])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("bits", [0, 4])
+def test_every_plan_of_an_h100_is_right(bits):
+    """The sizes leave ragged tiles on every side, and enough steps to split."""
+    run, a, b = Runner(arch="sm_90a", simulate=True), normal(0, 70, 1152), normal(1, 264, 1152).T
+    weights = tt.quantize(b, bits) if bits else b
+    for plan in matmul_plans(run.target, "float16", None, weight_bits=bits):
+        few = plan._replace(fill=plan.fill and 10, blocks=plan.blocks and 4)
+        check_matmul(run(tt.matmul, a, weights, plan=few), a, weights.dequantize() if bits else b)
+
+
+def test_a_square_takes_the_largest_tile_in_pairs_and_one_row_splits():
+    target = Runner("wgmma", simulate=True).target
+    for depth_last in (False, True):
+        plan = partial(plan_matmul, target, "float16", None, batch=1, n=4096, k=4096, depth_last=depth_last)
+        square = plan(m=4096)
+        assert (square.engine, square.rows, square.columns, square.cluster) == ("wgmma", 128, 256, 2)
+        assert plan(m=1).fill > 0
+
+
+def test_tiles_of_narrow_panels_serve_only_a_b_that_is_contiguous_along_k():
+    target, sizes = Runner("wgmma", simulate=True).target, (1, 64, 6144, 4096)
+    assert plan_matmul(target, "float16", None, *sizes, depth_last=True).columns == 48
+    plan = plan_matmul(target, "float16", None, *sizes)
+    assert plan.transposed or plan.columns % 32 == 0
