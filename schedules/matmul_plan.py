@@ -301,6 +301,6 @@ def _suited_to_m(plans: list[MatmulPlan], problem: Problem) -> list[MatmulPlan]:
     for plan, length in lengths.items():
         if length >= problem.m:
             enough[plan.engine] = min(enough[plan.engine], length)
-    # Up to 32 rows of A meet each quantised weight in one pass.
-    least = min(problem.m, 32) if problem.weight_bits else 0
+    # Up to 32 rows of A meet each quantised weight in one pass, if shared memory holds such a tile.
+    least = min(problem.m, 32, max(lengths.values(), default=0)) if problem.weight_bits else 0
     return [plan for plan, length in lengths.items() if least <= length < 2 * enough[plan.engine]]

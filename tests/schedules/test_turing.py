@@ -38,11 +38,14 @@ def test_any_number_of_stages_over_any_depth(t4, stages, depth):
     np.testing.assert_array_equal(result, a @ b)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_quantised_weights(t4, dtype):
-    a, values = whole(3, 256, dtype=dtype), whole(256, 64, dtype="int8", seed=1)
+@pytest.mark.parametrize(
+    "dtype, rows, bits",
+    [("float16", 3, 4), ("bfloat16", 3, 4), pytest.param("float16", 40, 8, marks=pytest.mark.long)],
+)
+def test_quantised_weights(t4, dtype, rows, bits):
+    a, values = whole(rows, 256, dtype=dtype), whole(256, 64, dtype="int8", seed=1)
     scales = np.full((8, 64), 0.5, dtype)
-    result = t4(tt.matmul, a, tt.pack_weights(values, scales, bits=4, group=32))
+    result = t4(tt.matmul, a, tt.pack_weights(values, scales, bits=bits, group=32))
     np.testing.assert_array_equal(result.astype("f8"), a.astype("f8") @ values / 2)
 
 
