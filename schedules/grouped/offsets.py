@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile import tile as tt
-from tvm_tile.engines import ENGINES
+from tvm_tile.engines import choose
 from tvm_tile.ir import Buffer, Expr
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.scalars import assign, clamp, quotient, variable
@@ -42,7 +43,7 @@ class Groups:
     @staticmethod
     def for_engine(engine: str, offsets: Buffer, rows: Expr) -> "Groups":
         """Call it outside `tt.grid`. Where a check would slow the products, one warp makes it before them."""
-        if ENGINES[engine].checks_freely:
+        if choose(engine, attrgetter("checks_freely")):
             return Groups(offsets, rows)
         with tt.grid(1, warps=(1, 1), name="check"):
             Groups(offsets, rows)._check()

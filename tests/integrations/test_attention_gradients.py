@@ -69,7 +69,7 @@ def test_dropout_follows_the_seed_when_compiled_and_checkpointed():
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
-def test_deterministic_algorithms_select_a_plan_without_atomics(is_deterministic):
+def test_deterministic_algorithms_select_the_reproducible_plan(is_deterministic):
     q, lse = torch.zeros(1, 1, 512, 16, dtype=torch.half), torch.zeros(1, 1, 512)
     torch.use_deterministic_algorithms(is_deterministic)
     try:

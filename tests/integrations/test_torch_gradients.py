@@ -157,6 +157,26 @@ def test_the_scales_of_int8_and_float8_products_have_gradients():
         )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_norms_take_float32_parameters_under_autocast(is_compiled):
+    def layer(product, layer_norm, rms_norm, x, w, gain):
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer_norm(product(x, w), None, gain) + rms_norm(product(x, w), gain)
+
+    ours = partial(layer, ttt.matmul, ttt.layer_norm, ttt.rms_norm)
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if is_compiled else ours
+    norms = (
+        lambda x, weight, bias: F.layer_norm(x.float(), (7,), weight, bias),
+        lambda x, weight: F.rms_norm(x.float(), (7,), weight, 1e-6),
+    )
+    inputs = leaves((5, 3), (3, 7), (7,), dtype=torch.float32)
+    found, expected = ours(*inputs), layer(torch.matmul, *norms, *inputs)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(each.square().sum(), inputs) for each in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1.6e-2, atol=1e-3)
+
+
 def test_only_what_the_gradient_reads_is_kept():
     x, w = leaves((2, 3, 4), (5, 4))
     kept = []

@@ -67,6 +67,8 @@ def test_bad_offsets_are_refused_before_anything_is_written(engine):
         assert (out == 1).all()
     with pytest.raises(ValueError, match=r"groups \+ 1 entries"):
         run(tt.grouped_matmul, a, b, np.array([0, 3, 9]))
+    with pytest.raises(ValueError, match="engine must be one of"):
+        tt.grouped_matmul(a, b, [0, 3, 5, 9], plan=tt.schedules.MatmulPlan("none", 16, 16, 16))
     assert run(tt.grouped_matmul, a[:0], b, np.zeros(4, "int64")).shape == (0, 16)
 
 

@@ -25,9 +25,23 @@ from .schemas import Encoding, encoding_of
 _libraries: dict[str, Any] = {}
 
 
+def _device_of(tensor: Any) -> str:
+    return "cuda" if getattr(tensor, "is_cuda", False) else "cpu"
+
+
+def promote(*tensors: Any) -> Sequence[Any]:
+    """Under `torch.autocast`, the tensors in their widest dtype. Any but the first may be None."""
+    if not torch.is_autocast_enabled(_device_of(tensors[0])):
+        return tensors
+    dtype = tensors[0].dtype
+    for each in tensors:
+        dtype = dtype if each is None else torch.promote_types(dtype, each.dtype)
+    return [None if each is None else each.to(dtype) for each in tensors]
+
+
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """The tensors as `torch.autocast` would hand them to a product."""
-    device = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
+    device = _device_of(tensors[0])
     if not torch.is_autocast_enabled(device):
         return tensors
     dtype, casts = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
@@ -41,6 +55,8 @@ class CustomOp:
     """For arguments whose types alone give none."""
     derived: ClassVar[dict[str, Callable[..., Any]]] = {}
     """Arguments of the array call that come from a function of others, which it names as its parameters."""
+    cast: ClassVar[Any] = staticmethod(autocast)
+    """What `torch.autocast` does to the inputs that follow it."""
 
     def __init__(
         self,
@@ -74,7 +90,7 @@ class CustomOp:
 
     def function(self) -> Callable[..., Any]:
         """Define the ops. The function has the array call's parameters, as far as a schema can hold them."""
-        names: dict[str, Any] = {"_ops": self.variants(), "_autocast": autocast}
+        names: dict[str, Any] = {"_ops": self.variants(), "_autocast": self.cast}
         names["_may_autocast"] = torch._C._is_any_autocast_enabled
         lines = []
         if self._autocasts:

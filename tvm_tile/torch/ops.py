@@ -11,7 +11,7 @@ from tvm_tile.runtime.prepack import PrepackedWeights
 from tvm_tile.runtime.quantize import QuantizedWeights
 
 from . import attention_ops, gradients, matmul_gradients, splits
-from .custom_ops import CustomOp
+from .custom_ops import CustomOp, promote
 
 
 class _MergeAttention(CustomOp):
@@ -19,6 +19,10 @@ class _MergeAttention(CustomOp):
         """There is one op, which gives the LSE too."""
         op = self.define(self.name, ["return_lse"])
         return {(True,): op, (False,): lambda *args: op(*args)[0]}
+
+
+class _Norm(CustomOp):
+    cast = staticmethod(promote)  # Autocast's products give 16 bits, and the parameters stay float32.
 
 
 _matmul = CustomOp(
@@ -89,10 +93,13 @@ reduce = CustomOp(
 softmax = CustomOp(
     schedules.Softmax, "softmax", backward=gradients.softmax, saves=("y",), splits=splits.rows
 ).function()
-rms_norm = CustomOp(schedules.RmsNorm, "rms_norm", backward=gradients.rms_norm, splits=splits.rows).function()
-layer_norm = CustomOp(
+rms_norm = _Norm(
+    schedules.RmsNorm, "rms_norm", ("x", "weight"), backward=gradients.rms_norm, splits=splits.rows
+).function()
+layer_norm = _Norm(
     schedules.LayerNorm,
     "layer_norm",
+    ("x", "weight", "bias"),
     backward=gradients.layer_norm,
     saves=("x", "weight"),
     splits=splits.rows,
