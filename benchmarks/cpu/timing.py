@@ -19,24 +19,23 @@ def _wait_for_quiet() -> None:
     raise RuntimeError("a thread pool never stops spinning; unset OMP_WAIT_POLICY and the like")
 
 
-def _burst(call: Callable[[], object], clock: Callable[[], float]) -> float:
+def _burst(call: Callable[[], object]) -> float:
     times: list[float] = []
     while sum(times) < BURST or (len(times) < 3 and sum(times) < SLOW / 5):
-        start = clock()
+        # A virtual machine's CPU clock can lose time, and the least of many samples would find that.
+        start = time.perf_counter()
         call()
-        times.append(clock() - start)
+        times.append(time.perf_counter() - start)
     return min(times)
 
 
 def fastest(calls: Mapping[str, Callable[[], object]], rounds: int, threads: int) -> dict[str, float]:
     """Each call's least time in seconds, over interleaved bursts."""
-    # One thread's own CPU time is its time on a quiet machine, however busy this one is.
-    clock = time.thread_time if threads == 1 else time.perf_counter
     best: dict[str, float] = {}
     for _ in range(rounds):
         for name, call in calls.items():
             if best.get(name, 0) < SLOW:
                 if threads > 1:
                     _wait_for_quiet()
-                best[name] = min(_burst(call, clock), best.get(name, float("inf")))
+                best[name] = min(_burst(call), best.get(name, float("inf")))
     return best

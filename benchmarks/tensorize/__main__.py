@@ -23,11 +23,11 @@ OVER_STOCK, OVER_METASCHEDULE, TRIALS = 20, 2, 64
 
 
 def _least_time(tensors: list[Any], module: Any) -> float:
-    clock, times = time.thread_time if THREADS == 1 else time.perf_counter, list[float]()
+    times: list[float] = []
     while len(times) < 2 or (len(times) < 10 and sum(times) < 0.03):
-        start = clock()
+        start = time.perf_counter()
         module(*tensors)
-        times.append(clock() - start)
+        times.append(time.perf_counter() - start)
     return min(times)
 
 
