@@ -22,8 +22,8 @@ class Call:
     operands: tuple[Any, ...]
     peer: Callable[..., Any]
     options: dict[str, Any] = field(default_factory=dict)
-    in_relax: bool = False
-    """Whether the Relax pass finds this op in `peer`."""
+    in_graphs: bool = False
+    """Whether the Relax pass and the `torch.compile` backend find this op in `peer`."""
 
 
 Feature = Callable[[int, int], Call]
@@ -41,11 +41,27 @@ def _linear(dtype: torch.dtype, fused: bool = False) -> Feature:
             torch.randn(shape).to(dtype) for shape in [(length, width), (width, 2 * width), 2 * width]
         )
         if not fused:
-            return Call("matmul", (x, w), torch.matmul, in_relax=True)
+            return Call("matmul", (x, w), torch.matmul, in_graphs=True)
         options = {"bias": bias, "epilogue": "gelu"}
         return Call("matmul", (x, w), lambda x, w, bias: F.gelu(torch.addmm(bias, x, w)), options, True)
 
     return make
+
+
+def _gated(length: int, width: int) -> Call:
+    x, w = _linear(torch.float32)(length, width).operands
+    options = {"epilogue": "silu"} | {name: torch.randn(length, 2 * width) for name in ("gate", "residual")}
+    return Call("matmul", (x, w), lambda x, w, gate, residual: F.silu(x @ w) * gate + residual, options, True)
+
+
+def _experts(length: int, width: int) -> Call:
+    cuts = [0, *sorted(torch.randint(length, (11,)).tolist()), length]
+
+    def peer(x: Tensor, experts: Tensor, _: Tensor) -> Tensor:
+        return torch.cat([rows @ w for rows, w in zip(x.tensor_split(cuts[1:-1]), experts, strict=True)])
+
+    operands = torch.randn(length, width), torch.randn(12, width, 176), torch.tensor(cuts, dtype=torch.int32)
+    return Call("grouped_matmul", operands, peer)
 
 
 def _int8(length: int, width: int) -> Call:
@@ -73,6 +89,8 @@ def _quantised(bits: int) -> Feature:
 for _name, _make in {
     "matmul": _linear(torch.float32),
     "matmul, bias and GELU": _linear(torch.float32, fused=True),
+    "matmul, gate and residual": _gated,
+    "grouped_matmul": _experts,
     "matmul, bfloat16": _linear(torch.bfloat16),
     "matmul, int8": _int8,
     "matmul, fp8": _fp8,
@@ -80,6 +98,20 @@ for _name, _make in {
     "matmul, int8 weights": _quantised(8),
 }.items():
     _add(_name, _make, (3, 1408), (602, 1408))
+
+
+def _convolution(is_depthwise: bool) -> Feature:
+    def make(length: int, width: int) -> Call:
+        groups = width if is_depthwise else 1
+        operands = torch.randn(length, width, 26, 26), torch.randn(width, width // groups, 3, 3)
+        options = {"padding": 1, "groups": groups}
+        return Call("conv", operands, lambda x, w: F.conv2d(x, w, **options), options, True)
+
+    return make
+
+
+_add("conv, 3x3", _convolution(False), (2, 24), (5, 168))
+_add("conv, depthwise", _convolution(True), (2, 24), (5, 168))
 
 
 def _qkv(queries: int, keys: int, dim: int, batch: int = 1) -> tuple[Tensor, ...]:

@@ -58,10 +58,23 @@ def arrays(call: Call, length: int) -> Ready:
 
 def custom_op(call: Call, length: int) -> Ready:
     options = {name: getattr(torch, x) if name == "out_dtype" else x for name, x in call.options.items()}
-    return partial(getattr(ttt, call.op), *call.operands, **options) if _is_plain(call) else None
+    is_taken = _is_plain(call) and "gate" not in options
+    return partial(getattr(ttt, call.op), *call.operands, **options) if is_taken else None
 
 
-def script(call: Call, length: int, symbolic: bool) -> Ready:
+def compiled(call: Call, length: int) -> Ready:
+    """The peer itself, under our backend."""
+    if not call.in_graphs:
+        return None
+    torch.compiler.reset()
+    return partial(torch.compile(call.peer, backend="tvm_tile"), *_tensors(call))
+
+
+def _built(function: Any) -> Any:
+    return tvm.tirx.build(function, target=TARGET)["main"]
+
+
+def script(call: Call, length: int, symbolic: bool, build: Callable[[Any], Any] = _built) -> Ready:
     """With `symbolic`, every size that equals the length is a variable."""
     op, operands, results = call.op, list(call.operands), _results(call)
     options = {name: each for name, each in call.options.items() if name not in ("k", "out_dtype")}
@@ -83,12 +96,12 @@ def script(call: Call, length: int, symbolic: bool) -> Ready:
         ir.builder.func_name("main")
         buffers = [parameter(each) for each in (*operands, *results)]
         T.evaluate(getattr(T.tt, op)(*buffers, **{name: parameter(x) for name, x in options.items()}))
-    return _filling(tvm.tirx.build(builder.get(), target=TARGET)["main"], passed, results)
+    return _filling(build(builder.get()), passed, results)
 
 
 def relax_pass(call: Call, length: int) -> Ready:
     """The peer itself, exported with a symbolic length."""
-    if not call.in_relax:
+    if not call.in_graphs:
         return None
 
     class Model(torch.nn.Module):
@@ -98,7 +111,9 @@ def relax_pass(call: Call, length: int) -> Ready:
     tensors, variable = tuple(_tensors(call)), torch.export.Dim("length")
     shapes = tuple({n: variable for n, size in enumerate(each.shape) if size == length} for each in tensors)
     mod = from_exported_program(torch.export.export(Model(), tensors, dynamic_shapes=(shapes,)))
-    main = relax.VirtualMachine(tvm.compile(DispatchTileKernels()(mod), TARGET), tvm.cpu())["main"]
+    with TARGET:
+        mod = DispatchTileKernels()(mod)
+    main = relax.VirtualMachine(tvm.compile(mod, TARGET), tvm.cpu())["main"]
     return lambda: main(*tensors)[0]
 
 
@@ -132,6 +147,8 @@ ROUTES: dict[str, Callable[[Call, int], Ready]] = {
     "Custom op": custom_op,
     "TVMScript": partial(script, symbolic=False),
     "Symbolic": partial(script, symbolic=True),
+    "tt.jit": partial(script, symbolic=True, build=tt.jit),
+    "Compiled": compiled,
     "Relax": relax_pass,
     "Exported": exported,
 }
