@@ -1,5 +1,6 @@
 """A kernel that makes no sense is refused in plain words, and before TVM sees it."""
 
+import numpy as np
 import pytest
 import tvm
 from tvm.script import tirx as T
@@ -175,3 +176,11 @@ def test_parameters_that_share_an_annotation():
 
     with pytest.raises(ValueError, match="share one"):
         tvm.build(layer, target="llvm")
+
+
+def test_parameters_that_share_only_a_name():
+    unused, x, y = (ir.buffer(name, (size,), "float32") for name, size in (("x", 3), ("x", 8), ("y", 8)))
+    func = tvm.tirx.PrimFunc([unused, x, y], tvm.tirx.Evaluate(T.tt.softmax(x, y))).with_attr("s_tir", True)
+    out = np.empty(8, "float32")
+    tt.jit(func)(np.zeros(3, "float32"), np.zeros(8, "float32"), out)
+    assert (out == 1 / 8).all()

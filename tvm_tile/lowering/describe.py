@@ -81,5 +81,6 @@ def join_sizes(func: Any) -> Any:
 def refuse_shared_annotations(func: Any) -> None:
     """TVM's parser gives parameters that share one annotation the last one's name, and all its uses."""
     for unused in set(func.params) - set(ir.collect(func.body, ir.Var)):
-        if sum(param.name == unused.name for param in func.params) > 1 and tirx.is_buffer_var(unused):
+        twins = [each for each in func.params if each.name == unused.name and ir.same(each.ty, unused.ty)]
+        if len(twins) > 1 and tirx.is_buffer_var(unused):
             raise ValueError("two parameters share one T.Buffer annotation; write it out for each")
