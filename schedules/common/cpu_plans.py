@@ -69,8 +69,8 @@ def matmul_tiles(dtype: str) -> list[Tile]:
 
 
 def is_streamed(dtype: str, m: int, n: int, k: int) -> bool:
-    """Whether there are some rows, but too few to repay packing B."""
-    return FEW_LINES < m <= SOME_LINES and min(n, k) >= 256 and ir.itemsize(dtype) > 1
+    """Whether there are some rows, but too few to repay packing B. A shallow product repays it sooner."""
+    return FEW_LINES < m <= SOME_LINES and n >= 64 and k >= min(12 * m, 256) and ir.itemsize(dtype) > 1
 
 
 def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
@@ -93,7 +93,8 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
         tile = (few, many, 4096) if m <= n else (many, few, 4096)
     elif is_streamed(dtype, m, n, k):
         rows = SOME_LINES // 2 if m <= SOME_LINES // 2 else SOME_LINES
-        tile = rows, _run_length(batch, n, (512, 128)), _depth(dtype, rows, 1 / 4, 512, 4096)
+        # A few lines of B stay in L1 while they meet each strip of A.
+        tile = rows, _run_length(batch, n, (512, 128)), 512 if dtype == "float64" else 1024
     else:
         tile = min(matmul_tiles(dtype), key=time)
     return *tile, _split(batch, m, n, k, tile)

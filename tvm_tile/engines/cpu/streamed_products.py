@@ -1,9 +1,9 @@
 """Products of a few lines, which read the wide operand once, in the order in which it lies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from math import prod
+from typing import Literal
 
 from tvm import tirx
 
@@ -23,12 +23,12 @@ from .vector.vectors import bind, broadcast, halves, lanes_of, vector_type
 
 _LINES_AT_ONCE = 8
 """How many wide lines are read side by side. More would not fit a set of L1, if they shared one."""
+_RUNS = 4
+"""So many runs of memory are read fastest, if there is next to nothing to compute."""
 _HEIGHT = 4
 """How many narrow lines a register tile of dot products takes."""
 _LONG = 3072
 """The bytes of a line that the hardware has time to follow."""
-_IN_L3 = 20 * 2**20
-"""An array of so many bytes may still be there from the last call."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,6 @@ class _Source:
 def streamed_product(product: Product) -> Code:
     wide, axis = product.wide, product.wide.layout.axis
     is_along_depth = axis == wide.depth_axis
-    form = _dots if is_along_depth else _bands
     vectors = units_in(product.depth, product.lanes) if is_along_depth else product.live_vectors
     if not wide.layout.is_streamed:
         return _dots(product, _Source(vectors, vectors))
@@ -61,26 +60,22 @@ def streamed_product(product: Product) -> Code:
     inner_vectors = tirx.Select(ir.all_of(interior.conditions), reduce(tirx.min, limits, vectors), 0)
     element = packing.source_elements(product.memory, wide.load, code)
     source = _Source(vectors, bind(code, ir.simplify(inner_vectors)), interior.steps[0], wide.load, element)
-    is_near = _is_near(product, reach[axis])
-    if is_near is None:
-        return code, form(product, source)
-    return code, ir.when(is_near, form(product, replace(source, element=None)), form(product, source))
+    if is_along_depth:
+        return code, _dots(product, source)
+    is_followed = _is_followed(product, reach[axis])
+    if is_followed is None:
+        return code, _bands(product, source)
+    return code, ir.when(is_followed, _bands(product, replace(source, element=None)), _bands(product, source))
 
 
-def _is_near(product: Product, length: Expr) -> Expr | None:
-    """Whether prefetches would only slow one narrow line down, or None if that is never so.
-
-    The hardware follows long wide lines, and keeps up if their array is in L3.
-    """
+def _is_followed(product: Product, length: Expr) -> Expr | None:
+    """Whether the hardware follows the wide lines of one narrow line best alone, or None if it never does."""
     load = product.wide.load
     elements = ir.array_reads(load.value)
     if product.lines > 1 or len(elements) != 1:
         return None
-    array = elements[0].source
-    size = ir.itemsize(ir.dtype_of(array))
-    if load.shape[product.wide.layout.axis] * size < _LONG:
-        return None
-    return tirx.all(length >= _LONG // size, prod(map(ir.i64, array.shape)) <= _IN_L3 // size)
+    least = _LONG // ir.itemsize(ir.dtype_of(elements[0]))
+    return None if load.shape[product.wide.layout.axis] < least else ir.i32(length) >= least
 
 
 def _per_cache_line(source: _Source) -> int:
@@ -116,8 +111,9 @@ def _bands(product: Product, source: _Source) -> Code:
             if source.element is None:
                 return None
             later = (start + k + steps) * product.per_cell
+            level: Literal[1, 2] = 1 if product.lines == 1 else 2  # One line is soon there.
             return [
-                prefetch(source.element(*product.wide.position(first * lanes + along, later + n)))
+                prefetch(source.element(*product.wide.position(first * lanes + along, later + n)), level)
                 for n in range(unroll * product.per_cell)
                 for along in range(0, width * lanes, _per_cache_line(source))
             ]
@@ -180,12 +176,13 @@ def _band_depth(product: Product) -> Expr:
 
 
 def _dots(product: Product, source: _Source) -> Code:
-    """Dot products, with vectors along the depth: a few wide lines at a time meet every narrow one."""
-    lanes, heights = product.lanes, halving(min(product.lines, _HEIGHT))
+    """Dot products, with vectors along the depth: a few wide lines at a time meet every narrow one.
+
+    Those lines lie far apart, and each is followed by its neighbour. So memory is read in a few long runs.
+    """
+    lanes, heights = product.lanes, range(min(product.lines, _HEIGHT), 0, -1)
     fitting = (product.isa.registers - 1) // (heights[0] + 1)
-    at_once = min(product.length, fitting, _LINES_AT_ONCE)
-    # One line leaves no slots idle, so it prefetches each cache line only once.
-    unroll = max(_per_cache_line(source) // (lanes * product.per_cell), 1) if product.lines == 1 else 1
+    at_once = min(product.length, fitting, _RUNS if product.lines == 1 else _LINES_AT_ONCE)
 
     def tile(first: Expr, width: int, line: Expr, height: int) -> Code:
         def keep(i: Expr, j: Expr, total: Expr) -> Code:
@@ -193,10 +190,10 @@ def _dots(product: Product, source: _Source) -> Code:
             while lanes_of(total) > 1:
                 low, high = halves(total)
                 total = bind(code, low + high)
-            return code, product.add(line + i, first + j, total)
+            return code, product.add(line + i, first + j * run, total)
 
         def wide(load: LoadStep | None, j: Expr, n: Expr) -> tuple[Code, Expr]:
-            return _wide_cells(product, load, first + j, n * lanes)
+            return _wide_cells(product, load, first + j * run, n * lanes)
 
         code: list[Code] = []
         return code, product.register_tile(
@@ -205,26 +202,34 @@ def _dots(product: Product, source: _Source) -> Code:
             lambda i, n: product.narrow.cells(line + i, n * lanes, lanes),
             partial(wide, source.inner),
             lambda sums: sums.each(keep),
-            _next_lines(product, code, source, line, height, first + width, width),
-            unroll,
-            None if source.edge is None else (source.vectors, partial(wide, source.edge)),
+            _next_lines(product, code, source, line, height, [first + j * run for j in range(width)]),
+            rest=None if source.edge is None else (source.vectors, partial(wide, source.edge)),
         )
 
-    def some_lines(first: Expr, width: int) -> Code:
+    def some_lines(width: int, first: Expr) -> Code:
         return strips(product.live_lines, heights, partial(tile, first, width))
 
-    return strips(product.live_length, (at_once, 1), some_lines)
+    code: list[Code] = []
+    run = bind(code, tirx.truncdiv(product.live_length, at_once))
+    done = run * at_once
+    return (
+        code,
+        rolled(run, partial(some_lines, at_once), "line"),
+        rolled(product.live_length - done, lambda n: some_lines(1, done + n), "line"),
+    )
 
 
 def _next_lines(
-    product: Product, code: list[Code], source: _Source, line: Expr, height: int, first: Expr, width: int
+    product: Product, code: list[Code], source: _Source, line: Expr, height: int, wide_lines: Sequence[Expr]
 ) -> Prefetches:
-    """Of the wide lines from the `first` on. Each strip of narrow lines takes its share of their depth."""
-    if (element := source.element) is None:
+    """Of the lines that follow these. Each strip of narrow lines takes its share of their depth."""
+    # One narrow line reads without a pause, and then the hardware follows the runs best alone.
+    if (element := source.element) is None or product.lines == 1:
         return lambda n: None
     lines, per_step = product.live_lines, height * product.lanes * product.per_cell
     start = bind(code, ir.i64(tirx.truncdiv(line * product.depth * product.per_cell, lines)))
     stride = bind(code, ir.i64(tirx.truncdiv(per_step + lines - 1, lines)))
     return lambda n: [
-        prefetch(element(*product.wide.position(first + j, start + ir.i64(n) * stride))) for j in range(width)
+        prefetch(element(*product.wide.position(each + 1, start + ir.i64(n) * stride)), level=1)
+        for each in wide_lines
     ]
