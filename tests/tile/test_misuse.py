@@ -179,7 +179,8 @@ def test_parameters_that_share_an_annotation():
 
 
 def test_parameters_that_share_only_a_name():
-    unused, x, y = (ir.buffer(name, (size,), "float32") for name, size in (("x", 3), ("x", 8), ("y", 8)))
+    sizes = ("x", 3), ("x", 8), ("y", 8)
+    unused, x, y = (ir.buffer(name, (size,), "float32", "global") for name, size in sizes)
     func = tvm.tirx.PrimFunc([unused, x, y], tvm.tirx.Evaluate(T.tt.softmax(x, y))).with_attr("s_tir", True)
     out = np.empty(8, "float32")
     tt.jit(func)(np.zeros(3, "float32"), np.zeros(8, "float32"), out)
