@@ -103,6 +103,44 @@ def test_attention_with_a_past_and_a_mask_whose_length_has_its_own_name():
     )
 
 
+def test_a_dynamically_quantised_layer_multiplies_int8():
+    model = model_of(
+        """g (float[b, n, 40] x) => (int32[b, n, 24] y, float scale) {
+            a, scale, zero = DynamicQuantizeLinear(x)
+            y = MatMulInteger(a, w, zero, zeros)
+        }""",
+        w=RANDOM.integers(0, 256, (40, 24), "uint8"),
+        zeros=RANDOM.integers(0, 256, 24, "uint8"),
+    )
+    mod = check(model, random(2, 5, 40) + 1)
+    assert "tt_matmul" in mod.script()
+    y, scale = onnx_cases.run(mod, np.zeros((1, 2, 40), "float32"))
+    assert not y.any() and scale == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtypes", [("uint8", "int8"), ("int8", "uint8"), ("int8", "int8")])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(9, 70), (70, 33), (9,), (33,)],
+        [(2, 3, 9, 70), (3, 70, 33), (2, 3, 9, 1), (3, 1, 33)],
+        [(70,), (2, 70, 33), (), ()],
+        [(9, 70), (70,), (1,), ()],
+    ],
+)
+def test_an_integer_product_with_any_zero_points(dtypes, shapes):
+    arrays = [
+        RANDOM.integers(0, 256, shape, "uint8").view(dtype)
+        for shape, dtype in zip(shapes, dtypes * 2, strict=True)
+    ]
+    inputs = ", ".join(f"{x.dtype}{list(x.shape) or ''} x{n}" for n, x in enumerate(arrays))
+    model = model_of(f"g ({inputs}) => (int32[] y) {{ y = MatMulInteger(x0, x1, x2, x3) }}")
+    a, b, za, zb = (each.astype("int32") for each in arrays)
+    (found,) = onnx_cases.run(DispatchTileKernels()(from_onnx(model)), *arrays)
+    np.testing.assert_array_equal(found, (a - (za[:, None] if za.ndim == 1 else za)) @ (b - zb), strict=True)
+
+
 def test_what_tvms_converters_get_wrong():
     model = model_of(
         """g (float[1, 2, 5] x) => (float y, float mean, float top, float pooled) {

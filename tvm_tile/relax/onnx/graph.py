@@ -10,12 +10,16 @@ from onnx.external_data_helper import uses_external_data
 from tvm import relax
 
 from ..tensors import is_known
-from . import attention, math_ops, shape_ops, stock_ops
+from . import attention, integer_ops, math_ops, shape_ops, stock_ops
 from .folding import fold
 from .node import Builder, Converter, Node, SizeLearnt, Value
 
 CONVERTERS: dict[str, Converter] = (
-    stock_ops.CONVERTERS | shape_ops.CONVERTERS | math_ops.CONVERTERS | attention.CONVERTERS
+    stock_ops.CONVERTERS
+    | shape_ops.CONVERTERS
+    | math_ops.CONVERTERS
+    | integer_ops.CONVERTERS
+    | attention.CONVERTERS
 )
 
 

@@ -69,15 +69,16 @@ def _clip(node: Node) -> Expr:
     return x
 
 
-def product(node: Node, a: Expr, b: Expr) -> Expr:
+def product(node: Node, a: Expr, b: Expr, dtype: str | None = None) -> Expr:
     """Short floats are summed in float32, even if TVM is left to do it."""
     left, right = shape_of(a), shape_of(b)
     batch = broadcast_shape(left[:-2], right[:-2])
     depth = right[-2] if len(right) > 1 else right[0]
     a = node.broadcastable(a, [*batch, *left[-2:-1], depth])
     b = node.broadcastable(b, [*batch, *right[-2:]])
-    sums = "float32" if dtype_of(a) in SHORT_FLOATS else dtype_of(a)
-    return node.cast(node.emit(op.matmul(a, b, out_dtype=sums)), dtype_of(a))
+    dtype = dtype or dtype_of(a)
+    sums = "float32" if dtype in SHORT_FLOATS else dtype
+    return node.cast(node.emit(op.matmul(a, b, out_dtype=sums)), dtype)
 
 
 def _gemm(node: Node) -> Expr:

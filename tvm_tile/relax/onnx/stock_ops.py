@@ -19,7 +19,7 @@ _HARMLESS = ("kernel_shape", "momentum", "stash_type", "saturate", "sorted")
 """Attributes that a converter may ignore."""
 _SUMMING = {"AveragePool", "CumSum", "Einsum", "GlobalAveragePool", "GlobalLpPool", "GroupNormalization"}
 _SUMMING |= {"InstanceNormalization", "LpPool", "LRN"}
-_WRONG = {"DynamicQuantizeLinear", "MeanVarianceNormalization", "NonMaxSuppression", "Unique"}
+_WRONG = {"MeanVarianceNormalization", "NonMaxSuppression", "Unique"}
 _WRONG |= {"Optional", "OptionalGetElement", "OptionalHasElement"}
 """TVM's converters for these fail ONNX's own tests. Those that ONNX defines by a function use that."""
 
