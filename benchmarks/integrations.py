@@ -1,7 +1,6 @@
 """Time each route into a framework on the CPU, beside its plain form.
 
 Run it as `python -m benchmarks.integrations [pytorch] [transformers] [relax]`. It downloads a small model.
-With OMP_NUM_THREADS=1 the times are CPU time, which other work on the machine hardly moves.
 """
 
 import sys
