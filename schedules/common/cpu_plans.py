@@ -91,7 +91,7 @@ def matmul_tile(dtype: str, batch: int, m: int, n: int, k: int) -> tuple[int, in
         few = max(1, min(m, n))  # So few are all computed, whether they lie inside the result or not.
         many = _run_length(batch, max(m, n), [4096 >> n for n in range(7)])
         # With one line, memory sets the pace, and a step that cuts the other operand's lines breaks its runs.
-        depth = 16384 if few == 1 and 4096 < k and max(m, n) >= 64 * _threads() else 4096
+        depth = 16384 if few == 1 and k > 4096 and max(m, n) >= 64 * _threads() else 4096
         tile = (few, many, depth) if m <= n else (many, few, depth)
     elif is_streamed(dtype, m, n, k):
         rows = SOME_LINES // 2 if m <= SOME_LINES // 2 else SOME_LINES

@@ -6,7 +6,9 @@ from tvm import tirx
 
 from tvm_tile import ir
 from tvm_tile.engines import Unsupported, engine_for
+from tvm_tile.engines.cpu.operand_layouts import FEW_LINES
 from tvm_tile.ir import Expr
+from tvm_tile.schedules.common import cpu_plans
 from tvm_tile.schedules.common import operands as op
 from tvm_tile.schedules.common.devices import size_or
 from tvm_tile.schedules.common.fields import option, reads, writes
@@ -40,6 +42,9 @@ def plan_grouped(
     problem: dict[str, Any] = {"batch": batch, "m": m, "n": n, "k": k}
     problem |= {"precision": precision, "fused": False, "weight_bits": weight_bits}
     if engine_for(engine, target, dtype, precision) == "cpu":
+        # Groups are uneven, and only the tiles of more than a few rows leave out those that a group lacks.
+        if m <= FEW_LINES and not weight_bits and cpu_plans.is_streamed(dtype, FEW_LINES + 1, n, k):
+            problem["m"] = FEW_LINES + 1
         return plan_matmul(target, dtype, engine, **problem)._replace(fill=0)
     plans = ranked_plans(target, dtype, engine, **problem, crowded=weight_bits == 8)
     alone = (plan for plan in plans if not plan.fill)

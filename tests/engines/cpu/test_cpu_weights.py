@@ -110,6 +110,25 @@ def test_prepacked_weights_meet_every_count_of_few_rows():
         np.testing.assert_array_equal(c, a[:m] @ w)
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "dtype"),
+    [
+        (3, 77, "float32"),
+        (1, 17000, "float32"),
+        *(
+            pytest.param(m, 77, dtype, marks=pytest.mark.long)
+            for m in (2, 3, 7)
+            for dtype in ("float64", "int8")
+        ),
+    ],
+)
+def test_a_few_rows_by_weights_that_are_read_in_place(m, k, dtype):
+    """The sums of dot products are folded four at a time, and 1031 columns leave some over."""
+    rng = np.random.default_rng(m)
+    a, w = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((m, k), (1031, k)))
+    np.testing.assert_array_equal(tt.matmul(a, w.T), a.astype("float64") @ w.T.astype("float64"))
+
+
 def test_prepacked_panels_may_be_a_view():
     a, w = normal(0, 5, 600, dtype="float32"), normal(1, 600, 100, dtype="float32")
     weights = tt.prepack(w)

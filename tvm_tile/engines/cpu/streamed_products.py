@@ -15,11 +15,12 @@ from . import packing
 from .fused_loops import ordered
 from .interior import interior_of, units_in
 from .llvm import prefetch, rolled
-from .microkernel import halving, pieces, strip_height, strips
+from .microkernel import Sums, halving, pieces, strip_height, strips
 from .products import PART, Prefetches, Product
 from .tile_layout import CACHE_LINE
 from .vector import accesses
-from .vector.vectors import bind, broadcast, halves, lanes_of, vector_type
+from .vector.transposition import lane_sums
+from .vector.vectors import bind, broadcast, vector_type
 
 _LINES_AT_ONCE = 8
 """How many wide lines are read side by side. More would not fit a set of L1, if they shared one."""
@@ -185,12 +186,12 @@ def _dots(product: Product, source: _Source) -> Code:
     at_once = min(product.length, fitting, _RUNS if product.lines == 1 else _LINES_AT_ONCE)
 
     def tile(first: Expr, width: int, line: Expr, height: int) -> Code:
-        def keep(i: Expr, j: Expr, total: Expr) -> Code:
+        def keep(sums: Sums) -> Code:
             code: list[Code] = []
-            while lanes_of(total) > 1:
-                low, high = halves(total)
-                total = bind(code, low + high)
-            return code, product.add(line + i, first + j * run, total)
+            places = [(i, j) for i in range(height) for j in range(width)]
+            totals = lane_sums(code, [sums.at(i, j) for i, j in places])
+            pairs = zip(places, totals, strict=True)
+            return code, [product.add(line + i, first + j * run, total) for (i, j), total in pairs]
 
         def wide(load: LoadStep | None, j: Expr, n: Expr) -> tuple[Code, Expr]:
             return _wide_cells(product, load, first + j * run, n * lanes)
@@ -201,7 +202,7 @@ def _dots(product: Product, source: _Source) -> Code:
             source.inner_vectors,
             lambda i, n: product.narrow.cells(line + i, n * lanes, lanes),
             partial(wide, source.inner),
-            lambda sums: sums.each(keep),
+            keep,
             _next_lines(product, code, source, line, height, [first + j * run for j in range(width)]),
             rest=None if source.edge is None else (source.vectors, partial(wide, source.edge)),
         )

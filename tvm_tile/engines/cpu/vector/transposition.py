@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_tile import ir
 from tvm_tile.ir import Code, Expr
 
-from .vectors import bind, element_type, lanes_of
+from .vectors import bind, element_type, halves, lanes_of
 
 
 def transposed(code: list[Code], vectors: list[Expr]) -> list[Expr]:
@@ -77,3 +77,19 @@ def quad_sums(code: list[Code], vectors: list[Expr]) -> Expr:
             bind(code, tirx.Shuffle(list(pair), even) + tirx.Shuffle(list(pair), odd)) for pair in pairs
         ]
     return vectors[0]
+
+
+def lane_sums(code: list[Code], vectors: list[Expr]) -> list[Expr]:
+    """Each vector's sum of its lanes. Four at a time share their shuffles and additions."""
+
+    def folded(vector: Expr, lanes: int) -> Expr:
+        while lanes_of(vector) > lanes:
+            low, high = halves(vector)
+            vector = bind(code, low + high)
+        return vector
+
+    sums = []
+    while len(vectors) >= 4 and lanes_of(vectors[0]) >= 4:
+        four, vectors = folded(quad_sums(code, vectors[:4]), 4), vectors[4:]
+        sums += [tirx.Shuffle([four], [n]) for n in range(4)]
+    return sums + [folded(each, 1) for each in vectors]
