@@ -153,7 +153,8 @@ def plan_attention(
         fill = sms
     else:
         if not first.packed:
-            plans = _for_warps(plans, target, dtype, dims, indexed or (ragged and first.engine == "wmma"))
+            is_crowded = ragged if first.engine == "wmma" else capped and dims[1] > 64
+            plans = _for_warps(plans, target, dtype, dims, indexed or is_crowded)
             first = plans[0]
         if span is not None and span <= NARROW:
             first = _smaller(plans, 64, 64)

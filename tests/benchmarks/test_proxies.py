@@ -111,7 +111,7 @@ def test_no_default_plan_spills_in_a_crowded_epilogue(sizes, kind):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", [*range(30), 43, 76, 91, 121, 145, 1063, 1104])
+@pytest.mark.parametrize("seed", [*range(30), 43, 76, 91, 121, 145, 1063, 1104, 5081])
 def test_no_default_plan_of_a_random_call_spills(seed):
     """The seeds after the first run are calls that come close."""
     call = spills.draw(seed)
