@@ -33,7 +33,8 @@ LAYERS = {
 """N and K."""
 IN_THE_MANUAL = (
     *("sweep", "sweep-packed", "sweep-quantized", "sweep-quantized-int8", "sweep-attention", "sweep-rows"),
-    *("sweep-rows-backward", "sweep-reduce"),
+    *("sweep-rows-backward", "sweep-reduce", "sweep-conv", "sweep-attention-training"),
+    *("experts", "conv-resnet", "conv-mobilenet", "attention-training-window"),
     *("layers", "layers-packed", "matmul-bf16", "matmul-f16", "attention-causal", "attention-window"),
 )
 ROWS = (1, 8, 128, 1024)
