@@ -289,18 +289,26 @@ def test_a_sink_for_each_query():
     torch.testing.assert_close(out, (weights @ k).transpose(1, 2))
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.long)])
-def test_a_models_gradients_equal_eagers(kind):
+@pytest.mark.parametrize(
+    ("kind", "dtype", "atol", "rtol"),
+    [
+        ("llama", torch.float32, 2e-5, 1e-4),
+        # This model magnifies rounding: in float32, eager's own gradients are off by 1e-4.
+        pytest.param("gpt_oss", torch.float64, 1e-12, 1e-12, marks=pytest.mark.long),
+    ],
+)
+def test_a_models_gradients_equal_eagers(kind, dtype, atol, rtol):
     tokens = torch.arange(18).view(2, 9)
     padding = None if kind == "llama" else tokens > 2  # The padding's rows keep no key.
 
     def gradients(implementation):
-        model = small(kind, DECODER, implementation, transformers.AutoModelForCausalLM).train()
+        model = small(kind, DECODER, implementation, transformers.AutoModelForCausalLM).train().to(dtype)
+        model.set_experts_implementation("eager")  # The grouped product has no float64.
         with torch.enable_grad():
             model(tokens, attention_mask=padding, labels=tokens).loss.backward()
         return [each.grad for each in model.parameters()]
 
-    torch.testing.assert_close(gradients(NAME), gradients("eager"), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(gradients(NAME), gradients("eager"), atol=atol, rtol=rtol)
 
 
 def test_a_layer_in_training_has_dropout():
